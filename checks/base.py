@@ -1,0 +1,93 @@
+"""The interface that every check kind implements."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from fleetcheck.checks.observations import Observation
+
+
+class Level(str, Enum):
+    """How far an audit goes. `quick` opens no GPU context and reads no tensor data."""
+
+    QUICK = "quick"
+    STANDARD = "standard"
+    DEEP = "deep"
+
+    @property
+    def depth(self) -> int:
+        return list(Level).index(self)
+
+
+@dataclass(frozen=True)
+class FactInfo:
+    """What a fact means, and what it means when a node's value differs from its peers'."""
+
+    doc: str
+    # `ignore` is for facts that differ by nature; `fail` for those that show silent corruption.
+    drift: Literal["ignore", "warn", "fail"] = "warn"
+    # Compare only nodes that agree on these other facts of the same result.
+    among: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What a check knows of the node and the run."""
+
+    name: str
+    # This check's own empty folder, removed when the run ends.
+    scratch: Path
+    # The address at which other nodes reach this one.
+    address: str = "127.0.0.1"
+    # Ray has given some of this node's GPUs to other work. Set for checks that use a GPU.
+    gpus_taken: bool = False
+    # This node's part in a check that spans nodes, as the coordinator dealt it.
+    role: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def cpus(self) -> int:
+        """The cores that this process may use."""
+        return len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(ABC):
+    """A kind of check: its fields are its YAML options, each documented by the string below it.
+
+    A kind's module imports only the standard library at module level, because it runs in the
+    serving interpreter. `__post_init__` may raise ValueError to refuse a spec.
+    """
+
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+    kind: ClassVar[str]
+    level: ClassVar[Level] = Level.QUICK
+    # A benchmark runs alone on its node; other checks run side by side.
+    benchmark: ClassVar[bool] = False
+
+    # What the kind can report, by name: the source of `fleetcheck checks` and the reference page.
+    facts: ClassVar[Mapping[str, FactInfo]] = {}
+    measurements: ClassVar[Mapping[str, str]] = {}
+    codes: ClassVar[Mapping[str, str]] = {}
+
+    @abstractmethod
+    def run(self, host: Host) -> Iterator[Observation]:
+        """Yield observations as they are made, so that a hang or crash loses none of them."""
+
+    def default_timeout(self) -> float:
+        """Seconds allowed when the spec sets no `timeout`."""
+        return {Level.QUICK: 120.0, Level.STANDARD: 600.0, Level.DEEP: 3600.0}[self.level]
+
+    def default_env(self) -> Mapping[str, str]:
+        """Variables to set before the interpreter starts. The spec's `env` overrides them."""
+        return {}
+
+    def uses_gpu(self) -> bool:
+        """Whether the node's GPUs should be held through Ray while this runs."""
+        return False

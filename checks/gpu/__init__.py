@@ -1,0 +1,1 @@
+"""Kinds that check the GPUs."""

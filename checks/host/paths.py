@@ -1,0 +1,125 @@
+"""The `paths` kind."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
+from fleetcheck.checks.units import Bytes, Unit, counted, show
+
+_SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY_HINT = (
+    "enlarge it: `docker run --shm-size`, or in Kubernetes an emptyDir with `medium: Memory`"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paths(Check):
+    """Folders that the server writes to take a write and have room; what it reads can be read."""
+
+    kind = "paths"
+    level = Level.QUICK
+    measurements = {"free": "Space left to this user, in bytes, by `path`."}
+    codes = {
+        "paths.missing": "The path does not exist, or is a link to nothing.",
+        "paths.not_writable": "A file could not be created, written and synced there.",
+        "paths.not_readable": "The file could not be read, or the folder listed.",
+        "paths.full": "There is less free space than asked for, or none.",
+    }
+
+    writable: tuple[Path, ...] = ()
+    """Folders in which a small file is really written, synced and removed."""
+    readable: tuple[Path, ...] = ()
+    """Files to read from and folders to list."""
+    min_free: Bytes = 0
+    """The least free space in each writable folder."""
+    create: bool = False
+    """Create writable folders that are missing."""
+    min_shm: Bytes = 0
+    """The least free space in /dev/shm, which NCCL and torch's workers use."""
+
+    def __post_init__(self) -> None:
+        if self.min_free and not self.writable:
+            raise ValueError("min_free applies to the `writable` folders, and there are none")
+        if not (self.writable or self.readable or self.min_shm):
+            raise ValueError("there is nothing to check: give writable, readable or min_shm")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        needed = dict.fromkeys(self.writable, self.min_free)
+        if self.min_shm:
+            needed[_SHARED_MEMORY] = max(self.min_shm, needed.get(_SHARED_MEMORY, 0))
+        for folder, least in needed.items():
+            yield Step(f"write to {folder}")
+            yield from self._check_writable(folder, least)
+        for path in self.readable:
+            yield Step(f"read {path}")
+            try:
+                _read(path)
+            except OSError as error:
+                yield _refusal(path, error, "paths.not_readable", "read")
+        yield Summary(counted(len(needed) + len(self.readable), "path"))
+
+    def _check_writable(self, folder: Path, least: int) -> Iterator[Observation]:
+        try:
+            if self.create:
+                folder.mkdir(parents=True, exist_ok=True)
+            free = shutil.disk_usage(folder).free
+            yield Measurement("free", free, Unit.BYTES, labels={"path": str(folder)})
+            if free < least:
+                yield _full(
+                    folder, f"{show(free, Unit.BYTES)} free, {show(least, Unit.BYTES)} needed"
+                )
+            with tempfile.TemporaryFile(dir=folder, prefix=".fleetcheck-", buffering=0) as probe:
+                probe.write(os.urandom(4096))
+                # Network file systems report a full disk or quota only now.
+                os.fsync(probe.fileno())
+        except OSError as error:
+            yield _refusal(folder, error, "paths.not_writable", "write")
+
+
+def _read(path: Path) -> None:
+    # Without O_NONBLOCK, opening a pipe or a device could wait forever.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode):
+            with os.scandir(descriptor) as entries:
+                next(entries, None)
+        elif stat.S_ISREG(mode):
+            os.read(descriptor, 1)
+    finally:
+        os.close(descriptor)
+
+
+def _full(folder: Path, message: str) -> Finding:
+    hint = _SHARED_MEMORY_HINT if folder == _SHARED_MEMORY else "free some space there"
+    return Finding("paths.full", subject=str(folder), message=message, hint=hint)
+
+
+def _refusal(path: Path, error: OSError, code: str, verb: str) -> Finding:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return _full(path, f"a write failed: {error.strerror}")
+    if error.errno == errno.ENOENT and not os.path.exists(path):
+        link = os.path.islink(path)
+        return Finding(
+            "paths.missing",
+            subject=str(path),
+            message=f"is a link to {os.readlink(path)}, which is gone"
+            if link
+            else "does not exist",
+            hint="mount or create it" + (", or set `create: true`" if verb == "write" else ""),
+        )
+    return Finding(
+        code,
+        subject=str(path),
+        message=f"user {os.geteuid()} cannot {verb} there: {error.strerror}",
+        hint="check its owner, mode and mount options",
+    )

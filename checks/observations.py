@@ -1,0 +1,127 @@
+"""What a check can report. Its status follows from these; it never sets one itself."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+from fleetcheck.checks.units import Unit
+
+# `error` means "could not check"; the spec's `severity: warn` softens `fail` only.
+Severity = Literal["warn", "fail", "error"]
+Better = Literal["higher", "lower"]
+
+_WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,99}")
+_LABEL = re.compile(r"[a-z][a-z0-9_]{0,63}")
+# The metrics use the first four; Prometheus claims the rest.
+_RESERVED_LABELS = {"node", "group", "check", "measurement", "job", "instance", "le", "quantile"}
+
+
+def _require_word(what: str, value: object) -> None:
+    if not isinstance(value, str) or not _WORD.fullmatch(value):
+        raise ValueError(f"{what} must be a word of letters, digits, '_', '.' and '-': {value!r}")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the check is about to do. A hang or crash is reported at the last step."""
+
+    text: str
+    # The share of the work that is done, from 0 to 1, for the live display.
+    progress: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong. It is shown as `subject: message`, then the hint."""
+
+    code: str
+    _: KW_ONLY
+    severity: Severity = "fail"
+    subject: str = ""
+    # Says what was expected and what was found.
+    message: str
+    hint: str = ""
+
+    def __post_init__(self) -> None:
+        _require_word("a finding's code", self.code)
+        if self.severity not in get_args(Severity):
+            raise ValueError(f"severity must be warn, fail or error: {self.severity!r}")
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A JSON value that describes the node. A later fact of the same name replaces it."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A finite number in a base unit, which `limits` can gate and Prometheus can graph."""
+
+    name: str
+    value: float
+    unit: Unit
+    # Set for performance figures only: they are compared across the fleet, in this direction.
+    better: Better | None = None
+    # Few, short values: each combination is a time series. A GPU's index goes under `gpu`.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # The device's model name, so that only like hardware is compared. Default: the node's CPU.
+    hardware: str = ""
+
+    def __post_init__(self) -> None:
+        _require_word("a measurement's name", self.name)
+        if isinstance(self.value, (bool, str)) or not math.isfinite(self.value):
+            raise ValueError(f"measurement {self.name} must be a finite number: {self.value!r}")
+        if self.unit not in list(Unit):
+            units = ", ".join(unit.value for unit in Unit)
+            raise ValueError(f"measurement {self.name} has unit {self.unit!r}; use one of {units}")
+        if self.better not in (None, *get_args(Better)):
+            raise ValueError(f"better must be higher or lower: {self.better!r}")
+        for label in self.labels:
+            if not _LABEL.fullmatch(label) or label in _RESERVED_LABELS:
+                raise ValueError(f"measurement {self.name} cannot have a label named {label!r}")
+        object.__setattr__(self, "value", float(self.value))
+        object.__setattr__(self, "unit", Unit(self.unit))
+        object.__setattr__(self, "labels", {k: str(v) for k, v in self.labels.items()})
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """A part that could not be judged. It leaves the status alone, and the report shows it."""
+
+    subject: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One line on what was checked, such as "49 shards, 90,650 tensors"."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The whole check does not apply here, and the options allow that. Yield it and return."""
+
+    reason: str
+
+
+Observation = Step | Finding | Fact | Measurement | NotChecked | Summary | Skipped
+
+
+class FindingError(Exception):
+    """Carries a finding out of a reader. Left uncaught, it is reported and ends the check."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding.subject}: {self.finding.message}"

@@ -1,0 +1,1 @@
+"""Readers for the operating system and the interpreter."""

@@ -1,0 +1,91 @@
+"""Runs another program from a check, with bounded memory."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+STDOUT_LIMIT = 1 << 20
+TAIL_BYTES = 4000
+TAIL_LINES = 20
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Finished:
+    """How a program ended."""
+
+    # Negative for a signal; None if it ran out of time.
+    code: int | None
+    # The first STDOUT_LIMIT bytes.
+    stdout: str
+    # The last lines of stdout and stderr together.
+    tail: str
+    stdout_cut: bool = False
+
+
+def describe_exit(code: int) -> str:
+    """Write `exited with 3` or `was killed by SIGSEGV`."""
+    if code >= 0:
+        return f"exited with {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def last_lines(output: bytes) -> str:
+    lines = output[-TAIL_BYTES:].decode(errors="replace").strip().splitlines()
+    return "\n".join(lines[-TAIL_LINES:])
+
+
+def run_program(
+    argv: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    timeout: float = float("inf"),
+    on_output: Callable[[bytes], object] = lambda chunk: None,
+) -> Finished:
+    """Run until the program exits, even if a child of its own keeps the pipes open.
+
+    `env` adds to this process's. Raises OSError if the program cannot be started.
+    """
+    deadline = time.monotonic() + timeout
+    stdout, tail = bytearray(), b""
+    with (
+        subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+            # Its own group, so that a script's `kill 0` spares the check.
+            start_new_session=True,
+        ) as process,
+        selectors.DefaultSelector() as selector,
+    ):
+        for pipe in filter(None, (process.stdout, process.stderr)):
+            selector.register(pipe, selectors.EVENT_READ)
+        code = None
+        while code is None and time.monotonic() < deadline:
+            # Asked before reading, so that the last pass drains all that it wrote.
+            code = process.poll()
+            wait = 0 if code is not None else 0.05 if selector.get_map() else 0.002
+            for key, _ in selector.select(wait):
+                chunk = os.read(key.fd, _CHUNK)
+                if not chunk:
+                    selector.unregister(key.fileobj)
+                if key.fileobj is process.stdout and len(stdout) <= STDOUT_LIMIT:
+                    stdout += chunk
+                tail = (tail + chunk)[-TAIL_BYTES:]
+                on_output(chunk)
+        if code is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    text = stdout[:STDOUT_LIMIT].decode(errors="replace")
+    return Finished(code, text, last_lines(tail), len(stdout) > STDOUT_LIMIT)

@@ -1,0 +1,172 @@
+"""Units: the fixed list, and quantities as people write and read them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated, Any
+
+
+class Unit(str, Enum):
+    """Base units. Each is the end of a metric's name, which is why counts are `number`."""
+
+    BYTES = "bytes"
+    BYTES_PER_SECOND = "bytes_per_second"
+    SECONDS = "seconds"
+    RATIO = "ratio"
+    NUMBER = "number"
+    CELSIUS = "celsius"
+    WATTS = "watts"
+    HERTZ = "hertz"
+    FLOPS = "flops"
+    ELEMENTS_PER_SECOND = "elements_per_second"
+    TOKENS_PER_SECOND = "tokens_per_second"
+    DOCUMENTS_PER_SECOND = "documents_per_second"
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number in base units. `unit` is None when the text named none, as in `150T`."""
+
+    value: float
+    unit: Unit | None = None
+
+
+_PREFIXES = {"": 1} | {
+    letter + binary: (1024 if binary else 1000) ** power
+    for power, letter in enumerate("kmgtp", 1)
+    for binary in ("", "i")
+}
+_SCALED = {
+    "": None,
+    "b": Unit.BYTES,
+    "b/s": Unit.BYTES_PER_SECOND,
+    "flops": Unit.FLOPS,
+    "flop/s": Unit.FLOPS,
+    "hz": Unit.HERTZ,
+    "w": Unit.WATTS,
+}
+_TIMES = {
+    "us µs": Decimal("0.000001"),
+    "ms": Decimal("0.001"),
+    "s sec secs second seconds": Decimal(1),
+    "m min mins minute minutes": Decimal(60),
+    "h hr hrs hour hours": Decimal(3600),
+    "d day days": Decimal(86400),
+}
+_SUFFIXES: dict[str, tuple[Decimal, Unit | None]] = {
+    **{p + s: (Decimal(n), unit) for p, n in _PREFIXES.items() for s, unit in _SCALED.items()},
+    **{word: (n, Unit.SECONDS) for words, n in _TIMES.items() for word in words.split()},
+    "%": (Decimal("0.01"), Unit.RATIO),
+    "x": (Decimal(1), Unit.RATIO),
+    "c": (Decimal(1), Unit.CELSIUS),
+    "°c": (Decimal(1), Unit.CELSIUS),
+}
+_QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*([^\d\s.,]*)")
+_TIME_PART = re.compile(r"\d+(?:\.\d+)?\s*[a-z]+")
+
+
+def parse_quantity(written: object) -> Quantity:
+    """Read `150T`, `90GiB`, `2 GB/s`, `30s` or `15%`. A bare `m` is minutes and `M` a million."""
+    match = _QUANTITY.fullmatch(str(written).strip())
+    if not match or match[2].lower() not in _SUFFIXES:
+        raise ValueError(
+            f"cannot read {written!r}: write a number and a unit, such as 1.5GiB, 30s or 150T"
+        )
+    number, suffix = match.groups()
+    if re.fullmatch(r"[KMGTP]i?b(/s)?", suffix):
+        raise ValueError(f"{written!r} could mean bits: write bytes, with a capital B")
+    scale, unit = (Decimal(10**6), None) if suffix == "M" else _SUFFIXES[suffix.lower()]
+    value = float(Decimal(number.replace("_", "")) * scale)
+    if not math.isfinite(value):
+        raise ValueError(f"{written!r} is too large")
+    return Quantity(value, unit)
+
+
+def _amount(written: object, units: tuple[Unit | None, ...], example: str) -> float:
+    quantity = parse_quantity(written)
+    if quantity.unit not in units or quantity.value < 0:
+        raise ValueError(f"{written!r} is not {example}")
+    return quantity.value
+
+
+def parse_bytes(written: object) -> int:
+    return round(_amount(written, (None, Unit.BYTES), "a size such as 90GiB or 96 GB"))
+
+
+def parse_rate(written: object) -> float:
+    return _amount(written, (None, Unit.BYTES, Unit.BYTES_PER_SECOND), "a rate such as 200MB/s")
+
+
+def parse_ratio(written: object) -> float:
+    return _amount(written, (None, Unit.RATIO), "a share such as 15% or 0.15")
+
+
+def parse_seconds(written: object) -> float:
+    """Read `45`, `30s`, `5m` or `1h30m`."""
+    text = str(written).strip()
+    parts = _TIME_PART.findall(text)
+    if len(parts) > 1 and not _TIME_PART.sub("", text).strip():
+        return sum(parse_seconds(part) for part in parts)
+    # `5M` is surely not five million seconds.
+    units = (None,) if text[-1:].isdigit() else (Unit.SECONDS,)
+    return _amount(text, units, "a time such as 30s, 5m or 1h30m")
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """An `Annotated` marker that has pydantic read an option with `parse`, without importing it."""
+
+    parse: Callable[[Any], Any]
+    # How the reference page names this type.
+    name: str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> dict[str, Any]:
+        return {"type": "function-plain", "function": {"type": "no-info", "function": self.parse}}
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return {"type": ["string", "number"], "format": self.name}
+
+
+Bytes = Annotated[int, Parsed(parse_bytes, "size")]
+BytesPerSecond = Annotated[float, Parsed(parse_rate, "rate")]
+Seconds = Annotated[float, Parsed(parse_seconds, "time")]
+Ratio = Annotated[float, Parsed(parse_ratio, "share")]
+
+_SYMBOLS = {
+    Unit.BYTES_PER_SECOND: "B/s",
+    Unit.WATTS: "W",
+    Unit.HERTZ: "Hz",
+    Unit.FLOPS: "FLOPS",
+    Unit.ELEMENTS_PER_SECOND: " elements/s",
+    Unit.TOKENS_PER_SECOND: " tokens/s",
+    Unit.DOCUMENTS_PER_SECOND: " documents/s",
+}
+
+
+def _scaled(value: float, base: int, prefixes: tuple[str, ...], symbol: str) -> str:
+    power = 0
+    while abs(value) >= base and power < len(prefixes) - 1:
+        value, power = value / base, power + 1
+    return f"{value:.4g} " + f"{prefixes[power]}{symbol}".lstrip()
+
+
+def show(value: float, unit: Unit) -> str:
+    """Write a value for people: `1.5 GiB`, `2.1 GB/s`, `31 ms`."""
+    if unit is Unit.BYTES:
+        return _scaled(value, 1024, ("", "Ki", "Mi", "Gi", "Ti", "Pi"), "B")
+    if unit in _SYMBOLS:
+        return _scaled(value, 1000, ("", "k", "M", "G", "T", "P"), _SYMBOLS[unit])
+    if unit is Unit.SECONDS:
+        return f"{value * 1000:.3g} ms" if 0 < abs(value) < 0.9995 else f"{round(value, 2):g} s"
+    number = f"{value:,.0f}" if value == round(value) and abs(value) < 1e15 else f"{value:.4g}"
+    return f"{number} C" if unit is Unit.CELSIUS else number
+
+
+def counted(number: int, noun: str) -> str:
+    """Write `1 shard` or `90,650 tensors`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""From spec to plan, fan-out, judgement and outputs."""

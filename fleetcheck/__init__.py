@@ -1,0 +1,68 @@
+"""Validate a GPU fleet, a model's files and the serving stack before a rollout.
+
+The names in `__all__` are the public API. Everything under the subpackages is internal.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fleetcheck.checks.base import Check, Host, Level
+    from fleetcheck.checks.observations import (
+        Fact,
+        Finding,
+        Measurement,
+        NotChecked,
+        Observation,
+        Step,
+        Summary,
+    )
+    from fleetcheck.checks.units import Bytes, Seconds, Unit
+    from fleetcheck.coordinator.api import run
+    from fleetcheck.coordinator.errors import UsageError
+    from fleetcheck.coordinator.report import Report
+    from fleetcheck.coordinator.spec.loading import load_spec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bytes",
+    "Check",
+    "Fact",
+    "Finding",
+    "Host",
+    "Level",
+    "Measurement",
+    "NotChecked",
+    "Observation",
+    "Report",
+    "Seconds",
+    "Step",
+    "Summary",
+    "Unit",
+    "UsageError",
+    "load_spec",
+    "run",
+]
+
+# Searched in order and on demand: a check's interpreter lacks what the coordinator imports.
+_HOMES = (
+    "checks.base",
+    "checks.observations",
+    "checks.units",
+    "coordinator.errors",
+    "coordinator.report",
+    "coordinator.spec.loading",
+    "coordinator.api",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            module = import_module(f"fleetcheck.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'fleetcheck' has no attribute {name!r}")

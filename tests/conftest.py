@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+# No test may reach a cluster that it did not start.
+for _name in [name for name in os.environ if name.startswith("RAY_")]:
+    del os.environ[_name]
+
+
+@pytest.fixture(autouse=True)
+def _own_benchmark_lock(tmp_path_factory, monkeypatch):
+    """Tests run side by side; one's benchmark must not hold up another's checks."""
+    monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
