@@ -1,0 +1,1 @@
+"""Choosing devices, timing work on them, and workloads whose answers are known."""

@@ -1,0 +1,64 @@
+"""What the readers say of a GPU, whatever its vendor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fleetcheck.checks.units import Unit, show
+
+Vendor = Literal["nvidia", "amd"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """One physical GPU. None stands for what the driver does not tell."""
+
+    # Its place on the node: NVIDIA's as nvidia-smi numbers them, then AMD's.
+    index: int
+    vendor: Vendor
+    name: str
+    # Such as `sm_120` or `gfx1013`.
+    arch: str | None = None
+    # What a model can use. For an APU, the larger of its VRAM carve-out and GTT.
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    # Held by processes. The driver's own reserve is neither used nor free.
+    used_bytes: int | None = None
+    # Such as `0000:c1:00.0`.
+    address: str = ""
+    uuid: str = ""
+    driver: str | None = None
+    vbios: str | None = None
+    # Shares the host's memory.
+    integrated: bool = False
+    mig: bool = False
+    # MIG instances, or AMD's compute partitions. 1 for an undivided GPU.
+    partitions: int = 1
+    # AMD: the PCI device's folder in sysfs, and the ids by which KFD knows the partitions.
+    folder: Path | None = None
+    kfd_ids: tuple[int, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        return f"GPU {self.index}" + (f" ({self.address})" if self.address else "")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"gpu": str(self.index)}
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has memory on a GPU."""
+
+    pid: int
+    name: str
+    memory_bytes: int | None
+    # It has a CUDA or ROCm context, not just a graphics one.
+    computes: bool
+
+    def __str__(self) -> str:
+        memory = "" if self.memory_bytes is None else f", {show(self.memory_bytes, Unit.BYTES)}"
+        return f"{self.name or 'a process'} (pid {self.pid}{memory})"

@@ -1,0 +1,44 @@
+"""Reads small kernel files, any of which may be absent or refuse to be read."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+SYSFS = Path("/sys")
+_LIMIT = 1 << 16
+
+
+def read_text(path: Path) -> str:
+    """The file's text, or "" if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return file.read(_LIMIT).decode(errors="replace").strip("\0 \t\r\n")
+    except OSError:
+        return ""
+
+
+def to_int(text: str | None) -> int | None:
+    """Read a decimal number, or a hexadecimal one that starts with 0x."""
+    if text is None or not re.fullmatch(r"-?[0-9]{1,20}|0x[0-9a-fA-F]{1,16}", text):
+        return None
+    return int(text, 16 if text.startswith("0x") else 10)
+
+
+def read_int(path: Path) -> int | None:
+    return to_int(read_text(path))
+
+
+def read_pairs(path: Path, separator: str | None = None) -> dict[str, str]:
+    """Read lines of a key, the separator (by default, blanks) and a value."""
+    rows = (line.split(separator, 1) for line in read_text(path).splitlines())
+    return {row[0].strip(): row[1].strip() for row in rows if len(row) == 2}
+
+
+def children(folder: Path, pattern: str) -> list[Path]:
+    """The entries whose whole name matches, with `card2` before `card10`."""
+    try:
+        found = [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
+    except OSError:
+        return []
+    return sorted(found, key=lambda path: (len(path.name), path.name))
