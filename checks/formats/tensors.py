@@ -1,0 +1,58 @@
+"""What a weight file's header says, in one form for every format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fleetcheck.checks.observations import Finding, NotChecked
+
+
+class Tensor(NamedTuple):
+    name: str
+    # The format's own name for the type: BF16, F8_E4M3, Q5_K. An unknown GGUF type is `TYPE_<n>`.
+    dtype: str
+    # In elements, outermost first as in torch, which is the reverse of how GGUF stores it.
+    shape: tuple[int, ...]
+    # From the start of the file.
+    offset: int
+    nbytes: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """One file's table of contents."""
+
+    # The length of the whole file.
+    size: int
+    # Where the header's last byte ends, and where tensor data starts: GGUF pads between them.
+    header_end: int
+    data_start: int
+    # In the order of their offsets. One whose own entry is unusable is left out, with a finding.
+    tensors: Sequence[Tensor]
+    metadata: Mapping[str, Any]
+    # By tensor name, from GGUF's `comfy.gguf.orig_shape.*`; outermost first.
+    original_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # Faults that left the header readable. With one, a tensor may reach past the end of the file.
+    findings: Sequence[Finding] = ()
+    not_checked: Sequence[NotChecked] = ()
+
+    def original_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """The shape that the model gives this tensor."""
+        return self.original_shapes.get(tensor.name, tensor.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFile(Header):
+    """A header, and the file on this node that it came from."""
+
+    path: Path
+    # The path below the checkpoint's folder: the subject of findings.
+    name: str
