@@ -1,0 +1,62 @@
+"""How fast a long read goes, and how it says where it is."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+from fleetcheck.checks.observations import Step
+from fleetcheck.checks.units import Unit, show
+
+_HOUR = 3600.0
+_LARGE_MODEL_BYTES = 1e12
+
+
+def timeout_at(rate: float) -> float:
+    """Seconds to allow a read of a model of unknown size: from an hour to a day."""
+    return min(max(_LARGE_MODEL_BYTES / rate if rate else 0, _HOUR), 24 * _HOUR)
+
+
+class Throttle:
+    """Holds all threads together to a number of bytes a second; 0 is no limit."""
+
+    def __init__(self, rate: float = 0) -> None:
+        self._rate = rate
+        self._lock = threading.Lock()
+        self._free_at = 0.0
+
+    def admit(self, nbytes: int) -> None:
+        """Wait until these bytes are paid for. A stall earns no burst afterwards."""
+        if self._rate:
+            with self._lock:
+                now = time.monotonic()
+                self._free_at = turn = max(self._free_at, now) + nbytes / self._rate
+            time.sleep(turn - now)
+
+
+class Progress:
+    """Counts bytes, and gives a step for each new subject and a few a second within one."""
+
+    INTERVAL = 0.25
+
+    def __init__(self, verb: str, total: int) -> None:
+        self._verb, self._subject, self._shown_at = verb, "", 0.0
+        self._lock = threading.Lock()
+        self._started = time.perf_counter()
+        self.total, self.done = total, 0
+
+    @property
+    def seconds(self) -> float:
+        return max(time.perf_counter() - self._started, 1e-9)
+
+    def add(self, nbytes: int) -> None:
+        with self._lock:
+            self.done += nbytes
+
+    def steps(self, subject: str) -> Iterator[Step]:
+        now = time.monotonic()
+        if subject != self._subject or now - self._shown_at >= self.INTERVAL:
+            self._subject, self._shown_at = subject, now
+            amount = f"{show(self.done, Unit.BYTES)} of {show(self.total, Unit.BYTES)} done"
+            yield Step(f"{self._verb} {subject} ({amount})", min(self.done / (self.total or 1), 1))

@@ -1,0 +1,40 @@
+"""Threads that work through a long sequence in order, in bounded memory."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def in_order(
+    work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
+) -> Generator[Result, None, None]:
+    """Like `map`, on threads. `Executor.map` would queue every job and keep every result.
+
+    Close the iterator before closing a file that the jobs read: that waits for those under way.
+    """
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Buffer(threading.local):
+    """Page-aligned memory, of which each thread sees its own."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.view = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))

@@ -1,0 +1,1 @@
+"""Turns the quantized blocks of a GGUF into floats: tuned kernels, gguf-py and ComfyUI-GGUF."""
