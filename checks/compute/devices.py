@@ -154,7 +154,7 @@ class ComputingCheck(Check):
         if self._means_cpu(seen, inventory):
             return None
         expected = max(expected_count(inventory), 1)
-        usable = [d for d in seen if d.gpu is None or d.gpu in inventory.serving]
+        usable = serving_devices(seen, inventory)
         if len(usable) < expected:
             return f"expected {counted(expected, 'GPU')}, but torch sees {len(usable)}"
         return None
@@ -167,12 +167,16 @@ class ComputingCheck(Check):
     ) -> Generator[Observation, None, list[Device]]:
         if self.device.startswith("cuda:"):
             return [device for device in seen if device.name == self.device]
-        aside = [device for device in seen if device.gpu and device.gpu not in inventory.serving]
-        for device in aside:
+        serving = serving_devices(seen, inventory)
+        for device in (device for device in seen if device not in serving):
             yield NotChecked(
                 device.subject, f"built into the CPU; `device: {device.name}` tests it"
             )
-        return [device for device in seen if device not in aside]
+        return serving
+
+
+def serving_devices(seen: list[Device], inventory: Inventory) -> list[Device]:
+    return [device for device in seen if device.gpu is None or device.gpu in inventory.serving]
 
 
 def _torch_vendor(inventory: Inventory) -> Vendor:

@@ -11,7 +11,7 @@ from fleetcheck.checks.hardware.gpu import Gpu
 from fleetcheck.checks.hardware.pci import PciGpu, gpus_on_bus
 from fleetcheck.checks.hardware.sysfs import SYSFS, children
 
-_DRIVERS = {"nvidia": "nvidia", "amd": "amdgpu"}
+DRIVERS = {"nvidia": "nvidia", "amd": "amdgpu"}
 _PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub", "pciback")
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
 
@@ -85,7 +85,7 @@ def _add_nvidia(inventory: Inventory) -> int:
 
 def _is_withheld(device: PciGpu, inventory: Inventory, sysfs: Path) -> bool:
     """The bus shows all of a host's GPUs, even to a container that was given one or none."""
-    if device.driver != _DRIVERS[device.vendor] or not device.answers():
+    if device.driver != DRIVERS[device.vendor] or not device.answers():
         return False
     if device.vendor == "amd":
         return amdgpu.withholds_gpus(sysfs)

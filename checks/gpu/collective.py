@@ -1,0 +1,142 @@
+"""The `collective` kind."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.base import Host
+from fleetcheck.checks.compute.all_reduce import (
+    STAGES,
+    START_SECONDS,
+    Outcome,
+    bus_bandwidth,
+    run_ranks,
+    usual_size,
+)
+from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device
+from fleetcheck.checks.compute.workload import require_buffer, require_positive
+from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
+from fleetcheck.checks.units import Bytes, Seconds, Unit, show
+
+_NO_P2P = "NCCL_P2P_DISABLE"
+_DEBUG = "run it again with `env: {NCCL_DEBUG: INFO}`, and check `transfer` and /dev/shm's size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(ComputingCheck):
+    """An all-reduce over the node's GPUs finishes, with the right sums, and how fast it is.
+
+    After a hang it tries again without peer-to-peer copies, to name the cause. A node with one
+    GPU skips it.
+    """
+
+    kind = "collective"
+    benchmark = True
+    measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it, by `ranks`."}
+    codes = {
+        **DEVICE_CODES,
+        "collective.wrong_result": "The sums are wrong.",
+        "collective.hang": "The all-reduce does not finish.",
+        "collective.p2p_hang": "It hangs with peer-to-peer copies, and works without them.",
+        "collective.failed": "A rank raised an error or died.",
+    }
+
+    size: Bytes | None = None
+    """The size of the buffer. By default up to 256 MiB, as free memory allows."""
+    duration: Seconds = 1.0
+    """How long to time it."""
+    hang_after: Seconds = 60.0
+    """How long the ranks may go without progress."""
+    cpu_ranks: int = 2
+    """The number of processes when the device is the CPU."""
+
+    def __post_init__(self) -> None:
+        require_positive(duration=self.duration, hang_after=self.hang_after)
+        require_buffer(self.size)
+        if not 2 <= self.cpu_ranks <= 64:
+            raise ValueError(f"cpu_ranks must be from 2 to 64, not {self.cpu_ranks}")
+        if self.device.startswith("cuda:"):
+            raise ValueError("an all-reduce needs several GPUs: choose with CUDA_VISIBLE_DEVICES")
+
+    def default_timeout(self) -> float:
+        return 2 * (START_SECONDS + 2 * self.hang_after + 4 * self.duration) + 120
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        if not devices:
+            return
+        if not devices[0].is_gpu:
+            devices = devices * self.cpu_ranks
+        if len(devices) == 1:
+            yield Skipped("an all-reduce needs two GPUs, and there is one to use")
+            return
+        where = f"{len(devices)} {'GPUs' if devices[0].is_gpu else 'CPU processes'}"
+        outcome = yield from self._all_reduce(host, devices, f"all-reduce over {where}", {})
+        if outcome.end == "done":
+            speed = bus_bandwidth(outcome.size, outcome.seconds, len(devices))
+            labels, unit = {"ranks": str(len(devices))}, Unit.BYTES_PER_SECOND
+            yield Measurement("bus_bandwidth", speed, unit, "higher", labels, devices[0].hardware)
+            yield Summary(f"{where}, bus bandwidth {show(speed, unit)}")
+        elif outcome.end == "hang":
+            yield from self._explain_hang(host, devices, where, outcome)
+        else:
+            yield _failure(outcome, devices[outcome.rank], where)
+
+    def _all_reduce(
+        self, host: Host, devices: list[Device], title: str, env: dict[str, str]
+    ) -> Generator[Observation, None, Outcome]:
+        shared = {
+            "ranks": len(devices),
+            "bytes": self.size or usual_size(devices),
+            "duration": self.duration,
+            "file": str(host.scratch / f"store{'-retry' if env else ''}"),
+        }
+        return run_ranks(
+            [{**shared, "rank": rank, "device": d.name} for rank, d in enumerate(devices)],
+            scratch=host.scratch,
+            env={"GLOO_SOCKET_IFNAME": "lo", **env},
+            hang_after=self.hang_after,
+            meet_within=self.hang_after,
+            title=title,
+        )
+
+    def _explain_hang(
+        self, host: Host, devices: list[Device], where: str, hang: Outcome
+    ) -> Iterator[Observation]:
+        waited = show(START_SECONDS if hang.stage == "start" else self.hang_after, Unit.SECONDS)
+        message = f"made no progress for {waited} in {STAGES[hang.stage]}"
+        if hang.stage != "start" and os.environ.get(_NO_P2P) != "1":
+            title = f"after a hang in {STAGES[hang.stage]}, all-reduce without peer-to-peer"
+            retry = yield from self._all_reduce(host, devices, title, {_NO_P2P: "1"})
+            if retry.end == "done":
+                speed = bus_bandwidth(retry.size, retry.seconds, len(devices))
+                yield Finding(
+                    "collective.p2p_hang",
+                    subject=where,
+                    message=f"{message}; with {_NO_P2P}=1 it works, at "
+                    + show(speed, Unit.BYTES_PER_SECOND),
+                    hint="turn off ACS, or put the IOMMU in passthrough mode (iommu=pt); "
+                    f"until then serve with {_NO_P2P}=1",
+                )
+                return
+            again = "hangs" if retry.end == "hang" else f"fails ({retry.text})"
+            message += f"; it {again} without peer-to-peer copies too"
+        yield Finding("collective.hang", subject=where, message=message, hint=_DEBUG)
+
+
+def _failure(outcome: Outcome, device: Device, where: str) -> Finding:
+    if outcome.end == "wrong":
+        return Finding(
+            "collective.wrong_result",
+            subject=where,
+            message=f"after an all-reduce, {outcome.text}",
+            hint="take the node out of service; `transfer` and `memory` can name the GPU",
+        )
+    return Finding(
+        "collective.failed",
+        subject=device.subject,
+        message=f"rank {outcome.rank} failed in {STAGES[outcome.stage]}: {outcome.text}",
+        hint=_DEBUG,
+    )

@@ -1,0 +1,115 @@
+"""The `gemm` kind."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.base import Host
+from fleetcheck.checks.compute.devices import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.compute.product import (
+    Dtype,
+    lacks_type,
+    precision_of,
+    require_matrix,
+    sized_product,
+)
+from fleetcheck.checks.compute.timing import median_seconds
+from fleetcheck.checks.compute.workload import (
+    WORKLOAD_CODES,
+    on_each,
+    require_positive,
+    wrong_result,
+)
+from fleetcheck.checks.observations import (
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import Seconds, Unit, show
+
+_USUAL: tuple[Dtype, ...] = ("fp32", "fp16", "bf16")
+_UNSUPPORTED = re.compile(r"not implemented|not.supported|only supported", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(ComputingCheck):
+    """Matrix multiplication on every GPU: its speed for each type, with the result verified."""
+
+    kind = "gemm"
+    benchmark = True
+    measurements = {
+        "throughput": "Floating-point operations a second, by `gpu` and `dtype`.",
+        "size": "The side of the matrices, by `gpu` and `dtype`.",
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        "gemm.wrong_result": "A product is outside the error bound of its type.",
+        "gemm.unsupported": "The device cannot multiply in a type that `dtypes` lists.",
+    }
+
+    dtypes: tuple[Dtype, ...] = ()
+    """The types to measure. By default those of fp32, fp16 and bf16 that the device has."""
+    size: int | None = None
+    """The side of the matrices. By default up to 8192, as free memory and speed allow."""
+    duration: Seconds = 1.0
+    """How long to time each type on each device."""
+
+    def __post_init__(self) -> None:
+        require_positive(duration=self.duration)
+        require_matrix(self.size)
+
+    def default_timeout(self) -> float:
+        return super().default_timeout() + 40 * self.duration
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        slowest: dict[str, float] = {}
+        for seen in on_each(devices, self._each_type):
+            if isinstance(seen, Measurement) and seen.name == "throughput":
+                dtype = seen.labels["dtype"]
+                slowest[dtype] = min(seen.value, slowest.get(dtype, seen.value))
+            yield seen
+        if slowest:
+            speeds = ", ".join(f"{name} {show(v, Unit.FLOPS)}" for name, v in slowest.items())
+            yield Summary(f"{describe_devices(devices)}, at least: {speeds}")
+
+    def _each_type(self, device: Device) -> Iterator[Observation]:
+        for dtype in dict.fromkeys(self.dtypes or _USUAL):
+            if lacks_type(device, dtype):
+                yield self._unsupported(device, dtype, "it has no such arithmetic")
+                continue
+            yield Step(f"multiply {dtype} matrices on {device.subject}")
+            try:
+                with precision_of(dtype):
+                    yield from self._measure(device, dtype)
+            except RuntimeError as error:
+                if dtype == "fp32" or not _UNSUPPORTED.search(str(error)):
+                    raise
+                yield self._unsupported(device, dtype, str(error).splitlines()[0])
+
+    def _measure(self, device: Device, dtype: Dtype) -> Iterator[Observation]:
+        product = sized_product(device, dtype, self.size)
+        seconds = median_seconds(product.run, device, budget=self.duration)
+        if fault := product.fault():
+            message = f"in a {dtype} product of side {product.size}, {fault}"
+            yield wrong_result("gemm.wrong_result", device, message)
+            return
+        speed = product.operations / seconds
+        yield device.measurement("throughput", speed, Unit.FLOPS, "higher", dtype=dtype)
+        yield device.measurement("size", product.size, Unit.NUMBER, dtype=dtype)
+
+    def _unsupported(self, device: Device, dtype: Dtype, why: str) -> Observation:
+        if not self.dtypes:
+            return NotChecked(device.subject, f"{dtype}: {why}")
+        return Finding(
+            "gemm.unsupported",
+            severity="error",
+            subject=device.subject,
+            message=f"{dtype} was asked for, but {why}",
+            hint=f"leave {dtype} out of `dtypes`",
+        )

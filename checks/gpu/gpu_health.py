@@ -1,0 +1,136 @@
+"""The `gpu_health` kind."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.hardware import health_rules as rules
+from fleetcheck.checks.hardware.gpu import Gpu
+from fleetcheck.checks.hardware.health import Health, read_health
+from fleetcheck.checks.hardware.nvml import NO_PERMISSION, NvmlError
+from fleetcheck.checks.hardware.presence import PRESENCE_CODES, ReadingCheck, lost
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import Unit, counted
+
+_SECOND_LOOK_SECONDS = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuHealth(ReadingCheck):
+    """No GPU reports memory errors, overheating, a slowdown, a bad link or a need to be reset.
+
+    It opens no GPU context. What a GPU does not support is no fault.
+    """
+
+    kind = "gpu_health"
+    facts = {"ecc": FactInfo("Whether each GPU has ECC on; null where it has none.")}
+    measurements = {
+        "temperature": "By `gpu` and `sensor`.",
+        "temperature_margin": "Degrees left below the highest operating temperature, by `gpu`.",
+        "power": "The draw in watts, by `gpu`.",
+        "power_limit": "The limit in force, by `gpu`.",
+        "clock": "The compute clock in hertz, by `gpu`.",
+        "corrected_errors": "ECC or RAS errors corrected since the last reset, by `gpu`.",
+        "uncorrected_errors": "Those not corrected, by `gpu`.",
+        "lifetime_uncorrected_errors": "The same over the card's life, by `gpu`. Not judged.",
+        "remapped_rows": "Memory rows replaced by spares, by `gpu`.",
+        "retired_pages": "Memory pages taken out of use, by `gpu`.",
+        "pcie_replays": "Packets sent again since the last reset, by `gpu`.",
+        "nvlinks_up": "By `gpu`.",
+        "nvlink_errors": "Replays, recoveries and CRC errors of its links, by `gpu`. Not judged.",
+    }
+    codes = {
+        **PRESENCE_CODES,
+        **rules.HEALTH_CODES,
+        "gpu_health.unreadable": "The driver failed to give a reading that the GPU supports.",
+    }
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        inventory = yield from self.inventory()
+        read: dict[Gpu, Health] = {}
+        for gpu in inventory.gpus:
+            yield Step(f"read the sensors and counters of {gpu.subject}")
+            try:
+                read[gpu] = read_health(gpu)
+                yield from _report(gpu, read[gpu])
+            except NvmlError as error:
+                yield lost(gpu.subject, error)
+        for gpu, health in read.items():
+            like = [sum(h.nvlinks.values()) for other, h in read.items() if other.name == gpu.name]
+            yield from rules.judge_nvlink(gpu, health, max(like))
+        if read:
+            yield Fact("ecc", [health.ecc for health in read.values()])
+            degrees = [sensor.celsius for health in read.values() for sensor in health.sensors]
+            hottest = f", hottest sensor {max(degrees):g} C" if degrees else ""
+            yield Summary(counted(len(read), "GPU") + hottest)
+
+
+def _report(gpu: Gpu, health: Health) -> Iterator[Observation]:
+    yield from _readings(gpu, health)
+    yield from rules.judge_memory(gpu, health)
+    yield from rules.judge_recovery(gpu, health)
+    yield from rules.judge_temperature(gpu, health)
+    yield from rules.judge_replays(gpu, health, time.clock_gettime(time.CLOCK_BOOTTIME))
+    yield from rules.judge_slowdown(gpu, _lasting_reasons(gpu, health))
+    yield from _gaps(gpu, health)
+
+
+def _lasting_reasons(gpu: Gpu, health: Health) -> int:
+    """The slowdown bit flickers while a healthy GPU changes its power state."""
+    reasons = health.clock_reasons or 0
+    for _ in range(2):
+        if rules.hardware_slowdown(reasons) or rules.thermal_slowdown(reasons):
+            time.sleep(_SECOND_LOOK_SECONDS)
+            reasons &= read_health(gpu).clock_reasons or 0
+    return reasons
+
+
+def _readings(gpu: Gpu, health: Health) -> Iterator[Measurement]:
+    for sensor in health.sensors:
+        labels = {**gpu.labels, "sensor": sensor.name}
+        yield Measurement("temperature", sensor.celsius, Unit.CELSIUS, None, labels, gpu.name)
+    for name, value, unit in (
+        ("temperature_margin", health.margin, Unit.CELSIUS),
+        ("power", health.watts, Unit.WATTS),
+        ("power_limit", health.watts_limit, Unit.WATTS),
+        ("clock", health.hertz, Unit.HERTZ),
+        ("corrected_errors", health.corrected, Unit.NUMBER),
+        ("uncorrected_errors", health.uncorrected, Unit.NUMBER),
+        ("lifetime_uncorrected_errors", health.lifetime_uncorrected, Unit.NUMBER),
+        ("remapped_rows", health.remapped_rows, Unit.NUMBER),
+        ("retired_pages", health.retired_pages, Unit.NUMBER),
+        ("pcie_replays", health.pcie_replays, Unit.NUMBER),
+        ("nvlinks_up", sum(health.nvlinks.values()) if health.nvlinks else None, Unit.NUMBER),
+        ("nvlink_errors", health.nvlink_errors, Unit.NUMBER),
+    ):
+        if value is not None:
+            yield Measurement(name, round(value, 3), unit, None, gpu.labels, gpu.name)
+
+
+def _gaps(gpu: Gpu, health: Health) -> Iterator[Observation]:
+    if health.uncorrected is None:
+        yield NotChecked(gpu.subject, "memory errors: ECC is off or not supported")
+    if not health.sensors:
+        yield NotChecked(gpu.subject, "temperature: no sensor can be read")
+    denied = [what for what, error in health.refused.items() if error.code == NO_PERMISSION]
+    if denied:
+        yield NotChecked(gpu.subject, f"this user may not read {', '.join(denied)}")
+    if failed := [f"{what}: {why}" for what, why in health.refused.items() if what not in denied]:
+        yield Finding(
+            "gpu_health.unreadable",
+            severity="error",
+            subject=gpu.subject,
+            message=f"expected readings, but the driver gives {'; '.join(failed)}",
+            hint="look for ERR! in `nvidia-smi` and for an Xid in the kernel log",
+        )
