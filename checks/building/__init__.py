@@ -1,0 +1,1 @@
+"""Builds a package in a throw-away environment, and reads what came of it."""

@@ -1,0 +1,104 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The five layers as Triton kernels. Triton reads annotations, so only constants carry one.
+
+Matrices are contiguous, and weights are stored a row for each output, as torch's `linear` has them.
+"""
+
+import triton
+import triton.language as tl
+
+# Decoding has few rows, so the weights' bytes set the pace: narrow tiles spread them over the most
+# compute units. A kernel's tiles must fit the 64 KiB of shared memory of AMD's GPUs.
+BLOCKS = {
+    "quantized_matmul": {"block_m": 16, "block_n": 32, "block_k": 128},
+    "gate_up": {"block_m": 16, "block_n": 32, "block_k": 128},
+    "down": {"block_m": 16, "block_n": 16, "block_k": 256},
+    "add": {"block": 1024},
+}
+
+
+@triton.jit
+def rms_norm(x_ptr, weight_ptr, out_ptr, columns, epsilon, block: tl.constexpr):
+    column = tl.arange(0, block)
+    inside = column < columns
+    at = tl.program_id(0) * columns + column
+    x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32)
+    scale = 1.0 / tl.sqrt(tl.sum(x * x, axis=0) / columns + epsilon)
+    tl.store(out_ptr + at, (x * scale * weight).to(out_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _load_tile(ptr, row, rows, column, columns):
+    inside = (row[:, None] < rows) & (column[None, :] < columns)
+    return tl.load(ptr + row[:, None] * columns + column[None, :], mask=inside, other=0)
+
+
+@triton.jit
+def _store_tile(ptr, row, rows, column, columns, tile):
+    inside = (row[:, None] < rows) & (column[None, :] < columns)
+    at = row[:, None] * columns + column[None, :]
+    tl.store(ptr + at, tile.to(ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def quantized_matmul(
+    x_ptr, packed_ptr, scales_ptr, out_ptr, m, n, k,
+    block_m: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr,
+):  # fmt: skip
+    """`block_k` is the quantization group, so each step scales its sum, not every weight."""
+    row = tl.program_id(1) * block_m + tl.arange(0, block_m)
+    output = tl.program_id(0) * block_n + tl.arange(0, block_n)
+    half = tl.arange(0, block_k // 2)
+    groups = k // block_k
+    total = tl.zeros((block_m, block_n), dtype=tl.float32)
+    for group in range(groups):
+        first = _load_tile(x_ptr, row, m, group * block_k + half, k)
+        second = _load_tile(x_ptr, row, m, group * block_k + block_k // 2 + half, k)
+        packed = _load_tile(packed_ptr, output, n, group * (block_k // 2) + half, k // 2)
+        low = ((packed & 15).to(tl.int32) - 8).to(first.dtype)
+        high = ((packed >> 4).to(tl.int32) - 8).to(first.dtype)
+        partial = tl.dot(second, tl.trans(high), tl.dot(first, tl.trans(low)))
+        scale = tl.load(scales_ptr + output * groups + group, mask=output < n, other=0.0)
+        total += partial * scale.to(tl.float32)[None, :]
+    _store_tile(out_ptr, row, m, output, n, total)
+
+
+@triton.jit
+def gate_up(
+    x_ptr, gate_ptr, up_ptr, out_ptr, m, n, k,
+    block_m: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(1) * block_m + tl.arange(0, block_m)
+    output = tl.program_id(0) * block_n + tl.arange(0, block_n)
+    gate = tl.zeros((block_m, block_n), dtype=tl.float32)
+    up = tl.zeros((block_m, block_n), dtype=tl.float32)
+    for start in range(0, k, block_k):
+        inner = start + tl.arange(0, block_k)
+        x = _load_tile(x_ptr, row, m, inner, k)
+        gate = tl.dot(x, tl.trans(_load_tile(gate_ptr, output, n, inner, k)), gate)
+        up = tl.dot(x, tl.trans(_load_tile(up_ptr, output, n, inner, k)), up)
+    _store_tile(out_ptr, row, m, output, n, gate * tl.sigmoid(gate) * up)
+
+
+@triton.jit
+def down(
+    x_ptr, weight_ptr, out_ptr, m, n, k,
+    block_m: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(1) * block_m + tl.arange(0, block_m)
+    output = tl.program_id(0) * block_n + tl.arange(0, block_n)
+    total = tl.zeros((block_m, block_n), dtype=tl.float32)
+    for start in range(0, k, block_k):
+        inner = start + tl.arange(0, block_k)
+        x = _load_tile(x_ptr, row, m, inner, k)
+        total = tl.dot(x, tl.trans(_load_tile(weight_ptr, output, n, inner, k)), total)
+    _store_tile(out_ptr, row, m, output, n, total)
+
+
+@triton.jit
+def add(x_ptr, y_ptr, out_ptr, size, block: tl.constexpr):
+    at = tl.program_id(0) * block + tl.arange(0, block)
+    inside = at < size
+    total = tl.load(x_ptr + at, mask=inside) + tl.load(y_ptr + at, mask=inside)
+    tl.store(out_ptr + at, total, mask=inside)

@@ -1,0 +1,49 @@
+"""What the `tokenizer` kind needs of a tokenizer library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Sized
+from typing import Any
+
+from fleetcheck.checks.observations import Finding, FindingError, Severity
+
+
+class Engine(ABC):
+    # The subject of findings, and the class or engine that does the work.
+    subject: str
+    implementation: str
+    device = "cpu"
+    vocabulary_size: int
+    unknown_id: int | None
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> Sequence[Sized]:
+        """The library's fastest way, with results in its own form: this is what is timed."""
+
+    def ids(self, result: Any) -> list[int]:
+        """The ids in one result of `encode_batch`."""
+        return [int(token) for token in result]
+
+    def encode(self, text: str) -> list[int]:
+        """One text's ids, without special tokens."""
+        return self.ids(self.encode_batch([text])[0])
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def normalized(self, text: str) -> str | None:
+        """The text as the tokenizer means to change it; None if there is no telling."""
+        return text
+
+
+class InapplicableError(Exception):
+    """There is no tokenizer here to try. The text says why."""
+
+
+def cannot_load(subject: str, message: str, hint: str, severity: Severity = "fail") -> FindingError:
+    return FindingError(
+        Finding(
+            "tokenizer.cannot_load", severity=severity, subject=subject, message=message, hint=hint
+        )
+    )

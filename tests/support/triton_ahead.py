@@ -1,0 +1,44 @@
+"""Compiles the Triton kernels for a GPU that is not here: `python -m ... ARCH`, answering in JSON.
+
+It has a process of its own because Triton settles at import whether it compiles or interprets.
+"""
+
+import json
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fleetcheck.checks.layers import triton_kernels
+
+KERNELS = ("rms_norm", "quantized_matmul", "gate_up", "down", "add")
+
+
+def target(arch):
+    if arch.startswith("sm_"):
+        return GPUTarget("cuda", int(arch[3:]), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def compile_kernel(name, arch):
+    kernel = getattr(triton_kernels, name)
+    constants = triton_kernels.BLOCKS.get(name, {"block": 2048})
+    special = {"packed_ptr": "*u8", "epsilon": "fp32", **dict.fromkeys(constants, "constexpr")}
+    signature = {
+        argument: special.get(argument, "*fp16" if argument.endswith("_ptr") else "i32")
+        for argument in kernel.arg_names
+    }
+    # As a launch does for aligned tensors and sizes; it decides how loads are pipelined.
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, kind in enumerate(signature.values())
+        if kind not in ("constexpr", "fp32")
+    }
+    compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target=target(arch))
+    binary = compiled.asm["cubin" if arch.startswith("sm_") else "hsaco"]
+    return {"elf": binary.startswith(b"\x7fELF"), "shared": compiled.metadata.shared}
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: compile_kernel(name, sys.argv[1]) for name in KERNELS}))
