@@ -1,0 +1,170 @@
+"""Holds a GGUF's tensors against its own hyperparameters and vocabulary."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fleetcheck.checks.architecture.gguf_tables import KNOWN, Hyperparameters, needed_tensors
+from fleetcheck.checks.formats.faults import shortened
+from fleetcheck.checks.formats.gguf_header import alignment_of, padded
+from fleetcheck.checks.formats.gguf_values import Unread
+from fleetcheck.checks.formats.weight_sets import WeightSet
+from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.units import counted
+
+CODES = {
+    "checkpoint.missing_tensor": "A GGUF lacks a tensor that its architecture needs.",
+    "checkpoint.wrong_shape": "A GGUF tensor's shape disagrees with the hyperparameters.",
+    "checkpoint.vocabulary": "A GGUF's token list and its embedding differ in length.",
+}
+MAX_BLOCKS = 4096
+EMBEDDING = "token_embd.weight"
+_CONVERT = "the conversion went wrong: convert the model again, or take another publisher's file"
+_IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")
+_CORE = re.compile(r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_gate_inp)\.weight")
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
+    """Judge a set whose files are intact."""
+    metadata, name = weights.metadata, weights.name
+    shapes = {t.name: file.original_shape(t) for file in weights.files for t in file.tensors}
+    if not shapes:
+        yield _missing(name, "holds no tensors at all")
+        return
+    if metadata.get("general.type") in ("adapter", "imatrix"):
+        yield NotChecked(name, "whether it suits its base model")
+        return
+    model = Hyperparameters(metadata)
+    blocks = model.number("block_count") or 0
+    if blocks > MAX_BLOCKS:
+        yield _missing(name, f"claims {blocks:,} blocks; the limit is {MAX_BLOCKS:,}")
+        return
+    has_tokenizer = any(key.startswith("tokenizer.ggml.") for key in metadata)
+    whole = bool(blocks and model.number("embedding_length") and has_tokenizer)
+    tabled = whole and model.architecture in KNOWN
+    findings = list(_vocabulary(metadata, shapes, name, exact=tabled))
+    if whole:
+        findings += _absent_blocks(model, shapes, name)
+    if tabled:
+        findings += [*_against_table(model, shapes, name), *_gaps(weights)]
+    else:
+        reason = (
+            f"which tensors {model.architecture} needs; its blocks were held against each other"
+        )
+        yield NotChecked(name, reason)
+    if not model.blocks_differ:
+        findings += _against_peers(shapes, name)
+    yield from {(f.code, f.subject): f for f in reversed(findings)}.values()
+
+
+def _missing(subject: str, message: str) -> Finding:
+    return Finding("checkpoint.missing_tensor", subject=subject, message=message, hint=_CONVERT)
+
+
+def _vocabulary(
+    metadata: Mapping[str, Any], shapes: Shapes, name: str, exact: bool
+) -> Iterator[Finding]:
+    def finding(subject: str, message: str) -> Finding:
+        return Finding("checkpoint.vocabulary", subject=subject, message=message, hint=_CONVERT)
+
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not isinstance(tokens, (list, Unread)):
+        if exact and metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab"):
+            yield finding("tokenizer.ggml.tokens", f"is not in {name}, which names a tokenizer")
+        return
+    listed = f"{name} lists {counted(len(tokens), 'token')}"
+    for key in (EMBEDDING, "output.weight") if exact else (EMBEDDING,):
+        rows = shapes[key][0] if len(shapes.get(key, ())) == 2 else len(tokens)
+        if rows < len(tokens) or (exact and rows != len(tokens)):
+            yield finding(key, f"has {counted(rows, 'row')}, but {listed}")
+    for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
+        values = metadata.get(key)
+        if isinstance(values, (list, Unread)) and len(values) < len(tokens):
+            yield finding(key, f"has {counted(len(values), 'value')}, but {listed}")
+
+
+def _absent_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    present = {int(match[1]) for key in shapes if (match := re.match(r"blk\.([0-9]{1,6})\.", key))}
+    if not present or model.blocks_differ:
+        return
+    said = f"{model.architecture}.block_count is {model.number('block_count')}"
+    for number in range(model.served_blocks):
+        if number not in present:
+            yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {said}")
+    if model.architecture in KNOWN and max(present) >= (model.number("block_count") or 0):
+        yield Finding(
+            "checkpoint.wrong_shape",
+            subject=f"blk.{max(present)}.*",
+            message=f"is in {name}, but {said}",
+            hint=_CONVERT,
+        )
+
+
+def _against_table(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    present = {key.split(".")[1] for key in shapes if key.startswith("blk.")}
+    for key, expected in needed_tensors(model, shapes.keys()):
+        actual = shapes.get(key)
+        if actual is None:
+            if not (present and key.startswith("blk.") and key.split(".")[1] not in present):
+                yield _missing(key, f"is not in {name}, but {model.architecture} needs it")
+        elif not _agrees(actual, expected):
+            wanted = ", ".join("any" if size is None else str(size) for size in expected)
+            yield Finding(
+                "checkpoint.wrong_shape",
+                subject=key,
+                message=f"is {list(actual)} in {name}, but its hyperparameters give [{wanted}]",
+                hint=_CONVERT,
+            )
+
+
+def _agrees(actual: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    # ggml pads every shape with outer dimensions of 1.
+    rank = max(len(actual), len(expected))
+    pairs = zip(((1,) * rank + actual)[-rank:], ((1,) * rank + expected)[-rank:], strict=True)
+    return all(wanted in (None, size) for size, wanted in pairs)
+
+
+def _gaps(weights: WeightSet) -> Iterator[Finding]:
+    """Other readers follow the offsets, but llama.cpp insists that they leave no room."""
+    for file in weights.files:
+        end = file.data_start
+        for tensor in file.tensors:
+            if tensor.offset > end:
+                yield Finding(
+                    "checkpoint.bad_tensor",
+                    severity="warn",
+                    subject=file.name,
+                    message=f"{counted(tensor.offset - end, 'unused byte')} lie before "
+                    f"{shortened(tensor.name)}, where llama.cpp allows none",
+                    hint=_CONVERT,
+                )
+                break
+            end = padded(tensor.offset + tensor.nbytes, alignment_of(file.metadata))
+
+
+def _against_peers(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Find a lone block that holds only a part of what most blocks of its stack hold."""
+    stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for key in shapes:
+        if len(key) < 256 and (match := _IN_BLOCK.fullmatch(key)):
+            stacks[match[1]][int(match[2])].add(match[3])
+    for prefix, blocks in stacks.items():
+        kinds = Counter(map(frozenset, blocks.values()))
+        usual, peers = max(kinds.items(), key=lambda kind: (kind[1], len(kind[0])))
+        if 2 * peers < len(blocks):
+            continue
+        ends = (min(blocks), max(blocks))
+        for number, parts in blocks.items():
+            if parts < usual and kinds[frozenset(parts)] == 1:
+                # First and last blocks are often special by design.
+                for part in sorted(usual - parts):
+                    if number not in ends or _CORE.fullmatch(part):
+                        message = (
+                            f"is not in {name}, though {counted(peers, 'other block')} have it"
+                        )
+                        yield _missing(f"{prefix}{number}.{part}", message)

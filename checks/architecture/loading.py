@@ -1,0 +1,132 @@
+"""Rehearses a load: which of a skeleton's tensors a checkpoint fills, and with what shapes."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+Shape = tuple[int, ...]
+Shapes = Mapping[str, Shape]
+
+_LEGACY_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
+
+
+@dataclass(kw_only=True)
+class Rehearsal:
+    """All keys are the model's own names, which a checkpoint's may differ from."""
+
+    missing: set[str]
+    unexpected: set[str]
+    # The shape that was found, and the one expected.
+    mismatched: dict[str, tuple[Shape, Shape]]
+    # Tensors that could not be fused from their parts.
+    unfusable: set[str] = field(default_factory=set)
+    # The checkpoint's names for each key.
+    sources: Mapping[str, list[str]]
+    # False when the names were matched without knowing all that this transformers renames.
+    certain: bool = True
+
+
+def rehearse(model: Any, shapes: Shapes) -> Rehearsal:
+    """Use transformers' own loader. It is private, so fall back on matching names."""
+    import transformers
+
+    expected = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    try:
+        return _through_loader(model, shapes, expected)
+    except Exception:
+        rehearsal = by_name(model, shapes, expected)
+        rehearsal.certain = transformers.__version__.startswith("4.")
+        return rehearsal
+
+
+def _through_loader(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
+    import torch
+    from transformers import core_model_loading as loader
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    empty = cache(lambda shape: torch.empty(shape, device="meta"))
+    mapping = get_model_conversion_mapping(model)
+    options = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=mapping)
+    tensors = {name: empty(shape) for name, shape in shapes.items()}
+    info, _ = loader.convert_and_load_state_dict_in_model(model, tensors, options)
+    model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
+    model._adjust_missing_and_unexpected_keys(info)
+    amiss = info.missing_keys or info.unexpected_keys or info.mismatched_keys
+    return Rehearsal(
+        missing=set(info.missing_keys) - set(info.conversion_errors),
+        unexpected=set(info.unexpected_keys),
+        mismatched={key: (tuple(got), tuple(wanted)) for key, got, wanted in info.mismatched_keys},
+        unfusable=set(info.conversion_errors),
+        sources=_sources(model, shapes, expected) if amiss else {},
+    )
+
+
+def _sources(model: Any, shapes: Shapes, expected: Shapes) -> dict[str, list[str]]:
+    """Rename once more, since the loader does not say where a tensor came from."""
+    from transformers import core_model_loading as loader
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [rule for rule in mapping if isinstance(rule, loader.WeightRenaming)]
+    converters = [rule for rule in mapping if isinstance(rule, loader.WeightConverter)]
+    prefix = model.base_model_prefix
+    sources = defaultdict(list)
+    for name in sorted(shapes, key=loader.dot_natural_key):
+        key, _ = loader.rename_source_key(name, renamings, converters, prefix, expected)
+        sources[name if key not in expected and name in expected else key].append(name)
+    return dict(sources)
+
+
+def by_name(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
+    """Match as transformers 4 does: legacy endings, the class's renamings and the base prefix."""
+    sources = {_own_name(model, name, expected): [name] for name in shapes}
+    model.tie_weights()
+    tied = defaultdict(set)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        tied[id(tensor)].add(key)
+    missing = {key for keys in tied.values() if keys.isdisjoint(sources) for key in keys}
+    return Rehearsal(
+        missing=_without(missing, model._keys_to_ignore_on_load_missing),
+        unexpected=_without(sources.keys() - expected, model._keys_to_ignore_on_load_unexpected),
+        mismatched={
+            key: (shapes[name], expected[key])
+            for key, (name,) in sources.items()
+            if key in expected and shapes[name] != expected[key]
+        },
+        sources=sources,
+    )
+
+
+def _own_name(model: Any, name: str, expected: Shapes) -> str:
+    renamed = name
+    for pattern, replacement in getattr(model, "_checkpoint_conversion_mapping", {}).items():
+        renamed, count = re.subn(pattern, replacement, renamed)
+        if count:
+            break
+    modern = [
+        renamed.removesuffix(old) + new
+        for old, new in _LEGACY_ENDINGS.items()
+        if renamed.endswith(old)
+    ]
+    prefix = f"{model.base_model_prefix}."
+    candidates = (
+        key
+        for spelling in (renamed, *modern, name)
+        for key in (spelling, prefix + spelling, spelling.removeprefix(prefix))
+    )
+    return next((key for key in candidates if key in expected), renamed)
+
+
+def _without(keys: set[str], patterns: Any) -> set[str]:
+    return {key for key in keys if not any(re.search(p, key) for p in patterns or ())}
