@@ -12,6 +12,9 @@ from fleetcheck.checks.architecture.faults import explained
 from fleetcheck.checks.formats.faults import shortened
 from fleetcheck.checks.observations import FindingError
 
+# How the names of classes that generate text end.
+GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 class CannotJudgeError(Exception):
     """The tensors cannot be held against the config, for the reason given."""

@@ -15,6 +15,7 @@ from fleetcheck.checks.architecture.config import (
 )
 from fleetcheck.checks.architecture.quantization import quantization_scheme, without_quantization
 from fleetcheck.checks.architecture.skeleton import (
+    GENERATORS,
     CannotJudgeError,
     Skeleton,
     architecture_of,
@@ -24,7 +25,6 @@ from fleetcheck.checks.architecture.tensors import TensorJudge
 from fleetcheck.checks.formats.weight_sets import WeightSet
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SIDE_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OWN_WEIGHTS = ("model", "pytorch_model")
 
@@ -137,7 +137,7 @@ def _text_input(settings: Settings, config: Any, skeleton: Skeleton | None) -> L
         if key.endswith("vocab_size") and type(value) is int
     ]
     if skeleton is None:
-        generates = architecture_of(settings).endswith(_GENERATORS)
+        generates = architecture_of(settings).endswith(GENERATORS)
         return Learned(needs_tokenizer=generates, embedding_rows=max(sizes, default=None))
     model = skeleton.model
     reads_tokens = model.main_input_name == "input_ids"
