@@ -22,16 +22,16 @@ class Throttle:
     """Holds all threads together to a number of bytes a second; 0 is no limit."""
 
     def __init__(self, rate: float = 0) -> None:
-        self._rate = rate
+        self.rate = rate
         self._lock = threading.Lock()
         self._free_at = 0.0
 
     def admit(self, nbytes: int) -> None:
         """Wait until these bytes are paid for. A stall earns no burst afterwards."""
-        if self._rate:
+        if self.rate:
             with self._lock:
                 now = time.monotonic()
-                self._free_at = turn = max(self._free_at, now) + nbytes / self._rate
+                self._free_at = turn = max(self._free_at, now) + nbytes / self.rate
             time.sleep(turn - now)
 
 

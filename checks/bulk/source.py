@@ -27,8 +27,7 @@ class Source:
         """Fill the whole buffer, from a part of the file that `size` says is there."""
         done = 0
         while done < len(buffer):
-            count = self.read_some(buffer[done:], offset + done)
-            done += count
+            done += self.read_some(buffer[done:], offset + done)
 
     def read_some(self, buffer: memoryview, offset: int) -> int:
         """Read at least one byte, from an offset below `size`."""

@@ -102,7 +102,7 @@ def _failed(tensor: Tensor, what: str) -> FindingError:
         Finding(
             "gguf_load.dequantize_failed",
             subject=shortened(tensor.name),
-            message=f"ComfyUI-GGUF should dequantize this {tensor.dtype}, but {shortened(what, 500)}",
+            message=f"ComfyUI-GGUF should dequantize this {tensor.dtype}, but {shortened(what)}",
             hint="update ComfyUI-GGUF and gguf, or use another quantization",
         )
     )

@@ -49,9 +49,10 @@ class Probe:
         for device in devices:
             if not device.is_gpu:
                 yield NotChecked("copy to the GPU", "this check ran on the CPU")
-            elif (yield from round_trip(values, self.name, device)):
-                if isinstance(dequantizer, ComfyUi):
-                    yield from self._dequantize_on(device, dequantizer, blocks, who)
+                continue
+            intact = yield from round_trip(values, self.name, device)
+            if intact and isinstance(dequantizer, ComfyUi):
+                yield from self._dequantize_on(device, dequantizer, blocks, who)
 
     def _read(self) -> Blocks:
         with reading(self.file.path, self.file.name, self.file.size) as source:
@@ -61,7 +62,7 @@ class Probe:
         size = BY_NAME[self.tensor.dtype].block_elements
         # Blocks from all over the tensor: gguf-py is too slow for the whole.
         step = max(self.tensor.elements // _CHECKED_ELEMENTS, 1)
-        sample = values.cpu().reshape(-1, size).numpy()[::step]
+        sample = values.to("cpu").reshape(-1, size).numpy()[::step]
         yield from check_values(sample, blocks[::step].copy(), self.tensor, by.tolerance, who)
 
     def _dequantize_on(

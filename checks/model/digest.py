@@ -41,7 +41,7 @@ _LOADED = re.compile(r".*(\.(json|model|jinja|py|tiktoken|spm|bpe)|(vocab|merges
 
 @dataclass(frozen=True, kw_only=True)
 class Digest(Check):
-    """Each file has the SHA-256 that a manifest or the hub gives it, and all nodes hold the same."""
+    """Each file has the SHA-256 that a manifest or the hub gives it, the same on every node."""
 
     kind = "digest"
     level = Level.DEEP
@@ -69,7 +69,7 @@ class Digest(Check):
     path: Path
     """A model's folder or file, or a hub id in the node's cache."""
     manifest: Path | None = None
-    """What `sha256sum` wrote, on the node. A relative path is sought in the model's folder first."""
+    """What `sha256sum` wrote, on the node. A relative path may start from the model's folder."""
     max_read_rate: BytesPerSecond = 0
     """The most to read a second, such as `200MB/s`, to spare shared storage. 0 is no limit."""
 

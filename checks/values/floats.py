@@ -131,7 +131,7 @@ class Tally:
 
 
 def tally_of(blocks: memoryview, layout: Layout, offset: int) -> Tally | None:
-    """Look at one or more whole blocks that start at `offset` in their file; None if all is well."""
+    """Look at whole blocks that start at `offset` in their file; None if all is well."""
     bits, kind = layout.bits(blocks), layout.kind
     # numpy is slow along a short axis, so each field of the blocks is taken on its own.
     if all(kind.all_finite(field) for field in bits.T):

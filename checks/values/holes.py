@@ -78,16 +78,20 @@ class HoleJudge:
         stops_inside = any(end.place != "tensor" for end in run.ends)
         return (run.paged and (several or stops_inside)) or (run.is_tail and several)
 
-    def _judge_doubtful(self, run: Run) -> Iterator[Finding]:
+    def _judge_doubtful(self, run: Run) -> Iterator[Observation]:
         tensors = [end.tensor for end in run.ends if end.place == "row"]
         tables = all(map(roles.is_table, tensors))
         if tables and (run.ends[1].place == "tensor" or len(run.tensors) > 1):
-            return  # A padded vocabulary.
+            reason = (
+                f"{shortened(tensors[0].name)} has zero rows from file offset {run.start}: "
+                "a padded vocabulary, unless `digest` says otherwise"
+            )
+            yield NotChecked(self.file, reason)
         # Where rows are whole pages, zeroed rows fit the pages as a matter of course.
-        if not tables and (run.is_tail or any(row_bytes(tensor) % PAGE for tensor in tensors)):
+        elif not tables and (run.is_tail or any(row_bytes(tensor) % PAGE for tensor in tensors)):
             yield from self._hole(run)
         elif run.nbytes >= _LONG:
-            message = f"{_describe(run)}; they are whole rows, but also whole pages, as in a hole"
+            message = f"{_describe(run)}; they are whole rows, as if pruned, but also whole pages"
             yield Finding(
                 "weights.suspect_zeros",
                 severity="warn",

@@ -20,10 +20,10 @@ from fleetcheck.checks.values.holes import HoleJudge
 from fleetcheck.checks.values.nonfinite import judge_tally
 from fleetcheck.checks.values.zero_runs import CELL, Extents, describe_run
 
-# One read, which stays in the CPU's cache while it is looked at.
-CHUNK = 2 << 20
-# One thread's job is several chunks, since handing a job over costs as much as scanning 1 MiB.
-SPAN = 8 * CHUNK
+# One read. Larger ones leave the CPU's cache; with smaller ones, threads wait for the GIL.
+CHUNK = 4 << 20
+# A thread takes a span of several chunks, since handing work over is slow too.
+_CHUNKS_A_SPAN = 8
 # Each read goes a little further, so that every block that starts in the chunk is whole.
 _OVERLAP = max(layout.stride for layout in LAYOUTS.values())
 
@@ -42,6 +42,8 @@ class Scanner:
     def __init__(self, threads: int, throttle: Throttle, progress: Progress) -> None:
         self._threads, self._throttle, self._progress = threads, throttle, progress
         self._buffer = Buffer(CHUNK + _OVERLAP)
+        # Under a rate limit, long spans would only make progress show seldom.
+        self._span = CHUNK if throttle.rate else CHUNK * _CHUNKS_A_SPAN
 
     def scan(self, file: WeightFile) -> Iterator[Observation]:
         """Judge a file whose header is sound. A FindingError means that it could not be read."""
@@ -51,7 +53,7 @@ class Scanner:
             yield NotChecked(file.name, f"NaN and infinity in tensors of {', '.join(unknown[:10])}")
         extents = Extents([t._replace(shape=file.original_shape(t)) for t in file.tensors])
         with reading(file.path, file.name, file.size) as source:
-            spans = range(extents.start, extents.stop, SPAN)
+            spans = range(extents.start, extents.stop, self._span)
             work = partial(self._scan_span, source, extents)
             with closing(in_order(work, spans, self._threads)) as results:
                 yield from self._judge(source, extents, results)
@@ -78,7 +80,7 @@ class Scanner:
         yield from holes.finish()
 
     def _scan_span(self, source: Source, extents: Extents, first: int) -> _Seen:
-        seen = _Seen(stop=min(first + SPAN, extents.stop))
+        seen = _Seen(stop=min(first + self._span, extents.stop))
         for start in range(first, seen.stop, CHUNK):
             stop = min(start + CHUNK, seen.stop)
             data = self._buffer.view[: min(stop + _OVERLAP, extents.stop) - start]

@@ -21,7 +21,8 @@ PAGE = 4096
 CELL = PAGE // 2
 # How much is read beyond an end, to learn what the data is like there.
 _WINDOW = 1024
-_SPARSE_GAP = 256
+# The longest stretch of zero bytes in such a window, for dense and for sparse data.
+_DENSE_GAP, _SPARSE_GAP = 2, 256
 _MOST_PAGE_SLACK = 64
 _LEAST_ROW = 64
 _LEARNED_VARIETY = 24
@@ -129,7 +130,9 @@ class _Ends:
         if roles.is_bias(tensor) and (self.in_one_tensor or not paged):
             return End(tensor, "pattern", paged)
         to_row = (first - at) * inward % row_bytes(tensor)
-        if to_row <= slack:
+        # Dense data hardly overshoots, so there a page boundary just short of the row's decides.
+        page_fits_better = gap <= _DENSE_GAP and to_page + _DENSE_GAP < to_row
+        if to_row <= slack and not page_fits_better:
             return End(tensor, "row", paged)
         if self._repeats(tensor, at, at + inward * min(to_row, _LEAST_ROW + slack)):
             return End(tensor, "pattern", paged)
