@@ -1,0 +1,1 @@
+"""torch's operations: traced from a transformers config, and replayed on a device."""

@@ -1,0 +1,1 @@
+"""A model's operations, whatever library computes them: their files, replay and verdicts."""

@@ -1,0 +1,118 @@
+"""From a model's name to the text of its file of operations."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.formats.layout import format_of
+from fleetcheck.checks.ggml.export import Request, export_gguf, without_vocabulary
+from fleetcheck.checks.ggml.install import find_install
+from fleetcheck.checks.ggml.text_form import write_text
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.operations.portable import write_portable
+from fleetcheck.checks.operations.records import Export, Settings
+from fleetcheck.checks.operations.sources import (
+    GgufModel,
+    NoGraphsError,
+    TransformersModel,
+    identify_source,
+)
+from fleetcheck.checks.units import counted
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.outputs.text import printable
+
+_TRUE = ("1", "ON", "YES", "TRUE")
+# Only OWNER/NAME goes to the hub, so that a mistyped file name stays on this machine.
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?(?::([\w.-]+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Order:
+    model: str
+    out: str
+    settings: Settings
+    llama_cpp: Path | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def portable(self) -> bool:
+        return self.out.lower().endswith(".json")
+
+
+def export_operations(order: Order) -> tuple[Export, str]:
+    """Raises UsageError, or UnreachableError if the hub does not answer."""
+    if not order.model:
+        raise UsageError("the model's path is empty")
+    try:
+        with tempfile.TemporaryDirectory(prefix="fleetcheck-ops-") as scratch:
+            source = _find(order, Path(scratch))
+            if isinstance(source, GgufModel):
+                return _from_gguf(source, order)
+            return _from_config(source, order, Path(scratch))
+    except FindingError as error:
+        raise UsageError(f"{error}\nfix: {error.finding.hint}") from error
+    except NoGraphsError as error:
+        raise UsageError(str(error)) from error
+
+
+def _find(order: Order, scratch: Path) -> GgufModel | TransformersModel:
+    local = os.path.lexists(os.path.expanduser(order.model))
+    offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in _TRUE
+    hub_id = _HUB_ID.fullmatch(order.model)
+    if hub_id and not (local or offline or format_of(hub_id[1])):
+        from fleetcheck.coordinator.operations.hub import fetch_description
+
+        repo, revision, quant = hub_id.groups()
+        return fetch_description(repo, revision, quant, scratch, prefer_gguf=not order.portable)
+    source = identify_source(order.model)
+    if not isinstance(source, (GgufModel, TransformersModel)):
+        raise UsageError(f"{order.model} is neither a GGUF nor a transformers folder")
+    if os.path.realpath(order.out) in map(os.path.realpath, _inputs(source)):
+        raise UsageError(f"--out would overwrite {order.out}, which is part of the model")
+    return source
+
+
+def _inputs(source: GgufModel | TransformersModel) -> list[Path]:
+    if isinstance(source, GgufModel):
+        return [source.path, *source.path.parent.glob("*.gguf")]
+    return [source.folder / "config.json", *source.folder.glob("*.safetensors*")]
+
+
+def _from_gguf(source: GgufModel, order: Order) -> tuple[Export, str]:
+    request = Request(source.path, order.settings, overrides=without_vocabulary(source.metadata))
+    export, numbering = export_gguf(find_install(order.llama_cpp), request)
+    return export, write_portable(export) if order.portable else write_text(export, numbering)
+
+
+def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tuple[Export, str]:
+    # Building a model would otherwise look kernels up on the hub.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_MODULES_CACHE=str(scratch / "modules"))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from fleetcheck.checks.aten.trace import trace_model
+
+    export = trace_model(
+        source.folder, source.name, order.settings, trust_remote_code=order.trust_remote_code
+    )
+    return export, write_portable(export)
+
+
+def describe(export: Export, out: str) -> str:
+    """The counts, for the terminal."""
+    sizes = export.settings
+    lines = [
+        f"{export.model} ({export.library}): context {sizes.context:,}, ubatch {sizes.ubatch:,}, "
+        f"parallel {sizes.parallel:,}",
+        *(
+            f"{each.name}: {each.unique} unique, {each.total} total, {each.skipped} skipped"
+            for each in export.graphs
+        ),
+        *(f"left out: {caveat}" for caveat in export.caveats),
+    ]
+    as_json = export.backend == "torch" and not out.lower().endswith(".json")
+    form = ", as JSON: llama.cpp's format has no room for torch's operations" if as_json else ""
+    lines.append(f"wrote {counted(len(export.operations), 'unique operation')} to {out}{form}")
+    return "\n".join(map(printable, lines))
