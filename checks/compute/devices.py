@@ -219,8 +219,8 @@ def torch_devices(inventory: Inventory) -> list[Device]:
 def _identify(properties: Any, gpus: list[Gpu]) -> Gpu | None:
     """CUDA lists the fastest GPU first, so its order need not be the driver's."""
     uuid = f"GPU-{getattr(properties, 'uuid', None)}"
-    place = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    slot = "?" if None in place else "{:04x}:{:02x}:{:02x}.".format(*place)
+    place = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    slot = "{:04x}:{:02x}:{:02x}.".format(*place)
     return next((gpu for gpu in gpus if gpu.uuid == uuid or gpu.address.startswith(slot)), None)
 
 

@@ -14,6 +14,7 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 # The parent decides what is a hang, and must be the first to.
@@ -62,8 +63,8 @@ class Rank:
             self.report(end="done", seconds=seconds, bytes=count * 4)
 
     def open_store(self) -> Any:
-        import torch.distributed as dist
-
+        # Which names it exports varies with torch's version.
+        dist: Any = import_module("torch.distributed")
         if "file" in self.job:
             store = dist.FileStore(self.job["file"], self.ranks)
             store.set_timeout(_NEVER)

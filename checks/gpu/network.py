@@ -46,6 +46,7 @@ class Network(ComputingCheck):
     kind = "network"
     level = Level.DEEP
     benchmark = True
+    paired = True
     facts = {"rendezvous": FactInfo("Where this node waited for its partner.", drift="ignore")}
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it."}
     codes = {
