@@ -6,7 +6,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Container, Generator, Iterable
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class Hasher:
         digests: dict[str, Digests] = {}
         waiting = self._names[::-1]
         with ThreadPoolExecutor(threads) as pool:
-            running = {}
+            running: dict[Future[Digests], str] = {}
             try:
                 while waiting or running:
                     while waiting and len(running) < threads:

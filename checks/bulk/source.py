@@ -13,6 +13,8 @@ from fleetcheck.checks.formats.files import opened
 from fleetcheck.checks.observations import FindingError, Severity
 
 CHANGED_CODES = {"checkpoint.changed": "A file shrank, grew or was written to while it was read."}
+# A resumed copy keeps what is there, and in a hub cache the name is only a link.
+FETCH_AFRESH = "delete this file and copy it again (from the hub: `hf download --force-download`)"
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from fleetcheck.checks.formats.faults import shortened
 from fleetcheck.checks.formats.ggml_types import BY_NAME
 from fleetcheck.checks.formats.tensors import Tensor, WeightFile
 from fleetcheck.checks.observations import (
+    Better,
     Fact,
     Finding,
     FindingError,
@@ -150,7 +151,7 @@ class Sweep:
 def _rate(name: str, timings: Sequence[Timing], labels: Mapping[str, str]) -> Measurement:
     seconds = max(sum(timing.seconds for timing in timings), 1e-9)
     rate = sum(timing.tensor.elements for timing in timings) / seconds
-    better = "higher" if seconds >= _LEAST_COMPARED_SECONDS else None
+    better: Better | None = "higher" if seconds >= _LEAST_COMPARED_SECONDS else None
     return Measurement(name, rate, Unit.ELEMENTS_PER_SECOND, better, labels)
 
 

@@ -19,9 +19,9 @@ from fleetcheck.checks.bulk.references import (
     read_manifest,
     within,
 )
-from fleetcheck.checks.bulk.source import CHANGED_CODES
+from fleetcheck.checks.bulk.source import CHANGED_CODES, FETCH_AFRESH
 from fleetcheck.checks.formats.checkpoint import Checkpoint, reading_checkpoint
-from fleetcheck.checks.formats.faults import COPY_AGAIN, READ_CODES, shortened
+from fleetcheck.checks.formats.faults import READ_CODES, shortened
 from fleetcheck.checks.formats.layout import format_of
 from fleetcheck.checks.observations import (
     Fact,
@@ -171,7 +171,7 @@ def _mismatch(name: str, found: Digests, reference: Reference) -> Finding | None
         severity="warn" if reference.is_git and not format_of(name) else "fail",
         subject=shortened(name),
         message=f"has {what} {actual}, but {reference.origin} says {reference.digest}",
-        hint=f"unless it was changed on purpose, delete it and {COPY_AGAIN}",
+        hint=f"unless it was changed on purpose, {FETCH_AFRESH}",
     )
 
 

@@ -14,6 +14,7 @@ from fleetcheck.checks.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.formats.faults import READ_CODES
 from fleetcheck.checks.formats.tensors import WeightFile
 from fleetcheck.checks.observations import (
+    Better,
     Fact,
     FindingError,
     Measurement,
@@ -96,7 +97,7 @@ def _figures(files: list[WeightFile], samples: Mapping[str, Sample]) -> Iterator
     # File by file, so that one shard on slow storage weighs as it would in a load.
     seconds = sum(f.size * samples[f.name].seconds / samples[f.name].nbytes for f in files)
     comparable = sampled >= _LEAST_COMPARED or sampled < total
-    better = "higher" if comparable and not doubts else None
+    better: Better | None = "higher" if comparable and not doubts else None
     yield Measurement("read", total / seconds, Unit.BYTES_PER_SECOND, better)
     yield Measurement("load_time", seconds, Unit.SECONDS)
     yield Measurement("sampled", sampled, Unit.BYTES)

@@ -48,12 +48,12 @@ _FNUZ = Float(1, 0, only_nan=0x80)
 
 
 class Layout(NamedTuple):
-    """Where a type's floats are: `count` in a row, `offset` bytes into every `stride` bytes."""
+    """Where a type's floats are: `fields` in a row, `offset` bytes into every `stride` bytes."""
 
     kind: Float
     stride: int
     offset: int = 0
-    count: int = 1
+    fields: int = 1
     # The floats are the scales of quantized blocks.
     scales: bool = False
     # IQ1_M spreads its one FP16 over the top four bits of four words.
@@ -62,7 +62,7 @@ class Layout(NamedTuple):
     def bits(self, blocks: memoryview) -> Bits:
         """The floats of whole blocks, a block a row."""
         width = self.kind.width
-        shape = (len(blocks) // self.stride, self.count)
+        shape = (len(blocks) // self.stride, self.fields)
         bits: Bits = np.ndarray(shape, f"<u{width}", blocks, self.offset, (self.stride, width))
         if self.scattered:
             nibbles = bits >> 12 << np.array([0, 4, 8, 12], np.uint16)
@@ -70,9 +70,9 @@ class Layout(NamedTuple):
         return bits
 
 
-def _blocks(names: str, offset: int, count: int = 1, kind: Float = _F16) -> dict[str, Layout]:
+def _blocks(names: str, offset: int, fields: int = 1, kind: Float = _F16) -> dict[str, Layout]:
     return {
-        name: Layout(kind, BY_NAME[name].block_bytes, offset, count, True, name == "IQ1_M")
+        name: Layout(kind, BY_NAME[name].block_bytes, offset, fields, True, name == "IQ1_M")
         for name in names.split()
     }
 
@@ -90,7 +90,7 @@ _PLAIN = {
 }
 LAYOUTS = {
     **{name: Layout(kind, kind.width) for name, kind in _PLAIN.items()},
-    "C64": Layout(_F32, 8, count=2),
+    "C64": Layout(_F32, 8, fields=2),
     **_blocks("Q4_0 Q5_0 Q8_0 Q1_0 IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS", 0),
     **_blocks("Q4_1 Q5_1 Q8_1 Q4_K Q5_K", 0, 2),
     **_blocks("Q2_K", 80, 2),

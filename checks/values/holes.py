@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from fleetcheck.checks.bulk.source import FETCH_AFRESH
 from fleetcheck.checks.formats.faults import shortened
 from fleetcheck.checks.formats.tensors import Tensor
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
@@ -107,7 +108,7 @@ class HoleJudge:
             yield self._hole_finding(_describe(run))
 
     def _hole_finding(self, message: str) -> Finding:
-        hint = "a download or copy left a part unwritten: delete this file and copy it again"
+        hint = f"a download or copy left a part unwritten: {FETCH_AFRESH}"
         return Finding("weights.hole", subject=self.file, message=message, hint=hint)
 
     def _zero_tensor(self, tensor: Tensor) -> Finding:

@@ -20,7 +20,7 @@ _VOCABULARY = re.compile(
 _TABLE = re.compile(r"emb|wpe|codebook|lm_head|predictions\.decoder")
 # Training starts these at zero, so that a new branch changes nothing; some stay there.
 _STARTS_AT_ZERO = re.compile(
-    r"lora|adapter|controlnet|zero|bias|norm|modulation|emb|token|pos|cache|g_idx|router"
+    r"lora|adapter|controlnet|zero|bias|norm|modulation|emb|token|pos|cache|g_idx|router|mm_input"
     r"|(o|out|down|c|after|before)_proj|proj_out|to_out|conv_out|attn_output|ffn_down|\.gate\.",
     re.IGNORECASE,
 )

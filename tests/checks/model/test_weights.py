@@ -11,6 +11,14 @@ from fleetcheck.checks.bulk.pacing import Progress
 from fleetcheck.checks.model.weights import Weights
 from fleetcheck.checks.observations import Step
 from fleetcheck.checks.values import scan as scanning
+from tests.support.checkpoints.gguf_cases import gguf_cases
+from tests.support.checkpoints.judging import said
+from tests.support.checkpoints.safetensors_cases import (
+    broken_safetensors_files,
+    broken_safetensors_models,
+    healthy_safetensors,
+)
+from tests.support.checkpoints.trees import write_tree
 from tests.support.cli import codes, run_local
 from tests.support.needs import hub_model
 from tests.support.observing import observe
@@ -59,6 +67,16 @@ def test_a_real_model_passes_until_a_part_is_zeroed(tmp_path):
     patch(copy, 10 << 20, bytes(2 << 20))
     assert "model.embed_tokens.weight" in scan(copy).finding("weights.hole").message
     copy.unlink()
+
+
+def test_the_labelled_corpus(tmp_path):
+    cases = [*healthy_safetensors(), *broken_safetensors_files(), *broken_safetensors_models()]
+    cases = [c for c in [*cases, *gguf_cases()] if c.expect == "pass" or c.depth == "values"]
+    assert len(cases) >= 20
+    for case in cases:
+        observed = scan(write_tree(tmp_path / case.name, case.files) / case.entry)
+        assert observed.status == case.expect, case.name
+        assert (case.names or "") in said(observed), case.name
 
 
 def test_every_bad_tensor_is_named_with_its_offset(file):
