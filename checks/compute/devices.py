@@ -77,15 +77,25 @@ class Device:
 
             torch.cuda.synchronize(self.name)
 
+    def uses_host_memory(self) -> bool:
+        """True of the CPU, and of a GPU that has no memory but the host's."""
+        if not self.is_gpu or (self.gpu and self.gpu.integrated):
+            return True
+        import torch
+
+        return bool(getattr(torch.cuda.get_device_properties(self.name), "is_integrated", False))
+
     def free_bytes(self) -> int:
         """The memory that work may be sized from. On a GPU this opens a context."""
         if not self.is_gpu:
             return available_host_bytes()
         import torch
 
+        # What torch keeps for reuse would count as taken.
+        torch.cuda.empty_cache()
         free = int(torch.cuda.mem_get_info(self.name)[0])
         # An APU's GTT is a limit, not a reserve: the host may have less.
-        return min(free, available_host_bytes()) if self.gpu and self.gpu.integrated else free
+        return min(free, available_host_bytes()) if self.uses_host_memory() else free
 
 
 CPU = Device("cpu")

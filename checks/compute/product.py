@@ -11,6 +11,7 @@ from typing import Any, Literal
 from fleetcheck.checks.compute.devices import Device
 from fleetcheck.checks.compute.timing import seconds_of
 from fleetcheck.checks.compute.workload import copy_to, describe_wrong
+from fleetcheck.checks.hardware.host_memory import available_host_bytes
 
 Dtype = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 
@@ -29,7 +30,7 @@ _LONGEST_CALL_SECONDS = 0.25
 _BYTES_PER_ELEMENT = 40
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=8)
 def _operands(size: int) -> Any:
     """Rounded to bf16, so that the wider types hold them exactly."""
     import torch
@@ -109,7 +110,8 @@ def sized_product(device: Device, dtype: Dtype, size: int | None) -> Product:
     """Without a `size`, the largest that fits half the free memory and is quick enough."""
     if size is not None:
         return Product(device, dtype, size)
-    fits = math.isqrt(device.free_bytes() // 2 // _BYTES_PER_ELEMENT)
+    # The host holds copies too, to verify them.
+    fits = math.isqrt(min(device.free_bytes(), available_host_bytes()) // 2 // _BYTES_PER_ELEMENT)
     largest = min(fits, _LARGEST_ON_GPU if device.is_gpu else _LARGEST_ON_CPU)
     product = Product(device, dtype, _SMALLEST)
     while product.size * 2 <= largest:

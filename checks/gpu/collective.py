@@ -65,7 +65,12 @@ class Collective(ComputingCheck):
 
     def run(self, host: Host) -> Iterator[Observation]:
         devices = yield from self.devices(host)
+        # One rank for each physical GPU.
+        devices = [device for device in devices if not device.partition]
         if not devices:
+            return
+        if any(device.gpu and device.gpu.mig for device in devices):
+            yield Skipped("NCCL does not run across MIG instances")
             return
         if not devices[0].is_gpu:
             devices = devices * self.cpu_ranks

@@ -53,7 +53,8 @@ class Gemm(ComputingCheck):
     }
 
     dtypes: tuple[Dtype, ...] = ()
-    """The types to measure. By default those of fp32, fp16 and bf16 that the device has."""
+    """The types to measure. By default those of fp32, fp16 and bf16 that the device has. fp8
+    needs torch 2.5."""
     size: int | None = None
     """The side of the matrices. By default up to 8192, as free memory and speed allow."""
     duration: Seconds = 1.0

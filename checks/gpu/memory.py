@@ -24,7 +24,7 @@ from fleetcheck.checks.observations import Measurement, NotChecked, Observation,
 from fleetcheck.checks.units import Bytes, Seconds, Unit, counted, show
 
 # Well beyond the caches of each.
-_COPY_ON_GPU, _COPY_ON_CPU = 1 << 30, 256 << 20
+_COPY_ON_GPU, _COPY_ON_CPU = 512 << 20, 256 << 20
 _SHARE_OF_OWN_MEMORY = 0.9
 # Of memory that the host or other work needs too.
 _SHARE_OF_SHARED_MEMORY, _MOST_ON_CPU = 0.25, 512 << 20
@@ -115,8 +115,7 @@ class Memory(ComputingCheck):
         yield device.measurement("tested", test.tested_bytes, Unit.BYTES)
 
     def _usual_size(self, device: Device) -> int:
-        own = device.is_gpu and self.when_busy != "share"
-        own = own and not (device.gpu and device.gpu.integrated)
+        own = self.when_busy != "share" and not device.uses_host_memory()
         size = int(device.free_bytes() * (_SHARE_OF_OWN_MEMORY if own else _SHARE_OF_SHARED_MEMORY))
         if size < 1 << 20:
             raise MemoryError(f"only {show(device.free_bytes(), Unit.BYTES)} is free")

@@ -46,7 +46,7 @@ class _Node:
 
     def belongs_to(self, card: PciGpu) -> bool:
         render = card.folder / "drm" / f"renderD{self.number('drm_render_minor')}"
-        return card.address[:-1] == self.address[:-1] or os.path.exists(render)
+        return card.address[:-1] in ("", self.address[:-1]) or os.path.exists(render)
 
 
 def arch_name(target_version: int) -> str | None:
@@ -95,8 +95,8 @@ def withholds_gpus(sysfs: Path) -> bool:
 
 def _cards(sysfs: Path) -> list[PciGpu]:
     found = (read_device(card / "device") for card in children(sysfs / "class/drm", r"card\d+"))
-    ours = {c.address: c for c in found if c and c.vendor == "amd" and c.driver in ("amdgpu", "")}
-    return [ours[address] for address in sorted(ours)]
+    ours = (c for c in found if c and c.vendor == "amd" and c.driver in ("amdgpu", ""))
+    return sorted(ours, key=lambda card: card.address)
 
 
 def _gpu(index: int, nodes: list[_Node], card: PciGpu | None, driver: str | None) -> Gpu:
@@ -124,7 +124,7 @@ def _gpu(index: int, nodes: list[_Node], card: PciGpu | None, driver: str | None
         memory_bytes=total or None,
         free_bytes=max(total - used, 0) if total and used is not None else None,
         used_bytes=used,
-        address=card.address if card else nodes[0].address,
+        address=(card.address if card else "") or (nodes[0].address if nodes else ""),
         uuid=f"GPU-{unique_id:016x}" if unique_id else "",
         driver=driver,
         vbios=text("vbios_version") or None,

@@ -15,7 +15,7 @@ from fleetcheck.checks.units import Unit, parse_bytes, show
 
 _MIB = 1 << 20
 # Below these lie an idle MPS server or a remote desktop, and a compositor or a browser.
-_COMPUTE_WORK = 128 * _MIB
+_COMPUTE_WORK = 256 * _MIB
 _GRAPHICS_WORK = 1024 * _MIB
 # Memory that no visible process accounts for is work above a tenth of the GPU's, within these.
 _UNSEEN_WORK = (1536 * _MIB, 4096 * _MIB)

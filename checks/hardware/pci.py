@@ -20,6 +20,7 @@ _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0
 
 @dataclass(frozen=True)
 class PciGpu:
+    # "" in a copy of sysfs that has lost its links.
     address: str
     vendor: Vendor
     # Such as `10de:2bb1`.
@@ -59,8 +60,9 @@ def read_device(folder: Path) -> PciGpu | None:
     ):
         return None
     link = folder / "driver"
+    address = uevent.get("PCI_SLOT_NAME", folder.resolve().name).lower()
     return PciGpu(
-        address=uevent.get("PCI_SLOT_NAME", folder.resolve().name).lower(),
+        address=address if _ADDRESS.fullmatch(address) else "",
         vendor=_VENDORS[vendor_id],
         id=f"{vendor_id:04x}:{device_id or 0:04x}",
         driver=Path(os.readlink(link)).name if os.path.islink(link) else uevent.get("DRIVER", ""),

@@ -21,7 +21,7 @@ PRESENCE_CODES = {
     "gpus.missing": "A GPU is on the PCI bus, but the driver does not show it.",
     "gpus.lost": "The driver lists a GPU that does not answer.",
     "gpus.driver_broken": "NVIDIA's management library does not start.",
-    "gpus.no_sysfs": "The `sysfs` option names no sysfs tree.",
+    "gpus.no_sysfs": "The `sysfs` option names no folder.",
 }
 
 
@@ -40,12 +40,12 @@ class ReadingCheck(Check):
 
     def inventory(self) -> Generator[Observation, None, Inventory]:
         """Read the GPUs, and report those that are absent or out of order."""
-        if not any(os.path.isdir(self.sysfs / name) for name in ("class", "bus", "devices")):
+        if not os.path.isdir(self.sysfs):
             yield Finding(
                 "gpus.no_sysfs",
                 severity="error",
                 subject=str(self.sysfs),
-                message="should be a sysfs tree, but has no `class`, `bus` or `devices` folder",
+                message="should be a sysfs tree, but is no folder",
                 hint="set `sysfs` to where the host's /sys is mounted",
             )
             return Inventory()

@@ -1,0 +1,120 @@
+import pytest
+
+from fleetcheck.checks.gpu import gpu_health
+from fleetcheck.checks.gpu.gpu_health import GpuHealth
+from tests.support.nvml import blackwell
+from tests.support.observing import observe
+
+
+@pytest.fixture
+def look(nvml, tree, monkeypatch):
+    monkeypatch.setattr(gpu_health, "_SECOND_LOOK_SECONDS", 0)
+    return lambda **options: observe(GpuHealth(sysfs=tree.path, **options))
+
+
+def links(*states):
+    return {f"NvLinkState.{link}": state for link, state in enumerate(states)}
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "code"),
+    [
+        ({"TotalEccErrors.1.0": 2}, "fail", "ecc"),
+        ({"SramExceeded": 1}, "fail", "ecc"),
+        ({"RemappedRows": (0, 1, 1, 0)}, "warn", "repair_pending"),
+        ({"RemappedRows": (0, 9, 1, 1)}, "fail", "repair_failed"),
+        ({"RetiredPagesPendingStatus": 1}, "warn", "repair_pending"),
+        ({"RetiredPages.0": 50, "RetiredPages.1": 10}, "fail", "retired_pages"),
+        *[({"Field.230": action}, "fail", "recovery_action") for action in (1, 2, 3, 4, 6)],
+        *[({"CurrentClocksEventReasons": bit}, "fail", "slowdown") for bit in (0x8, 0x40, 0x80)],
+        (
+            {"CurrentClocksEventReasons": "!13", "CurrentClocksThrottleReasons": 8},
+            "fail",
+            "slowdown",
+        ),
+        ({"CurrentClocksEventReasons": 0x20}, "warn", "slowdown"),
+        ({"Temperature.0": 97, "TemperatureThreshold.1": 96}, "fail", "temperature"),
+        ({"MarginTemperature": -3}, "warn", "temperature"),
+        ({"PcieReplayCounter": 4_000_000_000}, "warn", "pcie_replays"),
+        (links(1, 1, 0, 1), "warn", "nvlink"),
+        ({**links(1, 1), "Fabric": (2, 0)}, "warn", "fabric"),
+        ({**links(1, 1), "Fabric": (3, 27)}, "fail", "fabric"),
+        ({"Temperature.0": "!999"}, "error", "unreadable"),
+    ],
+)
+def test_a_fault_is_pinned_on_its_gpu(nvml, look, answers, status, code):
+    nvml.install(blackwell(0), blackwell(1, **answers))
+    seen = look()
+    assert (seen.status, seen.codes) == (status, [f"gpu_health.{code}"])
+    assert seen.findings[0].subject == "GPU 1 (0000:a2:00.0)"
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        {"CurrentClocksEventReasons": 0x4},
+        {"CurrentClocksEventReasons": 0x21},
+        {"CurrPcieLinkGeneration": 1, "CurrPcieLinkWidth": 8, "PcieReplayCounter": 9},
+        {"TotalEccErrors.0.0": 120, "TotalEccErrors.1.1": 3, "RemappedRows": (2, 3, 0, 0)},
+        {"TemperatureThreshold.1": 0},
+        {"TemperatureThreshold.1": -2},
+        {"RemappedRows": "!4"},
+        links(0, 0, 0, 0),
+        dict.fromkeys(set(blackwell(0)) - {"Name"}),
+    ],
+)
+def test_unusual_but_healthy(nvml, look, answers):
+    nvml.install(blackwell(0, **answers))
+    assert look().status == "pass"
+
+
+def test_readings_are_measurements_in_base_units(nvml, look):
+    nvml.install(blackwell(0, **links(1, 1), **{"NvLinkErrorCounter.1.2": 5, "ClockInfo.1": 1980}))
+    seen = look()
+    assert seen.value("temperature", gpu="0", sensor="gpu") == 35
+    assert (seen.value("power"), seen.value("clock")) == (31, 1.98e9)
+    assert (seen.value("nvlinks_up"), seen.value("nvlink_errors")) == (2, 5)
+    assert not any(measurement.better for measurement in seen.measurements)
+
+
+def test_a_gpu_with_fewer_links_up_than_its_like_fails(nvml, look):
+    nvml.install(blackwell(0, **links(1, 1, 1)), blackwell(1, **links(1, 0, 1)))
+    found = look().finding("gpu_health.nvlink")
+    assert found.severity == "fail"
+    assert "2 of 3 NVLinks are up (down: 1)" in found.message
+
+
+def test_a_slowdown_that_only_flickers_is_none(nvml, look, sabotage):
+    nvml.install(blackwell(0, CurrentClocksEventReasons=0x8))
+    sabotage(gpu_health, "read_health", lambda *_: nvml.answer(0, {"CurrentClocksEventReasons": 0}))
+    assert look().status == "pass"
+
+
+def test_a_gpu_that_is_lost_while_it_is_read(nvml, look):
+    nvml.install(blackwell(0, EccMode="!15"), blackwell(1))
+    seen = look()
+    assert seen.codes == ["gpus.lost"]
+    assert seen.value("temperature", gpu="1") == 35
+
+
+@pytest.mark.parametrize(
+    ("files", "status", "expected"),
+    [
+        ({"ras/umc_err_count": "ue: 0\nce: 41"}, "pass", []),
+        ({"hwmon/hwmon2/temp1_crit": -273_150}, "pass", []),
+        ({"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : R"}, "pass", []),
+        ({"ras/umc_err_count": "ue: 2\nce: 0", "ras/gfx_err_count": "ue: 0"}, "fail", ["ecc"]),
+        ({"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : F"}, "fail", ["repair_failed"]),
+        ({"hwmon/hwmon2/temp1_input": 100_000}, "warn", ["temperature"]),
+        ({"hwmon/hwmon2/temp1_input": 104_000}, "fail", ["temperature"]),
+    ],
+)
+def test_amd(tree, look, files, status, expected):
+    tree.amd(**files)
+    seen = look()
+    assert (seen.status, seen.codes) == (status, [f"gpu_health.{code}" for code in expected])
+
+
+def test_no_gpu_is_never_healthy(look):
+    assert look().codes == ["gpus.none"]
+    assert look(when_absent="skip").status == "skip"

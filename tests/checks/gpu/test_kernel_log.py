@@ -1,0 +1,200 @@
+"""The lines here are synthetic, in the drivers' wording."""
+
+import gzip
+import json
+import os
+import time
+from datetime import datetime, timedelta, timezone
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.gpu import kernel_log
+from fleetcheck.checks.gpu.kernel_log import KernelLog
+from fleetcheck.checks.hardware.log_source import KMSG
+from tests.support.observing import observe
+
+UPTIME = 500_000.0
+AMD = "amdgpu 0000:03:00.0: amdgpu: "
+
+
+def xid(number, detail="pid=1, name=python"):
+    return f"NVRM: Xid (PCI:0000:3b:00): {number}, {detail}"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: UPTIME)
+
+    def read(*lines, **options):
+        (tmp_path / "log").write_text("".join(f"{line}\n" for line in lines), errors="replace")
+        return observe(KernelLog(path=tmp_path / "log", **options))
+
+    return read
+
+
+def forms(age, text):
+    up, unix = UPTIME - age, time.time() - age
+    local = datetime.fromtimestamp(unix)
+    west = datetime.fromtimestamp(unix, timezone(-timedelta(hours=9, minutes=30)))
+    utc = datetime.fromtimestamp(unix, timezone.utc)
+    return {
+        "kmsg": f"4,812,{up * 1e6:.0f},-;{text}",
+        "dmesg": f"[{up:14.6f}] {text}",
+        "dmesg -r": f"<4>[{up:.6f}] {text}",
+        "dmesg -d": f"[{up:.6f} <    0.000012>] {text}",
+        "dmesg -xT": f"kern  :warn  : [{local:%a %b %e %T %Y}] {text}",
+        "dmesg -H": f"\x1b[32m[{local:%b%d %H:%M}]\x1b[0m usb 1-1\n[  +0.000012] {text}",
+        "dmesg iso": f"{west:%FT%T},285060-09:30 {text}",
+        "dmesg -J": f'   {{\n      "time": {up:.6f},\n      "msg": "{text}"\n   }}',
+        "syslog": f"{local:%b %e %T} gpu-1 kernel: [12.000000] {text}",
+        "rsyslog": f"{west.isoformat()} gpu-1 kernel: {text}",
+        "short-iso": f"{west:%FT%T%z} gpu-1 kernel: {text}",
+        "short-full": f"{utc:%a %F %T} UTC gpu-1 kernel: {text}",
+        "short-unix": f"{unix:.6f} gpu-1 kernel: {text}",
+        "json": json.dumps({"MESSAGE": text, "__REALTIME_TIMESTAMP": f"{unix * 1e6:.0f}"}),
+        "export": f"__REALTIME_TIMESTAMP={unix * 1e6:.0f}\nPRIORITY=4\nMESSAGE={text}",
+    }
+
+
+@pytest.mark.parametrize("form", forms(0, ""))
+def test_in_every_form_a_fault_counts_and_then_ages_out(read, form):
+    assert read(forms(600, xid(48))[form]).status == "fail"
+    old = forms(5 * 3600, xid(48))[form]
+    assert (read(old).status, read(old, since="all").status) == ("pass", "fail")
+    assert "1 more older" in read(old).summary
+    assert "5 hours ago" in read(old, since=6 * 3600).findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "code"),
+    [
+        *[(xid(n), "fail", "xid") for n in (46, 48, 62, 64, 74, 95, 109, 119, 120, 140, 158)],
+        *[(xid(n), "warn", "xid") for n in (13, 31, 43, 45, 68, 94, 999)],
+        (xid(79, "GPU has fallen off the bus."), "fail", "fallen_off_bus"),
+        (xid(145, "RLW Fatal XC0"), "fail", "xid"),
+        (xid(145, "RLW Nonfatal XC0"), "warn", "xid"),
+        (xid(154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)"), "fail", "xid"),
+        ("nvidia-nvswitch3: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30", "fail", "xid"),
+        ("nvidia-nvswitch3: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 3", "warn", "xid"),
+        ("NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:1860)", "fail", "init_failed"),
+        (AMD + "ring comp_1.0.0 timeout, signaled seq=5, emitted seq=7", "fail", "amdgpu_timeout"),
+        ("[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring sdma0 timeout", "fail", "amdgpu_timeout"),
+        (AMD + "ring gfx_0.0.0 timeout, but soft recovered", "warn", "amdgpu_timeout"),
+        ("amdgpu: Failed to evict process queues", "fail", "amdgpu_timeout"),
+        (AMD + "GPU reset begin!", "fail", "amdgpu_reset"),
+        ("[drm] VRAM is lost due to GPU reset!", "fail", "amdgpu_reset"),
+        (AMD + "[drm] device wedged, but recovered through reset", "fail", "amdgpu_reset"),
+        (AMD + "10 uncorrectable hardware errors detected", "fail", "amdgpu_uncorrectable"),
+        (AMD + "[gfxhub] page fault (src_id:0 ring:24)", "warn", "amdgpu_page_fault"),
+    ],
+)
+def test_classes(read, line, status, code):
+    seen = read(line)
+    assert (seen.status, seen.codes) == (status, [f"kernel_log.{code}"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        xid(63),
+        xid(92),
+        xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"),
+        "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.95.05",
+        "r8169 0000:02:00.0 eth0: RTL8168h/8111h, XID 541, IRQ 79",
+        "i915 0000:00:02.0: [drm] device wedged, but recovered through reset",
+        "Command line: ro amdgpu.lockup_timeout=10000 amdgpu.gpu_recovery=1",
+        AMD + "ring gfx_0.0.0 uses VM inv eng 0 on hub 0",
+        AMD + "0 uncorrectable hardware errors detected in umc block",
+        AMD + "3 correctable hardware errors detected in umc block",
+        f"gpu-1 fleetcheck[4242]: Xid 48 (double-bit ECC error): {xid(48)}",
+    ],
+)
+def test_lines_that_are_no_fault(read, line):
+    assert read(line).status == "pass"
+
+
+def test_the_spec_overrides_a_class(read):
+    assert read(xid(109), warn_xids=(109,)).status == "warn"
+    assert read(xid(109), ignore_xids=(109,)).status == "pass"
+    assert read(xid(63), fail_xids=(63,)).status == "fail"
+    with pytest.raises(ValueError, match="Xid 63"):
+        KernelLog(fail_xids=(63,), ignore_xids=(63,))
+
+
+def test_a_flood_is_one_finding(read):
+    assert "5,000 times" in read(*[xid(13)] * 5000).finding("kernel_log.xid").message
+
+
+def test_a_line_without_a_time_does_not_take_an_old_one(read):
+    assert read("[5.000000] usb 1-1", xid(48)).status == "fail"
+
+
+def test_a_log_of_another_boot_counts_back_from_its_end(read):
+    lines = [f"[900000.0] {xid(48)}", f"[990000.0] {xid(119)}", "[990060.0] usb 1-1"]
+    assert read(*lines).finding("kernel_log.xid").message.startswith("Xid 119")
+
+
+def test_a_reboot_turns_a_failure_into_a_warning(read):
+    fault, boot = forms(900, xid(79))["rsyslog"], forms(600, "Linux version 6.8.0")["rsyslog"]
+    assert read(fault, boot).status == "warn"
+    assert read(fault, boot, forms(60, xid(79))["rsyslog"]).status == "fail"
+
+
+def test_a_gzipped_log(tmp_path):
+    packed = gzip.compress(xid(48).encode())
+    for content, status in ((packed, "fail"), (packed[:-12], "error")):
+        (tmp_path / "log.gz").write_bytes(content)
+        assert observe(KernelLog(path=tmp_path / "log.gz")).status == status
+
+
+def test_what_is_no_log_is_an_error(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "journal").write_bytes(b"LPKSHHRH" + bytes(100))
+    for name in ("absent", ".", "pipe", "journal"):
+        seen = observe(KernelLog(path=tmp_path / name))
+        assert (seen.status, seen.codes) == ("error", ["kernel_log.unreadable"])
+
+
+@pytest.mark.parametrize(("journal", "code"), [("", "unreadable"), (xid(48), "xid")])
+def test_a_closed_ring_buffer_falls_back_on_the_journal(tmp_path, monkeypatch, journal, code):
+    def closed(path):
+        if path == KMSG:
+            raise PermissionError(1, "Operation not permitted")
+        return real(path)
+
+    real = kernel_log.read_lines
+    monkeypatch.setattr(kernel_log, "read_lines", closed)
+    (tmp_path / "journalctl").write_text(f"#!/bin/sh\nprintf '{journal}'")
+    (tmp_path / "journalctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    found = observe(KernelLog()).finding(f"kernel_log.{code}")
+    assert journal or "dmesg_restrict" in found.hint
+
+
+def test_the_real_ring_buffer_is_read_to_its_end():
+    try:
+        os.close(os.open(KMSG, os.O_RDONLY))
+    except OSError as error:
+        pytest.skip(f"/dev/kmsg is closed here: {error}")
+    assert int(observe(KernelLog()).summary.split()[0].replace(",", "")) > 0
+
+
+def test_it_skips_only_a_node_without_gpus(read, nvml, tree, monkeypatch):
+    monkeypatch.setattr(kernel_log, "read_inventory", partial(kernel_log.read_inventory, tree.path))
+    assert read(xid(79), when_absent="skip").status == "skip"
+    tree.pci("0000:3b:00.0")
+    assert read(xid(79), when_absent="skip").status == "fail"
+
+
+@given(
+    st.sampled_from(list(forms(0, ""))),
+    st.integers(0, 70),
+    st.text("0123456789:.,[]+- Z٣\0", max_size=24),
+)
+def test_a_damaged_time_never_hides_a_fault_from_since_all(read, form, place, noise):
+    before, _, after = forms(0, "\1")[form].replace("\\u0001", "\1").partition("\1")
+    line = before[:place] + noise + before[place + 3 :] + " kernel " + xid(48) + after
+    assert read(line, since="all").status == "fail"

@@ -1,0 +1,129 @@
+import itertools
+import time
+
+import pytest
+import torch
+
+from fleetcheck.checks.gpu import transfer
+from fleetcheck.checks.gpu.transfer import Transfer
+from tests.support.observing import observe
+
+
+@pytest.fixture(autouse=True)
+def _slower_than_any_link(monkeypatch):
+    def median_seconds(work, device, budget):
+        work()
+        time.sleep(budget)
+        return 0.001
+
+    monkeypatch.setattr(transfer, "median_seconds", median_seconds)
+
+
+def run(**options):
+    return observe(Transfer(**{"size": 1 << 16, "duration": 0.005, **options}))
+
+
+def gpu_of(tensor):
+    return getattr(tensor, "on_gpu", None)
+
+
+def test_on_the_cpu_there_is_no_link_to_judge():
+    seen = run(device="cpu")
+    assert (seen.status, seen.not_checked) == ("pass", [])
+    assert [m.value for m in seen.measurements] == [65_536_000] * 2
+
+
+def test_every_gpu_and_every_ordered_pair(cuda):
+    cuda.nvidia(3)
+    seen = run()
+    pairs = {(m.labels["gpu"], m.labels["peer"]) for m in seen.measurements if "peer" in m.labels}
+    assert (seen.status, pairs) == ("pass", set(itertools.permutations("012", 2)))
+    assert (seen.value("pcie_generation", gpu="2"), seen.value("pcie_width", gpu="2")) == (5, 16)
+
+
+@pytest.mark.parametrize(
+    ("route", "subject", "said"),
+    [
+        ((None, 1), "GPU 1 (0000:a2:00.0)", "from host to device, 1 of"),
+        ((1, None), "GPU 1 (0000:a2:00.0)", "from device to host, 1 of"),
+        ((0, 2), "GPU 0 (0000:a1:00.0) to GPU 2 (0000:a3:00.0)", "between them, 1 of"),
+    ],
+)
+def test_a_flipped_bit_is_pinned_on_its_route(cuda, sabotage, route, subject, said):
+    def flip(target, _, source):
+        if (gpu_of(source), gpu_of(target)) == route:
+            target[5] ^= 4
+
+    cuda.nvidia(3)
+    sabotage(torch.Tensor, "copy_", flip)
+    found = run().finding("transfer.wrong_result")
+    assert found.subject == subject
+    assert said in found.message
+
+
+def test_peer_copies_that_never_arrive(cuda, monkeypatch):
+    def copy(target, source, **options):
+        return target if None not in (gpu_of(target), gpu_of(source)) else real(target, source)
+
+    cuda.nvidia(2)
+    real = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", copy)
+    seen = run()
+    assert seen.codes == ["transfer.wrong_result"] * 2
+    assert "ACS" in seen.findings[0].hint
+
+
+@pytest.mark.parametrize(
+    ("generation", "width", "status"),
+    [(5, 8, "pass"), (5, 4, "warn"), (4, 16, "warn"), (1, 16, "fail"), (5, 1, "fail")],
+)
+def test_the_link_under_load(cuda, generation, width, status):
+    cuda.nvidia(1)
+    cuda.nvml.answer(0, {"CurrPcieLinkGeneration": generation, "CurrPcieLinkWidth": width})
+    assert run().status == status
+
+
+def test_half_the_lanes_of_a_like_gpu_is_a_warning(cuda):
+    cuda.nvidia(2)
+    cuda.nvml.answer(1, {"CurrPcieLinkWidth": 8})
+    assert "Gen5 x8 under load, but can do Gen5 x16" in run().finding("transfer.link").message
+
+
+@pytest.mark.parametrize(
+    ("idle", "loaded", "expected"),
+    [
+        ({"CurrPcieLinkGeneration": 1}, {"CurrPcieLinkGeneration": 5}, []),
+        ({"PcieReplayCounter": 9000}, {"PcieReplayCounter": 9001}, []),
+        ({"PcieReplayCounter": 9}, {"PcieReplayCounter": 500}, ["transfer.replays"]),
+    ],
+)
+def test_what_changes_with_the_load(cuda, sabotage, monkeypatch, idle, loaded, expected):
+    def median_seconds(work, device, budget):
+        work()
+        while len(readings) < 2:
+            time.sleep(0.001)
+        return 0.001
+
+    readings = []
+    cuda.nvidia(1)
+    cuda.nvml.answer(0, idle)
+    sabotage(transfer, "read_link", lambda *_: (cuda.nvml.answer(0, loaded), readings.append(1)))
+    monkeypatch.setattr(transfer, "median_seconds", median_seconds)
+    assert run().codes == expected
+
+
+def test_an_amd_cards_own_bridge_does_not_hide_a_slow_slot(cuda):
+    def port(speed, best="16.0"):
+        speeds = {"current_link_speed": f"{speed} GT/s PCIe", "max_link_speed": f"{best} GT/s"}
+        return {**speeds, "current_link_width": 16, "max_link_width": 16}
+
+    tree, bridge = cuda.tree, {"pci_class": "0x060400"}
+    slot = tree.pci("0000:00:01.1", "1022:1483", **bridge, **port("2.5"))
+    edge = tree.pci("0000:01:00.0", "1002:1478", under="0000:00:01.1", **bridge, **port("2.5"))
+    tree.amd(under="0000:00:01.1/0000:01:00.0", **port("16.0"))
+    cuda.amd("gfx1100")
+    assert "Gen1 x16 under load, but can do Gen4 x16" in run().finding("transfer.link").message
+    # An older slot at its best is no fault.
+    tree.write(slot, port("8.0", best="8.0"))
+    tree.write(edge, port("8.0"))
+    assert run().status == "pass"

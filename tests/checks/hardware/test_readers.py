@@ -1,0 +1,48 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fleetcheck.checks.gpu.gpu_health import GpuHealth
+from fleetcheck.checks.gpu.gpus import Gpus
+from fleetcheck.checks.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.hardware.inventory import read_inventory
+from fleetcheck.checks.hardware.pci import parse_address
+from fleetcheck.checks.hardware.pcie_link import read_link
+from tests.support.observing import observe
+
+NOISE = st.binary(max_size=30) | st.text("0123456789x-: \n*ue.GT/s,", max_size=40).map(str.encode)
+
+
+@pytest.fixture
+def files(tree):
+    tree.amd(**{"ras/umc_err_count": "ue: 0\nce: 0", "uevent": "PCI_ID=1002:744C"})
+    return sorted(path for path in tree.path.rglob("*") if path.is_file())
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_no_content_of_sysfs_makes_a_reader_raise(nvml, tree, files, data):
+    file = data.draw(st.sampled_from(files))
+    before = file.read_bytes()
+    file.write_bytes(before[: data.draw(st.integers(0, len(before)))] + data.draw(NOISE))
+    try:
+        for kind in (Gpus, GpuHealth):
+            seen = observe(kind(sysfs=tree.path))
+            assert seen.summary or seen.findings
+        for gpu in read_inventory(tree.path).gpus:
+            read_link(gpu)
+    finally:
+        file.write_bytes(before)
+
+
+@pytest.mark.parametrize("written", ["00000000:9B:00.0", "0000:9b:00", "9b:00.0"])
+def test_each_spelling_of_an_address(written):
+    assert parse_address(written) == "0000:9b:00.0"
+
+
+def test_a_cgroups_limit_bounds_the_hosts_memory(tree):
+    tree.write(tree.root, {"proc/meminfo": "MemAvailable: 1000 kB", "proc/self/cgroup": "0::/a/b"})
+    assert available_host_bytes(tree.root) == 1_024_000
+    group = {"memory.max": 9000, "memory.current": 5000, "memory.stat": "inactive_file 300"}
+    tree.write(tree.path / "fs/cgroup/a", {**group, "b/memory.max": "max"})
+    assert available_host_bytes(tree.root) == 4300
