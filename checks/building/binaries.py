@@ -8,7 +8,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import BinaryIO
 
-_BACKEND_OF_SECTION = {b".text": "cpu", b".nv_fatbin": "cuda", b".hip_fatbin": "rocm"}
+_BACKEND_OF_SECTION = {b".nv_fatbin": "cuda", b".hip_fatbin": "rocm"}
 _BACKEND_OF_KERNEL_FILE = {".cubin": "cuda", ".fatbin": "cuda", ".ptx": "cuda", ".hsaco": "rocm"}
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _MOST_NAME_BYTES = 1 << 24
@@ -24,6 +24,7 @@ def compiled_backends(files: Iterable[Path]) -> set[str]:
             with file.open("rb") as stream:
                 names = section_names(stream)
             found |= {backend for name, backend in _BACKEND_OF_SECTION.items() if name in names}
+            found |= {"cpu"} if names else set()
     return found
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fleetcheck.checks.compute.devices import Device
 from fleetcheck.checks.decoding.errors import one_line
-from fleetcheck.checks.decoding.loading import NoDecoderError
+from fleetcheck.checks.decoding.loading import Blueprint, NoDecoderError
 from fleetcheck.checks.decoding.logits import TOLERANCE, defect, worst_sequence
 from fleetcheck.checks.decoding.steps import (
     PROMPT_TOKENS,
@@ -32,15 +32,12 @@ class Comparison:
     model: Any
     device: Device
     layers: int
-    # The model is a mixture of experts.
-    routed: bool
+    blueprint: Blueprint
     tolerance: float | None
 
-    def run(
-        self, sizes: list[int], steps: int, vocabulary: int
-    ) -> Generator[Observation, None, dict[int, float]]:
+    def run(self, sizes: list[int], steps: int) -> Generator[Observation, None, dict[int, float]]:
         """Return the speed-up of each batch size whose logits were right."""
-        tokens = seeded_tokens(max(sizes), steps, vocabulary)
+        tokens = seeded_tokens(max(sizes), steps, self.blueprint.text.vocab_size)
         alone = yield from self._decode(list(tokens.split(1)))
         if alone is None:
             return {}
@@ -78,10 +75,7 @@ class Comparison:
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:
-            hint = "run `compute` and `graph_ops` here to find the operation that fails"
-            yield Finding(
-                "batch_decode.step_failed", subject=subject, message=one_line(error), hint=hint
-            )
+            yield self._step_failed(subject, error)
             return None
         logits = torch.cat([run.logits for run in runs])
         if problem := defect(logits):
@@ -92,8 +86,20 @@ class Comparison:
             return None
         return Decoded(logits, [seconds for run in runs for seconds in run.step_seconds])
 
+    def _step_failed(self, subject: str, error: Exception) -> Finding:
+        whole = self.layers == self.blueprint.layers
+        return Finding(
+            "batch_decode.step_failed",
+            # Some architectures do not work when cut short, which is no fault of the node.
+            severity="fail" if whole else "error",
+            subject=subject,
+            message=one_line(error),
+            hint=("" if whole else f"it may need more than its first {self.layers} layers; else ")
+            + "run `compute` and `graph_ops` here to find the operation that fails",
+        )
+
     def _agrees(self, batched: Tensor, single: Tensor) -> Generator[Observation, None, bool]:
-        sequence, distance = worst_sequence(batched, single, self.routed)
+        sequence, distance = worst_sequence(batched, single, self.blueprint.routed)
         allowed = TOLERANCE[self.model.dtype] if self.tolerance is None else self.tolerance
         yield self.device.measurement("difference", distance, Unit.RATIO, batch=str(len(batched)))
         if distance > allowed:

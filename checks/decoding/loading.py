@@ -44,6 +44,12 @@ class Blueprint:
     def routed(self) -> bool:
         return any(getattr(self.text, name, None) for name in _EXPERT_COUNTS)
 
+    @property
+    def fewest_layers(self) -> int:
+        """How many first layers it takes to have one of each type, as a hybrid model needs."""
+        types = list(getattr(self.text, "layer_types", None) or [])
+        return 1 + max(map(types.index, types), default=0)
+
     def dtype_on(self, device: Device, asked: str) -> torch.dtype:
         saved = getattr(self.config, _DTYPE, None) or getattr(self.text, _DTYPE, None)
         dtype = getattr(torch, asked) if asked != "auto" else saved if device.is_gpu else None

@@ -9,7 +9,9 @@ from torch import Tensor
 
 # Batching changes the order of sums, so healthy logits differ by rounding, through every layer.
 # The logits of unrelated sequences differ by about 1.
-TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
+TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
+# Rounding now and then moves one step further than the rest; a wrong kernel moves most of them.
+_ONE_STEP_ALLOWANCE = 3
 # Models rule tokens out with -inf or the type's least value.
 _RULED_OUT = -1e4
 
@@ -33,16 +35,22 @@ def distances(batched: Tensor, single: Tensor) -> Tensor:
         return (values - values.sum(-1, keepdim=True) / counted.sum(-1, keepdim=True)) * counted
 
     expected = centred(single)
-    ratios: Tensor = (centred(batched) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # Far from zero, the last place of a half-precision logit is itself a large step.
+    last_place = single.float().clamp(min=_RULED_OUT).abs() * torch.finfo(single.dtype).eps
+    excess = ((centred(batched) - expected).abs() - last_place).clamp(min=0)
+    ratios: Tensor = excess.norm(dim=-1) / expected.norm(dim=-1)
     return ratios.nan_to_num(nan=math.inf).clamp(max=1e6)
 
 
 def worst_sequence(batched: Tensor, single: Tensor, routed: bool) -> tuple[int, float]:
-    """The sequence that differs most, and by how much.
+    """The sequence that differs most, and by how much: its median step, or a third of its worst.
 
-    In a mixture of experts, rounding may pick another expert at some step and move its logits far,
-    so a sequence is judged by its median step there.
+    In a mixture of experts, rounding may pick another expert at one step and move its logits any
+    distance, so only the median counts there.
     """
     rows = [distances(ours, theirs) for ours, theirs in zip(batched, single, strict=True)]
-    sizes = [float(row.median() if routed else row.max()) for row in rows]
+    sizes = [
+        max(float(row.median()), 0.0 if routed else float(row.max()) / _ONE_STEP_ALLOWANCE)
+        for row in rows
+    ]
     return sizes.index(max(sizes)), max(sizes)

@@ -45,8 +45,11 @@ def _compiled(layer: Layer) -> Layer:
 
     def inductor(graph: Any, examples: list[Any]) -> Any:
         from torch._inductor import compile as compile_graph
+        from torch._inductor import list_options
 
-        graphs.append(compile_graph(graph, examples))
+        # Precompiled headers would leave 150 MB in /tmp, outside the cache folder.
+        unwanted = {"cpp_cache_precompile_headers"} & set(list_options())
+        graphs.append(compile_graph(graph, examples, options=dict.fromkeys(unwanted, False)))
         return graphs[-1]
 
     compiled = torch.compile(layer, backend=inductor, fullgraph=True, dynamic=False)

@@ -82,7 +82,7 @@ class BatchDecode(ComputingCheck):
     layers: int | None = None
     """Run at most this many first layers. Default: all that fit on the device."""
     tolerance: Ratio | None = None
-    """The largest `difference`. Default: 1% in float32, 10% in float16 and 25% in bfloat16."""
+    """The largest `difference`. Default: 1% in float32, 10% in float16 and 20% in bfloat16."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
 
@@ -109,7 +109,7 @@ class BatchDecode(ComputingCheck):
             return
         yield Step("import transformers and read the config")
         # transformers copies a model's own code there before it runs it.
-        os.environ["HF_MODULES_CACHE"] = str(host.scratch / "modules")
+        os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
         from fleetcheck.checks.decoding.loading import NoDecoderError
 
         try:
@@ -196,7 +196,9 @@ class BatchDecode(ComputingCheck):
         layers = layers_that_fit(fixed, each, room / width)
         if layers and not device.is_gpu:
             room = min(room, _CPU_BYTES)
-            layers = max(layers_that_fit(fixed, each, room / width), 1)
+            layers = min(
+                layers, max(layers_that_fit(fixed, each, room / width), blueprint.fewest_layers)
+            )
         if self.layers and self.layers <= layers:
             return self.layers, f"`layers` is {self.layers}"
         needed = show((fixed + sum(each)) * width, Unit.BYTES)
@@ -208,8 +210,8 @@ class BatchDecode(ComputingCheck):
         from fleetcheck.checks.decoding.comparison import Comparison
 
         sizes = sorted(set(self.batch_sizes) - {1})
-        comparison = Comparison(model, device, layers, blueprint.routed, self.tolerance)
-        return (yield from comparison.run(sizes, self.steps, blueprint.text.vocab_size))
+        comparison = Comparison(model, device, layers, blueprint, self.tolerance)
+        return (yield from comparison.run(sizes, self.steps))
 
 
 def _not_for_transformers(checkpoint: Checkpoint) -> str | None:

@@ -33,7 +33,10 @@ from fleetcheck.checks.units import Unit, show
 # One nvcc job on a templated kernel takes about this much.
 _MEMORY_PER_JOB = 4 << 30
 _MOST_JOBS = 16
-_NO_BUILD_BACKEND = re.compile(r"BackendUnavailable|invalid command 'bdist_wheel'")
+# As old and new releases of pip, and setuptools without wheel, put it.
+_NO_BUILD_BACKEND = re.compile(
+    r"(BackendUnavailable: |Cannot import build backend|invalid command 'bdist_wheel').*"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +44,7 @@ class Build(Check):
     """A package builds from source beside the serving packages, imports, and has its backends.
 
     It is built and installed in a throw-away environment. A later check runs in that environment
-    with `python: built:NAME`, where NAME is this check's name.
+    with `python: built:NAME`, where NAME is this check's name, and `level: deep`.
     """
 
     kind = "build"
@@ -177,10 +180,10 @@ class Build(Check):
 
     def _must(self, log: BuildLog, what: str, argv: Sequence[str | Path]) -> None:
         finished = log.run(argv)
-        if finished.code and _NO_BUILD_BACKEND.search(log.ending()):
+        if finished.code and (absent := _NO_BUILD_BACKEND.search(log.ending())):
             raise _cannot_start(
                 self._subject,
-                f"its build backend is not installed: {log.ending().splitlines()[-1].strip()}",
+                f"its build backend is not installed: {absent[0]}",
                 "list what its pyproject.toml has under [build-system] in `extra_packages`",
             )
         if finished.code:

@@ -23,7 +23,6 @@ from fleetcheck.checks.observations import (
     Fact,
     Finding,
     Measurement,
-    NotChecked,
     Observation,
     Skipped,
     Step,
@@ -31,7 +30,7 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.tokenizing.engine import Engine, InapplicableError
 from fleetcheck.checks.tokenizing.own import OwnTokenizer, tokenizer_folder
-from fleetcheck.checks.tokenizing.round_trip import round_trip
+from fleetcheck.checks.tokenizing.round_trip import check_round_trips
 from fleetcheck.checks.tokenizing.texts import SAMPLES, documents
 from fleetcheck.checks.units import Unit, show
 
@@ -120,7 +119,7 @@ class Tokenizer(Check):
         yield Fact("implementation", engine.implementation)
         yield Fact("device", engine.device)
         yield Fact("vocabulary_size", engine.vocabulary_size)
-        survivors = yield from self._check_round_trips(engine)
+        survivors = yield from check_round_trips(engine, self.scripts)
 
         texts = documents(max(*self.batch_sizes, _FINGERPRINT_DOCUMENTS))
         yield Fact("fingerprint", _fingerprint(engine, texts[:_FINGERPRINT_DOCUMENTS]))
@@ -139,7 +138,7 @@ class Tokenizer(Check):
     def _load_own(self, host: Host) -> Generator[Observation, None, Engine | None]:
         yield Step(f"load the tokenizer of {self.path}")
         # transformers copies a model's own code there before it runs it.
-        os.environ["HF_MODULES_CACHE"] = str(host.scratch / "modules")
+        os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
         try:
             return OwnTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code)
         except InapplicableError as reason:
@@ -174,32 +173,6 @@ class Tokenizer(Check):
         elif gpu and self.device == "auto":
             yield _on_cpu(f"{gpu.subject} is there: it has no backend for it", _REBUILD)
         return engine
-
-    def _check_round_trips(self, engine: Engine) -> Generator[Observation, None, int]:
-        """Return how many scripts survive."""
-        yield Step("encode and decode the sample texts")
-        outcomes = {}
-        for script, text in SAMPLES.items():
-            outcome, back = round_trip(engine, text)
-            outcomes[script] = outcome
-            lost = outcome in ("uncovered", "changed")
-            if outcome == "corrupted" or (lost and script in self.scripts):
-                yield Finding(
-                    "tokenizer.round_trip",
-                    subject=f"{script} text",
-                    message=f"{text!r} came back as {shortened(back)!r}",
-                    hint="this tokenizer cannot hold that script: serve such text with another"
-                    if lost
-                    else "copy the tokenizer's files again, and check the library's version",
-                )
-        yield Fact("round_trip", outcomes)
-        for loss, reason in (
-            ("uncovered", "the vocabulary lacks some of the characters, so such text is lost"),
-            ("changed", "the text came back changed, which this tokenizer's code may intend"),
-        ):
-            if names := [s for s in SAMPLES if outcomes[s] == loss and s not in self.scripts]:
-                yield NotChecked(f"round trip of {', '.join(names)}", reason)
-        return sum(outcome in ("exact", "normalized") for outcome in outcomes.values())
 
 
 def _first_gpu(device: str) -> Gpu | None:

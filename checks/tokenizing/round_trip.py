@@ -3,13 +3,56 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Collection, Generator
 from typing import Literal
 
+from fleetcheck.checks.formats.faults import shortened
+from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step
 from fleetcheck.checks.tokenizing.engine import Engine
+from fleetcheck.checks.tokenizing.texts import SAMPLES
 
 # `normalized`: only case, accents or spacing changed, or what the tokenizer's normalizer changes.
 # `uncovered`: the vocabulary lacks some of the characters. `changed`: by code that may mean to.
 Outcome = Literal["exact", "normalized", "uncovered", "changed", "corrupted"]
+
+_LOSSES = {
+    "uncovered": "the vocabulary lacks some of the characters, so such text is lost",
+    "changed": "the text came back changed, which this tokenizer's code may intend",
+}
+_COPY_AGAIN = "copy the tokenizer's files again, and check the library's version"
+
+
+def check_round_trips(
+    engine: Engine, required: Collection[str]
+) -> Generator[Observation, None, int]:
+    """Try every script, and return how many survive."""
+    yield Step("encode and decode the sample texts")
+    outcomes = {}
+    for script, text in SAMPLES.items():
+        outcome, back = round_trip(engine, text)
+        outcomes[script] = outcome
+        if outcome == "corrupted" or (outcome in _LOSSES and script in required):
+            yield Finding(
+                "tokenizer.round_trip",
+                subject=f"{script} text",
+                message=f"{text!r} came back as {shortened(back)!r}",
+                hint="serve such text with another tokenizer"
+                if outcome in _LOSSES
+                else _COPY_AGAIN,
+            )
+    yield Fact("round_trip", outcomes)
+    for loss, reason in _LOSSES.items():
+        if names := [s for s in SAMPLES if outcomes[s] == loss and s not in required]:
+            yield NotChecked(f"round trip of {', '.join(names)}", reason)
+    if all(outcome in _LOSSES for outcome in outcomes.values()) and not required:
+        yield Finding(
+            "tokenizer.round_trip",
+            severity="warn",
+            subject=engine.subject,
+            message="no sample text comes back, not even plain English",
+            hint=f"unless this tokenizer is not for text, {_COPY_AGAIN}",
+        )
+    return sum(outcome in ("exact", "normalized") for outcome in outcomes.values())
 
 
 def round_trip(engine: Engine, text: str) -> tuple[Outcome, str]:

@@ -1,0 +1,41 @@
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.cli import run_local
+from tests.support.needs import ROOT, lacking
+
+KERNELS = {"rms_norm", "quantized_matmul", "gate_up", "down", "add"}
+
+
+@pytest.fixture(autouse=True)
+def _triton():
+    if not find_spec("triton"):
+        lacking("triton is not installed")
+
+
+@pytest.mark.parametrize("arch", ["sm_120", "gfx1100", "gfx942"])
+def test_they_compile_ahead_of_time_and_fit_in_shared_memory(tmp_path, arch):
+    answer = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.triton_ahead", arch],
+        cwd=ROOT,
+        env={**os.environ, "TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"},
+    )
+    compiled = json.loads(answer)
+    assert set(compiled) == KERNELS
+    assert all(kernel["elf"] and kernel["shared"] <= 64 << 10 for kernel in compiled.values())
+
+
+def test_they_are_right_in_the_interpreter_on_sizes_that_fill_no_tile(tmp_path):
+    sizes = {"batch_size": 19, "hidden_size": 384, "intermediate_size": 300}
+    ran = run_local(tmp_path, {"check": "kernels", "backend": "triton", "device": "cpu", **sizes})
+    result = ran.result()
+    assert (result["status"], result["facts"]["backends"]) == ("pass", ["interpreter"])
+    errors = {m["labels"]["kernel"]: m["value"] for m in result["measurements"]}
+    assert set(errors) == KERNELS
+    assert all(0 < error < 2e-3 for error in errors.values())
+    assert "interpreter" in result["not_checked"][0]["reason"]

@@ -1,0 +1,143 @@
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from fleetcheck.checks.compute.devices import Device
+from fleetcheck.checks.hardware.gpu import Gpu
+from fleetcheck.checks.layers import backends, eager
+from fleetcheck.checks.serving import kernels
+from fleetcheck.checks.serving.kernels import Kernels
+from tests.support.cli import run_local
+from tests.support.needs import lacking, program
+from tests.support.observing import observe
+
+SMALL = {"batch_size": 3, "hidden_size": 256, "intermediate_size": 72}
+
+
+@pytest.fixture(autouse=True)
+def _quick_and_contained(monkeypatch):
+    monkeypatch.setattr(kernels, "_SECONDS_PER_KERNEL", 0.001)
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_INTERPRET"):
+        monkeypatch.setenv(name, "")
+
+
+@dataclass(frozen=True)
+class StandInGpu(Device):
+    is_gpu = True
+
+    def synchronize(self):
+        pass
+
+
+def put_gpu(monkeypatch, arch):
+    def devices(self, host):
+        yield from ()
+        return [StandInGpu("cpu", "board", Gpu(index=0, vendor="amd", name="board", arch=arch))]
+
+    monkeypatch.setattr(Kernels, "devices", devices)
+
+
+def with_down(monkeypatch, layer):
+    monkeypatch.setattr(backends, "layers_of", lambda *_: {**eager.LAYERS, "down": layer})
+    return observe(Kernels(backend="eager", device="cpu", **SMALL))
+
+
+def timed(seen):
+    return {m.labels["kernel"] for m in seen.measurements if m.name == "run_time"}
+
+
+def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path):
+    program("g++")
+    # Trying each instruction set first would double the cost of this test.
+    env = {"TORCHINDUCTOR_VEC_ISA_OK": "1", "OMP_NUM_THREADS": "1"}
+    result = run_local(tmp_path, {"check": "kernels", "device": "cpu", **SMALL}, env=env).result()
+    assert (result["status"], result["facts"]["backends"]) == ("pass", ["compile"]), result
+    assert {(m["name"], m["labels"]["kernel"]) for m in result["measurements"]} == {
+        (name, kernel) for name in ("compile_time", "run_time", "error") for kernel in eager.LAYERS
+    }
+
+
+def test_a_compiler_that_is_switched_off_is_not_taken_for_one_that_works(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    seen = observe(Kernels(device="cpu", **SMALL))
+    assert seen.codes == ["kernels.compile_failed"] * 5
+    assert "uncompiled" in seen.findings[0].message
+
+
+def test_a_kernel_that_does_not_compile_fails_with_the_compilers_words(monkeypatch):
+    def uncompilable(*_):
+        os.write(2, b"kernel.py:3: error: out of registers\n")
+        raise RuntimeError("PassManager::run failed")
+
+    seen = with_down(monkeypatch, uncompilable)
+    assert seen.status == "fail"
+    assert "out of registers" in seen.finding("kernels.compile_failed").message
+    assert timed(seen) == set(eager.LAYERS) - {"down"}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda out: out.zero_(), "zeros"),
+        (lambda out: out[2, 7].fill_(torch.nan), "1 of 768 values are NaN"),
+        (lambda out: out[2, 7].add_(0.01), "differs from the reference"),
+    ],
+)
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_wrong_result_fails_and_is_not_timed(monkeypatch, spoil, said, good_calls):
+    calls = []
+
+    def faulty(*arguments):
+        out = eager.down(*arguments)
+        calls.append(None)
+        if len(calls) > good_calls:
+            spoil(out)
+        return out
+
+    seen = with_down(monkeypatch, faulty)
+    finding = seen.finding("kernels.wrong_result")
+    assert (finding.subject, said in finding.message) == ("down on CPU", True)
+    assert "down" not in timed(seen)
+
+
+@pytest.mark.parametrize(("backend", "codes"), [("auto", []), ("triton", ["kernels.no_target"])])
+def test_a_bc250_says_so_and_verifies_torchs_own_operations(monkeypatch, backend, codes):
+    put_gpu(monkeypatch, "gfx1013")
+    seen = observe(Kernels(backend=backend, **SMALL))
+    assert (seen.codes, seen.facts["backends"]) == (codes, ["eager"])
+    assert "Triton has no target for gfx1013" in str(seen.not_checked + seen.findings)
+    assert timed(seen) == set(eager.LAYERS)
+
+
+def test_the_installed_tritons_own_refusal_is_understood(monkeypatch, tmp_path):
+    if not find_spec("triton"):
+        lacking("triton is not installed")
+    from tests.support.triton_ahead import compile_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with pytest.raises(backends.NoTargetError):
+        backends.first_call(lambda: compile_kernel("add", "gfx1013"), [])
+
+
+def test_quantized_weights_unpack_as_described():
+    packed = torch.full((1, 64), 0x88, dtype=torch.uint8)
+    packed[0, 1] = 0x0F
+    row = eager.quantized_matmul(torch.eye(128), packed, torch.tensor([[0.5]]))[:, 0]
+    assert {int(at): float(row[at]) for at in row.nonzero()} == {1: 3.5, 65: -4.0}
+
+
+@pytest.mark.parametrize("options", [{"hidden_size": 100}, {"batch_size": 0}])
+def test_bad_sizes_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Kernels(**options)
+
+
+@pytest.mark.gpu
+def test_the_kernels_are_right_on_a_real_gpu(tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    result = run_local(tmp_path, {"check": "kernels", "device": "cuda"}).result()
+    assert result["status"] == "pass", result

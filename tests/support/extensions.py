@@ -1,0 +1,40 @@
+"""A small project with a C extension, for the `build` kind."""
+
+SETUP = """
+import os, subprocess
+from setuptools import Extension, setup
+
+print("MAX_JOBS is", os.environ.get("MAX_JOBS"))
+objects = []
+if os.path.exists("kernel.cu"):
+    # Like many real projects, it carries on without its GPU part.
+    command = ["nvcc", "-c", "-Xcompiler", "-fPIC", "kernel.cu", "-o", "kernel.o"]
+    if subprocess.run(command).returncode == 0:
+        subprocess.run(["objcopy", "-j", ".nv_fatbin", "--strip-all", "kernel.o"], check=True)
+        objects = ["kernel.o"]
+setup(
+    name=%(name)r,
+    version="1.2.3",
+    description=open("README").read(),
+    packages=[%(name)r],
+    ext_modules=[Extension(%(name)r + ".native", ["native.c"], extra_objects=objects)],
+)
+"""
+NATIVE = """
+#include <Python.h>
+static PyObject *answer(PyObject *self, PyObject *none) { return PyLong_FromLong(%s); }
+static PyMethodDef methods[] = {{"answer", answer, METH_NOARGS, NULL}, {NULL}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
+"""
+
+
+def c_project(folder, name="quickmath", answer="42", init="", kernel=None):
+    (folder / name).mkdir(parents=True)
+    (folder / name / "__init__.py").write_text(f"from .native import answer\n{init}\n")
+    (folder / "setup.py").write_text(SETUP % {"name": name})
+    (folder / "native.c").write_text(NATIVE % answer)
+    (folder / "README").write_text("Quick sums")
+    if kernel:
+        (folder / "kernel.cu").write_text(kernel)
+    return folder
