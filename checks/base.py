@@ -70,6 +70,8 @@ class Check(ABC):
     level: ClassVar[Level] = Level.QUICK
     # A benchmark runs alone on its node; other checks run side by side.
     benchmark: ClassVar[bool] = False
+    # It runs on two nodes at once, each told its part in `host.role`.
+    paired: ClassVar[bool] = False
 
     # What the kind can report, by name: the source of `fleetcheck checks` and the reference page.
     facts: ClassVar[Mapping[str, FactInfo]] = {}

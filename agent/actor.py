@@ -1,0 +1,127 @@
+"""The Ray actor that hosts an agent.
+
+It is sent to the node by value and unpacks fleetcheck there, so this module may import only the
+standard library and Ray at module level.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+import ray
+
+HEARTBEAT_SECONDS = 1.0
+# An agent that nobody has polled for this long is cut off, and ends its checks.
+LEASE_SECONDS = 30.0
+_RESERVATION_PATIENCE = 5.0
+# Ray sets the first to 1, which spoils CPU benchmarks; older releases blank the others.
+_OVERWRITTEN_BY_RAY = (
+    "OMP_NUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+
+
+def _import_fleetcheck(package: Path) -> None:
+    # The node may have another version installed, and a reused worker may have imported it.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "fleetcheck"]:
+        del sys.modules[name]
+    spec = spec_from_file_location("fleetcheck", package / "__init__.py")
+    assert spec
+    assert spec.loader
+    sys.modules["fleetcheck"] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _node_environment() -> dict[str, str]:
+    """This worker's environment, less what Ray did to it."""
+    env = dict(os.environ)
+    original = dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
+    with contextlib.suppress(OSError):
+        raylet = Path(f"/proc/{env.get('RAY_RAYLET_PID')}/environ").read_bytes()
+        pairs = (os.fsdecode(entry).partition("=") for entry in raylet.split(b"\0"))
+        original = {name: value for name, _, value in pairs} | original
+    for name in _OVERWRITTEN_BY_RAY:
+        if name in original:
+            env[name] = original[name]
+        elif env.get(name) == ("1" if name == "OMP_NUM_THREADS" else ""):
+            del env[name]
+    rays_own = os.path.dirname(ray.__file__) + os.sep
+    entries = env.pop("PYTHONPATH", "").split(os.pathsep)
+    if kept := [entry for entry in entries if entry and not entry.startswith(rays_own)]:
+        env["PYTHONPATH"] = os.pathsep.join(kept)
+    return env
+
+
+class AgentActor:
+    """Arguments and replies are pickled by hand, as their classes arrive only with `code`."""
+
+    def __init__(self, code: bytes, settings: bytes, reservation: str, gpus: float) -> None:
+        self._reservation, self._gpus = reservation, gpus
+        self._node_id = ray.get_runtime_context().get_node_id()
+        folder = Path(tempfile.mkdtemp(prefix="fleetcheck-run-"))
+        # No check's name, and so no check's scratch folder, starts with a dot.
+        unpacked = folder / ".code"
+        zipfile.ZipFile(io.BytesIO(code)).extractall(unpacked)
+        _import_fleetcheck(unpacked / "fleetcheck")
+        from fleetcheck.agent.runner import Agent
+        from fleetcheck.agent.workspace import Workspace
+
+        given = pickle.loads(settings)
+        here = replace(
+            given,
+            libraries={name: str(unpacked / at) for name, at in given.libraries.items()},
+            user_modules={name: str(unpacked / at) for name, at in given.user_modules.items()},
+            environment=given.environment or _node_environment(),
+        )
+        self._agent = Agent(here, Workspace(folder), self._reserve_gpus)
+        self._last_polled = time.monotonic()
+        threading.Thread(target=self._watch_lease, daemon=True).start()
+
+    def submit(self, tasks: bytes) -> None:
+        self._agent.submit(pickle.loads(tasks))
+
+    def poll(self) -> bytes:
+        """The next events. An empty reply is the heartbeat."""
+        self._last_polled = time.monotonic()
+        return pickle.dumps(self._agent.drain(HEARTBEAT_SECONDS))
+
+    def close(self) -> None:
+        self._agent.close()
+
+    def _watch_lease(self) -> None:
+        while time.monotonic() - self._last_polled < LEASE_SECONDS:
+            time.sleep(1)
+        self._agent.close()
+        os._exit(1)
+
+    @contextlib.contextmanager
+    def _reserve_gpus(self) -> Iterator[bool]:
+        if not self._gpus:
+            yield False
+            return
+        group = ray.util.placement_group(
+            [{"GPU": self._gpus}],
+            name=self._reservation,
+            bundle_label_selector=[{"ray.io/node-id": self._node_id}],
+        )
+        with contextlib.ExitStack() as stack:
+            stack.callback(ray.util.remove_placement_group, group)
+            taken = not group.wait(_RESERVATION_PATIENCE)
+            if taken:
+                # The autoscaler would read a pending group as demand.
+                stack.close()
+            yield taken

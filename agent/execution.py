@@ -1,0 +1,199 @@
+"""One task, from waiting for the machine's lock to the end of its last process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from fleetcheck.agent import wire
+from fleetcheck.agent.guarded import Guarded
+from fleetcheck.agent.lock import machine_lock
+from fleetcheck.agent.protocol import BUILT_PREFIX, Settings, Task
+from fleetcheck.agent.secrets import redactor, secret_values
+from fleetcheck.checks.observations import Finding, FindingError, Measurement, Observation, Step
+from fleetcheck.checks.system.programs import describe_exit, last_lines
+from fleetcheck.checks.units import Unit, show
+
+# Entered around a check that uses a GPU. Gives whether other work has taken any of the node's.
+ReserveGpus = Callable[[], contextlib.AbstractContextManager[bool]]
+
+_MAIN = Path(__file__).with_name("main.py")
+# Another audit's benchmark is waited for this long, or for the check's timeout if that is longer.
+LOCK_PATIENCE = 900.0
+_LOCK_RETRY = 0.02
+# These would show the agent's packages to another interpreter.
+_INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
+
+
+def _error(code: str, message: str, hint: str) -> Finding:
+    return Finding(code, severity="error", message=message, hint=hint)
+
+
+@cache
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    model = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
+    return f"{model.strip() or os.uname().machine}, {len(os.sched_getaffinity(0))} cores"
+
+
+class Execution:
+    def __init__(
+        self,
+        task: Task,
+        settings: Settings,
+        workspace: Path,
+        reserve_gpus: ReserveGpus,
+        emit: Callable[[Observation], None],
+    ) -> None:
+        self.task = task
+        self._settings = settings
+        self._workspace = workspace
+        self._reserve_gpus = reserve_gpus
+        self._emit = emit
+        self._cancelled = threading.Event()
+        self._process: Guarded | None = None
+        self._waiting_since: float | None = None
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self._process:
+            self._process.stop()
+
+    def run(self) -> float:
+        """Emit all that is observed, any failure to run included. Returns the seconds it ran."""
+        task = self.task
+        try:
+            with contextlib.ExitStack() as stack:
+                held = []
+                if not task.partner_holds_lock:
+                    held.append(stack.enter_context(machine_lock(task.alone, self._await_lock)))
+                # After the lock, so that another audit's reservation is not taken for a user's.
+                gpus_taken = task.uses_gpu and stack.enter_context(self._reserve_gpus())
+                started = time.monotonic()
+                self._supervise(held, gpus_taken)
+                return time.monotonic() - started
+        except FindingError as error:
+            self._emit(error.finding)
+        except Exception as error:
+            message = f"the agent could not run it: {type(error).__name__}: {error}"
+            self._emit(_error("check.not_started", message, "check the node's /tmp and limits"))
+        return 0.0
+
+    def _await_lock(self) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        waited = time.monotonic() - self._waiting_since
+        if waited > 0.5:
+            self._emit(Step("wait for another audit on this machine"))
+        if self._cancelled.wait(_LOCK_RETRY) or waited > max(LOCK_PATIENCE, self.task.timeout):
+            message = f"another audit held this machine for {show(waited, Unit.SECONDS)}"
+            raise FindingError(_error("check.locked_out", message, "run again when it is over"))
+
+    def _python(self) -> str:
+        python = self.task.python or sys.executable
+        if python.startswith(BUILT_PREFIX):
+            return str(self._workspace / python.removeprefix(BUILT_PREFIX) / "bin/python")
+        # Links are left as they are: resolving one loses its virtual environment.
+        return os.path.expanduser(python)
+
+    def _environment(self, python: str) -> dict[str, str]:
+        inherited = self._settings.environment
+        env = dict(os.environ if inherited is None else inherited)
+        env.pop("RAY_AUTH_TOKEN", None)
+        if self.task.python:
+            for name in _INTERPRETER_VARIABLES:
+                env.pop(name, None)
+            if folder := os.path.dirname(python):
+                env["PATH"] = f"{folder}{os.pathsep}{env.get('PATH', os.defpath)}"
+        return env | dict(self.task.env)
+
+    def _write_job(self, gpus_taken: bool) -> Path:
+        scratch = self._workspace / self.task.name
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        settings = self._settings
+        job = {
+            "check": self.task.check,
+            "libraries": dict(settings.libraries),
+            "user_modules": dict(settings.user_modules),
+            "host": {
+                "name": settings.node,
+                "scratch": str(scratch),
+                "address": settings.address,
+                "gpus_taken": gpus_taken,
+                "role": dict(self.task.role),
+            },
+        }
+        path = self._workspace / f".job-{self.task.id}"
+        path.write_bytes(pickle.dumps(job, protocol=4))
+        return path
+
+    def _supervise(self, held: list[int], gpus_taken: bool) -> None:
+        python = self._python()
+        env = self._environment(python)
+        secrets = secret_values(os.environ) | secret_values(env)
+        redact = redactor(secrets.union(self._settings.secrets))
+        self._process = process = Guarded(
+            # UTF-8 mode, so that an ASCII locale changes nothing.
+            [python, "-X", "utf8", "-u", str(_MAIN), str(self._write_job(gpus_taken))],
+            env=env,
+            cwd=self._settings.cwd,
+            timeout=self.task.timeout,
+            held=held,
+        )
+        if self._cancelled.is_set():
+            process.stop()
+        step, done = "start", False
+        for line in process.lines():
+            if line == wire.DONE:
+                done = True
+                process.stop()
+            elif not done:
+                seen = wire.decode(line, redact)
+                if isinstance(seen, Step):
+                    step = seen.text
+                elif isinstance(seen, Measurement) and seen.better and not seen.hardware:
+                    seen = replace(seen, hardware=_processor())
+                self._emit(seen)
+        if not done:
+            failure = self._explain(process, step)
+            self._emit(replace(failure, message=redact(failure.message)))
+        if process.ending.stuck:
+            self._emit(
+                Finding(
+                    "check.unkillable",
+                    severity="warn",
+                    subject=f"process {', '.join(map(str, process.ending.stuck))}",
+                    message="is still there after SIGKILL",
+                    hint="it waits in the kernel, on a mount or a GPU driver; see `dmesg`",
+                )
+            )
+
+    def _explain(self, process: Guarded, step: str) -> Finding:
+        tail = last_lines(process.output_tail)
+        where = f"{step}\n{tail}".rstrip()
+        if process.ending.timed_out:
+            return _error(
+                "check.timeout",
+                f"no result in {show(self.task.timeout, Unit.SECONDS)}; stuck at: {where}",
+                "look at what that step waits for, or raise this check's `timeout`",
+            )
+        code = process.ending.code
+        if step == "start" and tail.startswith(("cannot start ", "checks need Python")):
+            return _error("check.bad_interpreter", tail, "set `python:` to one that this node has")
+        how = "was stopped" if code is None else describe_exit(code)
+        hint = (
+            "the kernel kills a process when memory runs out; see `dmesg`"
+            if code == -9
+            else "the check's process died; the server would likely die at the same step"
+        )
+        return _error("check.crashed", f"{how} at: {where}", hint)

@@ -1,0 +1,125 @@
+"""The agent's end of a guarded process: starts the guard and reads what comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import selectors
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.system.programs import TAIL_BYTES
+
+_GUARD = Path(__file__).with_name("guard.py")
+_CHUNK = 1 << 16
+# How long past the deadline the guard may take to report, which covers its wait for a kill.
+_GUARD_GRACE = 30.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    # None unless the command ended by itself.
+    code: int | None = None
+    timed_out: bool = False
+    # Processes that SIGKILL did not end.
+    stuck: Sequence[int] = ()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+class Guarded:
+    """Runs `argv` with one more argument: the number of a descriptor to write lines to."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        cwd: str,
+        timeout: float,
+        held: Sequence[int] = (),
+    ) -> None:
+        """The guard keeps the descriptors in `held` open for as long as any process lives."""
+        self.ending = Ending()
+        self.output_tail = b""
+        self._give_up = time.monotonic() + timeout + _GUARD_GRACE
+        self._lines, lines_end = os.pipe()
+        self._output, output_end = os.pipe()
+        order = {
+            "argv": [_encoded(word) for word in (*argv, str(lines_end))],
+            "env": {_encoded(name): _encoded(value) for name, value in env.items()},
+            "cwd": _encoded(cwd),
+            "timeout": timeout,
+            "output": output_end,
+            "held": list(held),
+        }
+        try:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", "-S", _GUARD],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output_end,
+                pass_fds=(lines_end, output_end, *held),
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._lines)
+            os.close(self._output)
+            raise
+        finally:
+            os.close(lines_end)
+            os.close(output_end)
+        assert self._guard.stdin
+        assert self._guard.stdout
+        self._lifeline, self._report = self._guard.stdin, self._guard.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.write(marshal.dumps(order))
+            self._lifeline.flush()
+
+    def stop(self) -> None:
+        """Have the guard end everything now. Safe from any thread."""
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.close()
+
+    def lines(self) -> Iterator[bytes]:
+        """Yield each line as it is written, until the guard has cleaned up."""
+        try:
+            yield from self._read()
+        finally:
+            self.stop()
+            os.close(self._lines)
+            os.close(self._output)
+            self._report.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._guard.wait(1)
+
+    def _read(self) -> Iterator[bytes]:
+        partial, over = b"", False
+        with selectors.DefaultSelector() as selector:
+            for descriptor in (self._lines, self._output, self._report.fileno()):
+                selector.register(descriptor, selectors.EVENT_READ)
+            while time.monotonic() < self._give_up:
+                # A stuck process keeps its pipes open, so only drain them once the guard is done.
+                ready = selector.select(0 if over else 1)
+                if over and not ready:
+                    return
+                for key, _ in ready:
+                    chunk = os.read(key.fd, _CHUNK)
+                    if not chunk:
+                        selector.unregister(key.fd)
+                    if key.fd == self._lines:
+                        *whole, partial = (partial + chunk).split(b"\n")
+                        yield from whole
+                    elif key.fd == self._output:
+                        self.output_tail = (self.output_tail + chunk)[-TAIL_BYTES:]
+                    elif not over:
+                        over = True
+                        self.ending = Ending(**marshal.loads(chunk)) if chunk else Ending()
+        self.ending = Ending(timed_out=True)

@@ -1,0 +1,48 @@
+"""The lock that keeps a benchmark alone on its machine, whichever audit or user it belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+LOCK_DIR_VARIABLE = "FLEETCHECK_LOCK_DIR"
+
+
+def _open(name: str) -> int:
+    # Not TMPDIR: every user of the machine has to find the same file.
+    usual = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = Path(os.environ.get(LOCK_DIR_VARIABLE) or usual, name)
+    # Linux can refuse O_CREAT on another user's file in /tmp, so create and open apart.
+    with contextlib.suppress(FileExistsError):
+        created = os.open(path, os.O_CREAT | os.O_EXCL)
+        os.fchmod(created, 0o444)
+        os.close(created)
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _take(descriptor: int, mode: int, wait: Callable[[], None]) -> None:
+    while True:
+        try:
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            wait()
+
+
+@contextlib.contextmanager
+def machine_lock(alone: bool, wait: Callable[[], None]) -> Iterator[int]:
+    """Hold the lock, alone or shared. `wait` is called between tries and may raise to give up."""
+    with contextlib.ExitStack() as stack:
+        lock = _open("fleetcheck.lock")
+        stack.callback(os.close, lock)
+        # Everyone queues at this gate first, so a run of short checks cannot starve a benchmark.
+        gate = _open("fleetcheck.gate")
+        try:
+            _take(gate, fcntl.LOCK_EX, wait)
+            _take(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, wait)
+        finally:
+            os.close(gate)
+        yield lock

@@ -1,0 +1,84 @@
+"""What passes between the coordinator and an agent."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fleetcheck.checks.base import Check
+from fleetcheck.checks.observations import Observation
+
+# `python: built:NAME` is the interpreter that the check called NAME left in its scratch folder.
+BUILT_PREFIX = "built:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What holds for every check that one agent runs."""
+
+    node: str = ""
+    address: str = "127.0.0.1"
+    # The coordinator's working folder; checks start there if the node has it too.
+    cwd: str
+    # Where this node has the libraries that travel with the code, and the user's own kinds.
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    user_modules: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    # What checks inherit, when that is not the agent's own environment.
+    environment: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One check to run once."""
+
+    id: int
+    name: str
+    # From `pack_check`. Only the check's own process opens it, as that imports the kind.
+    check: bytes
+    timeout: float
+    env: Mapping[str, str] = field(default_factory=dict)
+    python: str | None = None
+    alone: bool = False
+    uses_gpu: bool = False
+    role: Mapping[str, Any] = field(default_factory=dict)
+    # Its partner in a pair is on the same machine, and holds that machine's lock for both.
+    partner_holds_lock: bool = False
+
+
+@dataclass(frozen=True)
+class Observed:
+    task: int
+    observation: Observation
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The task is over and its processes are gone. Any failure was observed before this."""
+
+    task: int
+    seconds: float
+
+
+Event = Observed | Finished
+
+
+def _node_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+class _CheckPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A pickled Path does not open in every other Python version, and `~` is the node's.
+        return (_node_path, (str(value),)) if isinstance(value, Path) else NotImplemented
+
+
+def pack_check(check: Check) -> bytes:
+    packed = io.BytesIO()
+    _CheckPickler(packed, protocol=4).dump(check)
+    return packed.getvalue()

@@ -1,0 +1,115 @@
+"""The agent: decides which of its tasks run now, and queues their events."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from fleetcheck.agent.execution import Execution, ReserveGpus
+from fleetcheck.agent.protocol import Event, Finished, Observed, Settings, Task
+from fleetcheck.agent.workspace import Workspace
+from fleetcheck.checks.observations import Step
+
+SIDE_BY_SIDE = 8
+# Ray hands a reply under 100 KB straight to the caller; a larger one is lost with its node.
+_BATCH_BYTES = 50_000
+_CLOSE_PATIENCE = 3.0
+
+
+def _nothing_to_reserve() -> contextlib.AbstractContextManager[bool]:
+    return contextlib.nullcontext(False)
+
+
+def _is_step(event: Event) -> bool:
+    return isinstance(event, Observed) and isinstance(event.observation, Step)
+
+
+class Agent:
+    """Runs passive checks side by side and benchmarks alone. Safe to call from any thread."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workspace: Workspace,
+        reserve_gpus: ReserveGpus = _nothing_to_reserve,
+    ) -> None:
+        self._settings = settings
+        self._workspace = workspace
+        self._reserve_gpus = reserve_gpus
+        self._changed = threading.Condition()
+        self._queued: list[Task] = []
+        self._running: set[Execution] = set()
+        self._events: deque[Event] = deque()
+        self._closed = False
+
+    def submit(self, tasks: Iterable[Task]) -> None:
+        with self._changed:
+            self._queued += tasks
+            # Passive checks first: they are quick, and should not wait behind a burn-in.
+            self._queued.sort(key=lambda task: task.alone)
+            self._start_what_may_run()
+
+    def drain(self, wait: float) -> list[Event]:
+        """Take the next events. Waits up to `wait` seconds for one that is more than a step."""
+        with self._changed:
+            self._changed.wait_for(self._is_worth_sending, wait)
+            batch: list[Event] = []
+            size = 0
+            while self._events and size < _BATCH_BYTES:
+                batch.append(self._events.popleft())
+                size += len(pickle.dumps(batch[-1]))
+            return batch
+
+    def close(self) -> None:
+        """End every check and remove the workspace."""
+        with self._changed:
+            if self._closed:
+                return
+            self._closed = True
+            for execution in self._running:
+                execution.cancel()
+            self._changed.wait_for(lambda: not self._running, _CLOSE_PATIENCE)
+        self._workspace.remove()
+
+    def _is_worth_sending(self) -> bool:
+        return not all(map(_is_step, self._events))
+
+    def _start_what_may_run(self) -> None:
+        while self._queued and not self._closed and self._has_room_for(self._queued[0]):
+            self._start(self._queued.pop(0))
+
+    def _has_room_for(self, task: Task) -> bool:
+        if task.alone or any(execution.task.alone for execution in self._running):
+            return not self._running
+        return len(self._running) < SIDE_BY_SIDE
+
+    def _start(self, task: Task) -> None:
+        execution = Execution(
+            task,
+            self._settings,
+            self._workspace.folder,
+            self._reserve_gpus,
+            lambda seen: self._emit(Observed(task.id, seen)),
+        )
+        self._running.add(execution)
+        threading.Thread(target=self._run, args=(execution,), daemon=True).start()
+
+    def _run(self, execution: Execution) -> None:
+        seconds = execution.run()
+        with self._changed:
+            self._running.remove(execution)
+            self._emit(Finished(execution.task.id, seconds))
+            self._start_what_may_run()
+
+    def _emit(self, event: Event) -> None:
+        with self._changed:
+            # Only a task's latest step matters, so a flood of them takes no room.
+            if _is_step(event):
+                stale = (e for e in self._events if e.task == event.task and _is_step(e))
+                if earlier := next(stale, None):
+                    self._events.remove(earlier)
+            self._events.append(event)
+            self._changed.notify_all()

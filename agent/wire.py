@@ -1,0 +1,112 @@
+"""Observations as lines of JSON, from a check to its agent, bounded in size and number."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, get_args
+
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+    Summary,
+)
+
+DONE = b"done"
+MAX_TEXT = 6_000
+MAX_FACT = 30_000
+MAX_FINDINGS_PER_CODE = 200
+_MOST = {Fact: 1_000, Measurement: 10_000, NotChecked: 200}
+_TYPES = {kind.__name__: kind for kind in get_args(Observation)}
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to every string in a JSON value."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(item, change) for item in value]
+    return value
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= MAX_TEXT:
+        return text
+    return f"{text[: MAX_TEXT // 2]} [...] {text[-MAX_TEXT // 2 :]}"
+
+
+def _plain(value: Any) -> Any:
+    # numpy and torch scalars have `tolist`; paths and versions read well as text.
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def encode(seen: Observation) -> bytes:
+    fields = dict(vars(seen))
+    if isinstance(seen, Fact):
+        # NaN is not JSON, and would differ from itself on every node.
+        fields["value"] = json.loads(json.dumps(seen.value, default=_plain), parse_constant=str)
+        if len(json.dumps(fields)) > MAX_FACT:
+            reason = f"its value is over {MAX_FACT:,} bytes, so it was not recorded"
+            return encode(NotChecked(f"fact {seen.name}", reason))
+    else:
+        fields = map_text(json.loads(json.dumps(fields, default=_plain)), _clipped)
+    return json.dumps([type(seen).__name__, fields]).encode()
+
+
+def decode(line: bytes, redact: Callable[[str], str] = str) -> Observation:
+    """Read one line back, with all its text made valid Unicode and passed through `redact`."""
+    name, fields = json.loads(line)
+
+    def cleaned(text: str) -> str:
+        return redact(text.encode("utf-8", "backslashreplace").decode())
+
+    fixed = {"code", "severity", "unit", "better", "name"}
+    seen: Observation = _TYPES[name](
+        **{key: item if key in fixed else map_text(item, cleaned) for key, item in fields.items()}
+    )
+    return seen
+
+
+class Allowance:
+    """Keeps a flood of observations from swamping the report, without hiding a failure."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+        self._first_dropped: dict[object, Finding] = {}
+
+    def admits(self, seen: Observation) -> bool:
+        if isinstance(seen, (Step, Summary)):
+            return True
+        key = (seen.code, seen.severity) if isinstance(seen, Finding) else type(seen)
+        self._counts[key] += 1
+        if self._counts[key] <= _MOST.get(type(seen), MAX_FINDINGS_PER_CODE):
+            return True
+        if isinstance(seen, Finding):
+            self._first_dropped.setdefault(key, seen)
+        return False
+
+    def overflow(self) -> Iterator[Observation]:
+        """Say what was dropped."""
+        for key, first in self._first_dropped.items():
+            more = self._counts[key] - MAX_FINDINGS_PER_CODE
+            yield replace(first, message=f"{first.message} (the first of {more:,} more like it)")
+        for kind, most in _MOST.items():
+            if (count := self._counts[kind]) <= most:
+                continue
+            if kind is NotChecked:
+                yield NotChecked(f"{count - most:,} more", "too many to list")
+            else:
+                yield Finding(
+                    "check.too_much_output",
+                    severity="error",
+                    message=f"reported {count:,} {kind.__name__.lower()}s; {most:,} are kept",
+                    hint="report fewer, or split the check",
+                )

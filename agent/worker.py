@@ -1,0 +1,73 @@
+"""Runs one check inside its own process, and writes what it observes to the agent."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fleetcheck.agent import wire
+from fleetcheck.checks import carried
+from fleetcheck.checks.base import Host
+from fleetcheck.checks.observations import Finding, FindingError, Observation, Step
+
+_TRACEBACK_FRAMES = 4
+
+
+def work(job_file: str, descriptor: int) -> NoReturn:
+    os.set_inheritable(descriptor, False)
+    faulthandler.enable()
+    job = pickle.loads(Path(job_file).read_bytes())
+    allowance = wire.Allowance()
+    with open(descriptor, "wb") as agent:
+
+        def send(line: bytes) -> None:
+            agent.write(line + b"\n")
+            agent.flush()
+
+        for seen in _observations(job):
+            if allowance.admits(seen):
+                send(wire.encode(seen))
+        for seen in allowance.overflow():
+            send(wire.encode(seen))
+        send(wire.DONE)
+    # Some GPU runtimes hang in their exit handlers.
+    os._exit(0)
+
+
+def _observations(job: dict[str, Any]) -> Iterator[Observation]:
+    step = "start"
+    try:
+        carried.use_copies(job["libraries"])
+        for name, location in job["user_modules"].items():
+            carried.import_from(Path(location), name)
+        host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
+        for seen in pickle.loads(job["check"]).run(host):
+            if not isinstance(seen, Observation):
+                raise TypeError(f"a check must yield observations, not {type(seen).__name__}")
+            step = seen.text if isinstance(seen, Step) else step
+            yield seen
+    except FindingError as error:
+        yield error.finding
+    except ModuleNotFoundError as error:
+        library = (error.name or "").partition(".")[0]
+        yield Finding(
+            "check.missing_library",
+            severity="error",
+            subject=library,
+            message=f"{sys.executable} cannot run this check: {error}",
+            hint="install it there, or set `python:` to the interpreter that serves the model",
+        )
+    except Exception as error:
+        frames = traceback.format_exception(error, limit=-_TRACEBACK_FRAMES, chain=False)
+        yield Finding(
+            "check.exception",
+            severity="error",
+            message=f"raised {type(error).__name__} at: {step}\n{''.join(frames).rstrip()}",
+            hint="the check could not finish; the last line above says why",
+        )

@@ -1,0 +1,112 @@
+"""The `command` kind."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
+from fleetcheck.checks.system.programs import STDOUT_LIMIT, Finished, describe_exit, run_program
+
+_SHOWN = 120
+_FORM = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Check):
+    """A command of your own exits 0. It can report facts and measurements too."""
+
+    kind = "command"
+    level = Level.QUICK
+    codes = {
+        "command.failed": "It exited with another code, or was killed by a signal.",
+        "command.not_started": "The program is missing or cannot be executed.",
+        "command.bad_json": "With `json: true`, its stdout was not in the expected form.",
+    }
+
+    # The key is `run`, which in Python is the method's name.
+    command: str | tuple[str, ...] = field(metadata={"alias": "run"})
+    """A string for `sh`, or a list that is run as it is."""
+    json: bool = False
+    """Read stdout as `{"facts": {...}, "measurements": [...]}`, in the report's form."""
+
+    def __post_init__(self) -> None:
+        if not self.command or not self.command[0] or not "".join(self.command).strip():
+            raise ValueError("`run` is empty")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        if isinstance(self.command, str):
+            argv, text = ["/bin/sh", "-c", self.command], " ".join(self.command.split())
+        else:
+            argv, text = list(self.command), shlex.join(self.command)
+        # Cut between words, so that no half of a secret escapes redaction.
+        shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN].rpartition(' ')[0]} ..."
+        yield Step(f"run {shown}")
+        try:
+            finished = run_program(argv, on_output=_echo)
+        except OSError as error:
+            yield Finding(
+                "command.not_started",
+                severity="error",
+                subject=argv[0],
+                message=f"cannot be started: {error.strerror}",
+                hint="install it on the node, or give its full path",
+            )
+            return
+        if finished.code:
+            message = f"{describe_exit(finished.code)}\n{finished.tail}".rstrip()
+            hint = "run it on the node to see more"
+            yield Finding("command.failed", subject=shown, message=message, hint=hint)
+        else:
+            yield Summary("exited with 0")
+        if self.json:
+            yield from _reported(finished, shown)
+
+
+def _echo(chunk: bytes) -> None:
+    """If the command hangs, the agent shows the end of this process's output."""
+    sys.stderr.buffer.write(chunk)
+    sys.stderr.buffer.flush()
+
+
+def _reported(finished: Finished, shown: str) -> list[Observation]:
+    try:
+        if finished.stdout_cut:
+            raise ValueError(f"it is over {STDOUT_LIMIT >> 20} MiB")
+        return _parse(json.loads(finished.stdout.removeprefix("\ufeff")))
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        if finished.code:
+            return []
+        return [
+            Finding(
+                "command.bad_json",
+                severity="error",
+                subject=shown,
+                message=f"its stdout cannot be used: {error}",
+                hint=f"print only {_FORM}, and anything else to stderr",
+            )
+        ]
+
+
+def _parse(document: Any) -> list[Observation]:
+    if not isinstance(document, dict) or document.keys() - {"facts", "measurements"}:
+        raise ValueError("expected an object with only `facts` and `measurements`")
+    facts, measurements = document.get("facts", {}), document.get("measurements", [])
+    if not isinstance(facts, dict) or not isinstance(measurements, list):
+        raise ValueError("`facts` must be an object and `measurements` a list")
+    return [*(Fact(*fact) for fact in facts.items()), *map(_measurement, measurements)]
+
+
+def _measurement(given: Any) -> Measurement:
+    if not isinstance(given, dict) or not {"name", "value", "unit"} <= given.keys():
+        raise ValueError("each measurement needs a name, a value and a unit")
+    if not isinstance(given.get("labels", {}), dict) or not isinstance(
+        given.get("hardware", ""), str
+    ):
+        raise ValueError("a measurement's `labels` must be an object, and its `hardware` text")
+    return Measurement(**given)

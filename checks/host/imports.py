@@ -1,0 +1,92 @@
+"""The `imports` kind."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
+from fleetcheck.checks.units import Unit, counted
+
+_DOTTED = r"[^\W\d]\w*(\.\w+)*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imports(Check):
+    """Modules really import, compiled parts and all, and have the names that the server uses."""
+
+    kind = "imports"
+    level = Level.STANDARD
+    measurements = {"import": "Seconds to import each `module`, after those listed before it."}
+    codes = {
+        "imports.missing": "The module, or one that it imports, is not installed.",
+        "imports.failed": "Importing it raised an exception.",
+        "imports.no_attribute": "The module lacks the name after the colon.",
+    }
+
+    names: tuple[str, ...]
+    """Each is `module` or `module:name`."""
+
+    def __post_init__(self) -> None:
+        if not self.names:
+            raise ValueError("`names` lists no module")
+        if bad := [n for n in self.names if not re.fullmatch(f"{_DOTTED}(:{_DOTTED})?", n)]:
+            raise ValueError(f"{', '.join(map(repr, bad))}: write `module` or `module:name`")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        for name in self.names:
+            yield Step(f"import {name}")
+            started = time.perf_counter()
+            if fault := _try_import(name):
+                yield fault
+            else:
+                seconds = time.perf_counter() - started
+                yield Measurement("import", seconds, Unit.SECONDS, labels={"module": name})
+        yield Summary(f"{counted(len(self.names), 'import')} in {sys.executable}")
+
+
+def _try_import(name: str) -> Finding | None:
+    module, _, attributes = name.partition(":")
+    try:
+        found = import_module(module)
+        for attribute in attributes.split(".") if attributes else ():
+            # As `from module import name` does, fall back to a submodule.
+            if not hasattr(found, attribute) and not _has_submodule(found, attribute):
+                return Finding(
+                    "imports.no_attribute",
+                    subject=name,
+                    message=f"{getattr(found, '__name__', module)} has no `{attribute}`",
+                    hint="the installed version may be too old or too new; pin it with `packages`",
+                )
+            found = getattr(found, attribute)
+    except ModuleNotFoundError as error:
+        message = f"{error} in {sys.executable}"
+        hint = "install it there, or set `python:` to the interpreter that serves the model"
+        return Finding("imports.missing", subject=name, message=message, hint=hint)
+    # Some modules call sys.exit when they dislike the machine.
+    except (Exception, SystemExit) as error:
+        return Finding(
+            "imports.failed",
+            subject=name,
+            message=f"raised {type(error).__name__}: {error}",
+            hint=f"for the traceback, run on the node: {sys.executable} -c 'import {module}'",
+        )
+    return None
+
+
+def _has_submodule(package: object, name: str) -> bool:
+    if not hasattr(package, "__path__"):
+        return False
+    full = f"{getattr(package, '__name__', '')}.{name}"
+    try:
+        import_module(full)
+    except ModuleNotFoundError as error:
+        if error.name != full:
+            raise
+        return False
+    return True

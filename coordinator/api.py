@@ -1,0 +1,31 @@
+"""The Python API's `run`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fleetcheck.checks.base import Level
+from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.plan import make_filters, make_plan
+from fleetcheck.coordinator.report import Report
+from fleetcheck.coordinator.spec.model import Spec
+
+
+def run(
+    spec: Spec,
+    *,
+    address: str | None = None,
+    local: bool = False,
+    level: Level | str | None = None,
+    only: Iterable[str] | None = None,
+    nodes: Iterable[str] | None = None,
+) -> Report:
+    """Run one audit; the arguments are the flags of `fleetcheck run`.
+
+    In a program that has called `ray.init`, it uses that connection and leaves it open. Raises
+    UsageError where the command would exit 2; any other trouble is a report with verdict `error`.
+    """
+    if not isinstance(spec, Spec):
+        raise UsageError(f"run takes what load_spec returns, not a {type(spec).__name__}")
+    return audit(make_plan(spec, make_filters(level, only, nodes)), Target(address, local))

@@ -1,0 +1,76 @@
+"""The commands, and the exit code for anything that escapes them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from fleetcheck import __version__
+from fleetcheck.coordinator.cli.kinds import checks
+from fleetcheck.coordinator.cli.run import run
+from fleetcheck.coordinator.cli.validate import validate
+from fleetcheck.coordinator.errors import UnreachableError, UsageError
+from fleetcheck.coordinator.outputs.text import printable
+from fleetcheck.coordinator.report import EXIT_CODES
+
+BAD_INPUT = 2
+_INTERRUPTED_IN_TYPER = 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    run,
+    validate,
+    checks,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fleetcheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Will this model serve correctly on these nodes? If not: which node, what, and what to do."""
+
+
+def _complain(error: Exception) -> None:
+    for line in str(error).split("\n"):
+        print(f"error: {printable(line)}", file=sys.stderr)
+
+
+def _exit_code() -> int:
+    try:
+        app(prog_name="fleetcheck")
+    except SystemExit as ending:
+        code = int(ending.code or 0)
+        return EXIT_CODES["error"] if code == _INTERRUPTED_IN_TYPER else code
+    except UsageError as error:
+        _complain(error)
+        return BAD_INPUT
+    except (UnreachableError, OSError) as error:
+        _complain(error)
+    except Exception:
+        # Python's own exit code would be 1, which here means that the fleet failed.
+        traceback.print_exc()
+    return EXIT_CODES["error"]
+
+
+def main() -> None:
+    code = _exit_code()
+    # Left to the interpreter, flushing into a closed pipe would turn the code into 120.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)

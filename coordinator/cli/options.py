@@ -1,0 +1,98 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fleetcheck.checks.base import Level
+from fleetcheck.coordinator.default_spec import default_spec
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
+from fleetcheck.coordinator.spec.loading import load_spec
+
+_OUTPUTS = "Outputs (a file, or - for stdout)"
+
+SpecFile = Annotated[str, Argument(metavar="SPEC", help="The spec, a YAML file.")]
+OptionalSpecFile = Annotated[
+    str | None, Argument(metavar="[SPEC]", help="The spec. Without one, a default plan.")
+]
+Model = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="PATH_OR_HUB_ID",
+        help="The model for the default plan. A hub id resolves in each node's own cache.",
+    ),
+]
+Address = Annotated[
+    str | None,
+    Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="The Ray cluster; `local` starts an embedded one. "
+        "Default: RAY_ADDRESS, else a cluster running on this machine, else an embedded one.",
+    ),
+]
+Local = Annotated[bool, Option("--local", help="Check this machine, without Ray.")]
+LevelCap = Annotated[
+    str | None,
+    Option(
+        "--level",
+        metavar="quick|standard|deep",
+        help="Skip checks above this level. Default: all of a spec; quick without one.",
+    ),
+]
+Only = Annotated[
+    list[str] | None,
+    Option("--only", metavar="NAME,...", help="Run these checks or kinds, and what they need."),
+]
+Nodes = Annotated[
+    list[str] | None,
+    Option("--nodes", metavar="GLOB,...", help="Check these nodes; all of them must pass."),
+]
+MaxParallel = Annotated[
+    int | None, Option("--max-parallel", min=1, metavar="N", help="Nodes that may work at once.")
+]
+Json = Annotated[
+    str | None, Option("--json", metavar="FILE", help="The report.", rich_help_panel=_OUTPUTS)
+]
+Prom = Annotated[
+    str | None,
+    Option("--prom", metavar="FILE", help="Prometheus metrics.", rich_help_panel=_OUTPUTS),
+]
+PassingNodes = Annotated[
+    str | None,
+    Option(
+        "--passing-nodes",
+        metavar="FILE",
+        help="The nodes that passed, one a line.",
+        rich_help_panel=_OUTPUTS,
+    ),
+]
+
+
+def as_input(file: str | None) -> Path | None:
+    return Path(file) if file else None
+
+
+def plan_from(
+    spec_file: str | None,
+    model: str | None = None,
+    level: str | None = None,
+    only: list[str] | None = None,
+    nodes: list[str] | None = None,
+    max_parallel: int | None = None,
+) -> Plan:
+    filters = make_filters(level, only, nodes)
+    if spec_file is None:
+        filters = replace(filters, level=filters.level or Level.QUICK)
+        spec = default_spec(model, filters.level or Level.QUICK)
+    elif model is not None:
+        raise UsageError('--model is for the default plan; in a spec, write `path: "${MODEL}"`')
+    else:
+        spec = load_spec(spec_file)
+    return make_plan(replace(spec, max_parallel=max_parallel or spec.max_parallel), filters)

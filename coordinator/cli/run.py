@@ -1,0 +1,38 @@
+"""`fleetcheck run`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import typer
+
+from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.cli import options
+from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.outputs.progress import progress
+from fleetcheck.coordinator.signals import stop_on
+
+
+def run(
+    spec: options.OptionalSpecFile = None,
+    model: options.Model = None,
+    address: options.Address = None,
+    local: options.Local = False,
+    level: options.LevelCap = None,
+    only: options.Only = None,
+    nodes: options.Nodes = None,
+    max_parallel: options.MaxParallel = None,
+    json: options.Json = None,
+    prom: options.Prom = None,
+    passing_nodes: options.PassingNodes = None,
+) -> None:
+    """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
+    plan = options.plan_from(spec, model, level, only, nodes, max_parallel)
+    target = Target(address, local)
+    outputs = {"--json": json, "--prom": prom, "--passing-nodes": passing_nodes}
+    delivery = Delivery(outputs, inputs=[options.as_input(spec), options.as_input(model)])
+    with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
+        with progress(sys.stderr) as watcher:
+            report = audit(plan, target, watcher, stop)
+        raise typer.Exit(delivery.deliver(report))

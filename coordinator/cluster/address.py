@@ -1,0 +1,100 @@
+"""Which cluster to use, and whether it answers. Needs no Ray, so it is quick and cannot hang."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fleetcheck.coordinator.errors import UnreachableError, UsageError
+
+# Ray's own word for "start a new one".
+EMBEDDED = "local"
+_CLIENT_PORT = 10001
+_PATIENCE = 8.0
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"
+
+
+def _marker_file() -> Path:
+    """Where `ray start` records its cluster's address, until `ray stop` removes it."""
+    root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    return Path(root, "ray", "ray_current_cluster")
+
+
+def _running_here() -> str | None:
+    try:
+        return _marker_file().read_text().strip() or None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UnreachableError(f"cannot read {_marker_file()}: {error.strerror}") from None
+
+
+def choose_address(given: str | None) -> str:
+    """The flag, else RAY_ADDRESS, else the cluster running on this machine, else EMBEDDED."""
+    address = given or os.environ.get("RAY_ADDRESS")
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS", "auto") or "auto"
+    if address == "auto":
+        return _running_here() or "auto"
+    address = address or _running_here() or EMBEDDED
+    if address not in ("auto", EMBEDDED):
+        _endpoint(address)
+    return address
+
+
+def _endpoint(address: str) -> tuple[str, int]:
+    if address.startswith(("http://", "https://")):
+        raise UsageError(
+            f"{address} is a dashboard address: use `fleetcheck submit` with it, "
+            "or give `run` the cluster's HOST:PORT"
+        )
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        port = parts.port or (_CLIENT_PORT if parts.scheme == "ray" else None)
+        if parts.hostname and port and parts.scheme in ("", "ray"):
+            return parts.hostname, port
+    except ValueError:
+        pass
+    raise UsageError(f"cannot read the address {address!r}: write HOST:PORT or ray://HOST:PORT")
+
+
+def ask(host: str, port: int, timeout: float) -> None:
+    """Raise OSError unless a live gRPC server is there.
+
+    The kernel accepts connections for a frozen process too, so wait for its first frame.
+    """
+    with socket.create_connection((host, port), timeout) as connection:
+        connection.sendall(_HTTP2_PREFACE)
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+            # A live TLS server refuses plain text, and that is answer enough.
+            try:
+                connection.recv(1)
+            except ConnectionResetError:
+                return
+        elif connection.recv(9)[3:4] != _HTTP2_SETTINGS:
+            raise ConnectionError("what listens there is not a Ray head")
+
+
+def require_answer(address: str) -> None:
+    """Ray itself would retry a dead address for minutes."""
+    if address in ("auto", EMBEDDED):
+        return None
+    host, port = _endpoint(address)
+    give_up = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            if address.startswith("ray://"):
+                # A proxy in front of it may speak TLS.
+                return socket.create_connection((host, port), _PATIENCE / 2).close()
+            return ask(host, port, _PATIENCE / 2)
+        except OSError as error:
+            if time.monotonic() < give_up - _PATIENCE / 2:
+                time.sleep(0.5)
+                continue
+            origin = f" (from {_marker_file()})" if address == _running_here() else ""
+            reason = error.strerror or error
+            raise UnreachableError(f"no Ray cluster at {address}{origin}: {reason}") from None

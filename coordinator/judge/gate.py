@@ -1,0 +1,102 @@
+"""From results to the status of each node and the verdict of each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from fleetcheck.checks.observations import Finding
+from fleetcheck.checks.units import counted
+from fleetcheck.coordinator.judge.result import status_of
+from fleetcheck.coordinator.report import (
+    PASSING,
+    GroupReport,
+    NodeReport,
+    Result,
+    Verdict,
+    worst,
+)
+from fleetcheck.coordinator.roster import Members
+
+_JOIN_HINT = (
+    "see `ray list nodes`; a node whose Ray or Python version differs from the head's cannot join"
+)
+
+
+def judge_node(name: str, group: str, results: Sequence[Result], lost: str | None) -> NodeReport:
+    findings = []
+    if lost:
+        hint = "check that it is up and reachable, then read its kernel and raylet logs"
+        findings.append(Finding("node.lost", severity="error", message=lost, hint=hint))
+    elif all(result.status == "skip" for result in results):
+        message = "every check was skipped, so nothing is known of it"
+        hint = "the report's summaries say why each was skipped"
+        findings.append(Finding("node.unchecked", severity="error", message=message, hint=hint))
+    status = status_of(findings, worst(result.status for result in results))
+    return NodeReport(
+        name=name, group=group, status=status, results=tuple(results), findings=tuple(findings)
+    )
+
+
+def missing_node(name: str, group: str) -> NodeReport:
+    message = "expected, but not among this group's live nodes"
+    finding = Finding("node.missing", severity="error", message=message, hint=_JOIN_HINT)
+    return NodeReport(name=name, group=group, status="error", findings=(finding,))
+
+
+def judge_members(
+    members: Members, results: Mapping[str, Mapping[str, Result]], lost: Mapping[str, str]
+) -> list[NodeReport]:
+    group = members.group
+    nodes = [missing_node(name, group.name) for name in members.missing]
+    for name in members.live:
+        ordered = [results[name][e.name] for e in group.entries if e.name in results[name]]
+        nodes.append(judge_node(name, group.name, ordered, lost.get(name)))
+    return sorted(nodes, key=lambda node: node.name)
+
+
+def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -> GroupReport:
+    """Under `--nodes` (`filtered`), the gate is that all of those pass."""
+    group = members.group
+    count = group.expect if isinstance(group.expect, int) and not filtered else 0
+    expected = max(count, len(nodes))
+    needed = expected if filtered else group.min_passing.of(expected)
+    passing = sum(node.status in PASSING for node in nodes)
+    failed = sum(node.status == "fail" for node in nodes)
+    verdict: Verdict = "error"
+    if passing and passing >= needed:
+        verdict = "pass"
+    elif failed > max(expected - needed, 0):
+        verdict = "fail"
+    return GroupReport(
+        name=group.name,
+        verdict=verdict,
+        expected=expected,
+        passing=passing,
+        min_passing=needed,
+        findings=tuple(_shortfalls(members, len(nodes), max(expected, needed))),
+    )
+
+
+def _shortfalls(members: Members, present: int, wanted: int) -> Iterator[Finding]:
+    subject = f"group {members.group.name}"
+    died = f"Ray saw {', '.join(members.dead)} die"
+    if not present:
+        message = "has no nodes" + (f"; {died}" if members.dead else "")
+        hint = f"check its `select` against the nodes' names and labels; {_JOIN_HINT}"
+        yield Finding("group.empty", severity="error", subject=subject, message=message, hint=hint)
+    elif present < wanted:
+        message = f"has {counted(present, 'node')}, {wanted} expected"
+        message += f"; {died}" if members.dead else ""
+        yield Finding(
+            "group.short", severity="error", subject=subject, message=message, hint=_JOIN_HINT
+        )
+    elif members.dead and members.group.expect is None:
+        hint = "set `expect`, so that a missing node counts against the gate"
+        yield Finding("group.dead_nodes", severity="warn", subject=subject, message=died, hint=hint)
+
+
+def overall(groups: Sequence[GroupReport]) -> Verdict:
+    verdicts = {group.verdict for group in groups}
+    if not groups:
+        return "error"
+    return "fail" if "fail" in verdicts else "error" if "error" in verdicts else "pass"

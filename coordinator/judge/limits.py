@@ -1,0 +1,70 @@
+"""Holds measurements against a check's `limits`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from fleetcheck.checks.observations import Finding, Measurement
+from fleetcheck.checks.units import Quantity, Unit, show
+from fleetcheck.coordinator.errors import did_you_mean
+from fleetcheck.coordinator.spec.keys import Limit
+
+
+def describe(name: str, labels: Mapping[str, str]) -> str:
+    """Write `throughput (dtype=bf16, gpu=0)`."""
+    pairs = ", ".join(f"{label}={value}" for label, value in sorted(labels.items()))
+    return f"{name} ({pairs})" if pairs else name
+
+
+def breaches(name: str, limit: Limit, measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    for measured in measurements:
+        if _applies(name, limit, measured):
+            yield from _judge(limit, measured)
+
+
+def unmatched(name: str, limit: Limit, measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    if any(_applies(name, limit, measured) for measured in measurements):
+        return
+    same_name = [describe(name, m.labels) for m in measurements if m.name == name]
+    advice = (
+        f"; there are {', '.join(same_name[:8])}"
+        if same_name
+        else did_you_mean(name, dict.fromkeys(m.name for m in measurements))
+    )
+    yield Finding(
+        "limit.unmatched",
+        severity="error",
+        subject=describe(name, limit.where),
+        message=f"has a limit, but was not measured{advice}",
+        hint="correct the name or `where` under `limits`",
+    )
+
+
+def _applies(name: str, limit: Limit, measured: Measurement) -> bool:
+    return measured.name == name and limit.where.items() <= measured.labels.items()
+
+
+def _fits(bound: Quantity, unit: Unit) -> bool:
+    # People write `2GB` for a rate.
+    return bound.unit in (None, unit) or (bound.unit, unit) == (Unit.BYTES, Unit.BYTES_PER_SECOND)
+
+
+def _judge(limit: Limit, measured: Measurement) -> Iterator[Finding]:
+    subject, unit = describe(measured.name, measured.labels), measured.unit
+    for bound, sign, side in ((limit.min, -1, "below"), (limit.max, 1, "above")):
+        if bound and bound.unit and not _fits(bound, unit):
+            yield Finding(
+                "limit.wrong_unit",
+                severity="error",
+                subject=subject,
+                message=f"is in {unit.value}, but its limit is in {bound.unit.value}",
+                hint="correct the limit; `m` means minutes and `M` a million",
+            )
+        elif bound and sign * measured.value > sign * bound.value:
+            value, allowed = show(measured.value, unit), show(bound.value, unit)
+            yield Finding(
+                f"limit.{side}",
+                subject=subject,
+                message=f"is {value}, {side} the limit of {allowed}",
+                hint="compare it with the other nodes, and look for other load on this one",
+            )

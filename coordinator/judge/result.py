@@ -1,0 +1,72 @@
+"""From what one check observed to its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Skipped,
+    Summary,
+)
+from fleetcheck.coordinator.judge.limits import breaches, unmatched
+from fleetcheck.coordinator.report import Result, Status, worst
+from fleetcheck.coordinator.spec.model import Entry
+
+
+def skipped(entry: Entry, reason: str) -> Result:
+    return Result(name=entry.name, check=entry.kind, status="skip", summary=reason)
+
+
+def status_of(findings: Iterable[Finding], otherwise: Status = "pass") -> Status:
+    return worst([*(finding.severity for finding in findings), otherwise])
+
+
+def with_findings(result: Result, more: Sequence[Finding]) -> Result:
+    return replace(
+        result, findings=(*result.findings, *more), status=status_of(more, result.status)
+    )
+
+
+def soften(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
+    """Apply the entry's `severity`, which softens failures and never errors."""
+    return [replace(f, severity=entry.severity) if f.severity == "fail" else f for f in findings]
+
+
+def headline(finding: Finding) -> str:
+    return f"{finding.subject}: {finding.message}" if finding.subject else finding.message
+
+
+def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
+    findings = [seen for seen in observations if isinstance(seen, Finding)]
+    measurements = [seen for seen in observations if isinstance(seen, Measurement)]
+    skip = next((seen for seen in observations if isinstance(seen, Skipped)), None)
+    # A check that stopped early has said why; limits on what it never measured would be noise.
+    complete = not skip and all(finding.severity == "warn" for finding in findings)
+    for name, limits in entry.limits.items():
+        for limit in limits:
+            findings += breaches(name, limit, measurements)
+            findings += unmatched(name, limit, measurements) if complete else ()
+    findings = soften(entry, findings)
+    status = status_of(findings, "skip" if skip else "pass")
+    said = [seen.text for seen in observations if isinstance(seen, Summary)]
+    if skip:
+        said.append(skip.reason)
+    if status in ("fail", "error") or not said:
+        said += [headline(f).partition("\n")[0] for f in findings if f.severity == status][:1]
+    return Result(
+        name=entry.name,
+        check=entry.kind,
+        status=status,
+        seconds=round(seconds, 3),
+        summary=said[-1] if said else "",
+        findings=tuple(findings),
+        not_checked=tuple(seen for seen in observations if isinstance(seen, NotChecked)),
+        facts={seen.name: seen.value for seen in observations if isinstance(seen, Fact)},
+        measurements=tuple(measurements),
+    )

@@ -1,0 +1,1 @@
+"""Every output is a function of the report alone."""

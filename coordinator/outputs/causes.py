@@ -1,0 +1,102 @@
+"""Groups a report's findings by cause, for the outputs that people read."""
+
+from __future__ import annotations
+
+import glob
+import shlex
+from dataclasses import dataclass, field
+
+from fleetcheck.checks.observations import Finding, Severity
+from fleetcheck.checks.units import counted
+from fleetcheck.coordinator.judge.result import headline
+from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, Report
+
+# Naming more nodes than this makes a command unreadable; it then rechecks them all.
+_MOST_NODES_TO_NAME = 20
+
+
+@dataclass
+class Cause:
+    """Every finding of one code and severity. The dictionaries are ordered sets."""
+
+    code: str
+    severity: Severity
+    nodes: dict[str, None] = field(default_factory=dict)
+    checks: dict[str, None] = field(default_factory=dict)
+    # What was said, and of which nodes.
+    messages: dict[str, dict[str, None]] = field(default_factory=dict)
+    hints: dict[str, None] = field(default_factory=dict)
+
+    def add(self, finding: Finding, node: str = "", check: str = "") -> None:
+        text = headline(finding)
+        # Such a code does not say which check it befell.
+        if check and not finding.code.startswith(f"{check}."):
+            text = f"{check}: {text}"
+        said_of = self.messages.setdefault(text, {})
+        for bag, item in ((said_of, node), (self.nodes, node), (self.checks, check)):
+            if item:
+                bag[item] = None
+        if finding.hint:
+            self.hints[finding.hint] = None
+
+
+def causes(report: Report) -> list[Cause]:
+    """Worst first, then the most widespread."""
+    found: dict[tuple[str, Severity], Cause] = {}
+
+    def add(finding: Finding, node: str = "", check: str = "") -> None:
+        key = (finding.code, finding.severity)
+        if key not in found:
+            found[key] = Cause(*key)
+        found[key].add(finding, node, check)
+
+    for finding in (*report.findings, *(f for group in report.groups for f in group.findings)):
+        add(finding)
+    for node in report.nodes:
+        for finding in node.findings:
+            add(finding, node.name)
+        for result in node.results:
+            for finding in result.findings:
+                add(finding, node.name, result.name)
+    return sorted(
+        found.values(), key=lambda c: (STATUSES_WORST_FIRST.index(c.severity), -len(c.nodes))
+    )
+
+
+def recheck(report: Report, cause: Cause) -> str:
+    """The command that runs just this cause's checks again, safe to paste into a shell."""
+    if not cause.nodes or not report.command:
+        return ""
+    words = list(report.command)
+    if report.filters.level and report.filters.level.value != "quick":
+        words += ["--level", report.filters.level.value]
+    # Some findings come from comparing nodes, and need them all.
+    together = cause.code.startswith(("fleet.", "network."))
+    if "--local" not in words and len(cause.nodes) <= _MOST_NODES_TO_NAME and not together:
+        words += ["--nodes", ",".join(glob.escape(n).replace(",", "?") for n in cause.nodes)]
+    if cause.checks and cause.code != "node.lost":
+        words += ["--only", ",".join(cause.checks)]
+    return shlex.join(words)
+
+
+def tally(report: Report) -> str:
+    """Write `30 of 32 nodes pass, 31 needed`."""
+    if not report.groups:
+        return "nothing was checked"
+    expected = sum(group.expected for group in report.groups)
+    passing = sum(group.passing for group in report.groups)
+    needed = sum(group.min_passing for group in report.groups)
+    text = f"{passing:,} of {counted(expected, 'node')} {'passes' if expected == 1 else 'pass'}"
+    return text if needed == expected or len(report.groups) > 1 else f"{text}, {needed:,} needed"
+
+
+def scope(report: Report) -> str:
+    """What the verdict covers, and how the nodes were reached."""
+    kinds = {r.check for node in report.nodes for r in node.results if r.status != "skip"}
+    unread = ": tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
+    parts = ["partial" if report.partial and report.nodes else ""]
+    parts.append(f"level {report.level.value}{unread}")
+    for label, words in (("only", report.filters.only), ("nodes", report.filters.nodes)):
+        parts.append(f"{label} {','.join(words)}" if words else "")
+    parts += [report.via, f"{report.seconds:.1f} s"]
+    return "; ".join(part for part in parts if part)

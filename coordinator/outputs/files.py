@@ -1,0 +1,73 @@
+"""Writes outputs so that a reader never sees half of one, and an old one survives a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+import sys
+from pathlib import Path
+
+from fleetcheck.coordinator.errors import UsageError
+
+STDOUT = "-"
+
+
+def _is_stream(path: Path) -> bool:
+    """Renaming over /dev/null or a pipe would replace it."""
+    names_a_descriptor = str(path).startswith(("/dev/fd/", "/dev/std", "/proc/self/fd/"))
+    return names_a_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def _beside(target: Path) -> Path:
+    # Not ending in .prom: node_exporter would collect it.
+    return target.with_name(f".fleetcheck-{secrets.token_hex(6)}.tmp")
+
+
+def require_writable(path: str | Path) -> None:
+    """Raise UsageError now rather than lose the output after a long run."""
+    if str(path) == STDOUT:
+        return
+    if not str(path):
+        raise UsageError("an output's path is empty")
+    try:
+        target = Path(os.path.realpath(path))
+        if target.is_dir() or str(path).endswith("/"):
+            raise OSError(errno.EISDIR, "it is a folder; name a file")
+        if target.exists() and not os.access(path, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not _is_stream(Path(path)):
+            probe = _beside(target)
+            probe.touch(exist_ok=False)
+            probe.unlink()
+    except OSError as error:
+        reason = "its folder does not exist" if error.errno == errno.ENOENT else error.strerror
+        raise UsageError(f"cannot write {path}: {reason}") from None
+
+
+def write_atomically(path: str | Path, text: str) -> None:
+    """`-` is stdout. Raises OSError."""
+    content = text.encode("utf-8", "backslashreplace")
+    if str(path) == STDOUT:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+        sys.stdout.flush()
+        return
+    if _is_stream(Path(path)):
+        with open(path, "ab") as stream:
+            stream.write(content)
+        return
+    target = Path(os.path.realpath(path))
+    temporary = _beside(target)
+    try:
+        with temporary.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,118 @@
+"""The verdict for people: what is wrong and what to do, never a wall of green rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TextIO
+
+from fleetcheck.checks.units import counted
+from fleetcheck.coordinator.outputs.causes import Cause, causes, recheck, scope, tally
+from fleetcheck.coordinator.outputs.text import printable, some
+from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, Report
+
+# Pieces of text, each with its style.
+Line = list[tuple[str, str]]
+
+STYLES = {
+    "pass": "bold green",
+    "warn": "bold yellow",
+    "fail": "bold red",
+    "error": "bold magenta",
+    "skip": "dim",
+}
+_MOST_MESSAGES = 8
+_MOST_HINTS = 3
+_MOST_NOTES = 8
+
+
+def _indented(text: str, style: str = "") -> Iterator[Line]:
+    first, *rest = text.split("\n")
+    yield [(f"  {first}", style)]
+    for line in rest:
+        yield [(f"    | {line}", "dim")]
+
+
+def _cause(report: Report, cause: Cause) -> Iterator[Line]:
+    grade = {"fail": "", "error": " (could not check)", "warn": " (warning)"}[cause.severity]
+    yield [(cause.code, STYLES[cause.severity]), (f"{grade}  {some(list(cause.nodes))}", "")]
+    for text, nodes in list(cause.messages.items())[:_MOST_MESSAGES]:
+        who = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""
+        yield from _indented(who + text)
+    if (more := len(cause.messages) - _MOST_MESSAGES) > 0:
+        yield [(f"  and {more:,} more; --json has them all", "dim")]
+    for hint in list(cause.hints)[:_MOST_HINTS]:
+        yield from _indented(f"fix: {hint}", "cyan")
+    if cause.severity != "warn" and (command := recheck(report, cause)):
+        yield [(f"  recheck: {command}", "dim")]
+
+
+def _notes(report: Report) -> Iterator[Line]:
+    """What a pass does not cover."""
+    unjudged: dict[str, dict[str, None]] = {}
+    skips: dict[str, dict[str, None]] = {}
+    for node in report.nodes:
+        for result in node.results:
+            for part in result.not_checked:
+                text = f"{result.name}: {part.subject}: {part.reason}"
+                unjudged.setdefault(text, {})[node.name] = None
+            if result.status == "skip":
+                skips.setdefault(result.summary, {})[result.name] = None
+    for text, nodes in list(unjudged.items())[:_MOST_NOTES]:
+        who = f" [{some(list(nodes), 3)}]" if len(nodes) < len(report.nodes) else ""
+        yield [("not checked: ", "yellow"), (text + who, "")]
+    if len(unjudged) > _MOST_NOTES:
+        yield [("not checked: ", "yellow"), (f"{len(unjudged) - _MOST_NOTES:,} more in --json", "")]
+    for reason, names in list(skips.items())[:_MOST_NOTES]:
+        yield [(f"skipped {some(list(names))}: {reason}", "dim")]
+    if report.left_out:
+        yield [(f"left out: {some(report.left_out)}", "dim")]
+
+
+def _totals(report: Report) -> Iterator[Line]:
+    results = [result for node in report.nodes for result in node.results]
+    statuses = Counter(result.status for result in results)
+    counts = ", ".join(f"{statuses[s]:,} {s}" for s in STATUSES_WORST_FIRST if statuses[s])
+    ran = list(dict.fromkeys(result.name for result in results if result.status != "skip"))
+    if ran:
+        yield [(f"{counted(len(results), 'result')}: {counts}  ({some(ran, 12)})", "dim")]
+
+
+def lines(report: Report) -> Iterator[Line]:
+    yield [
+        (report.verdict.upper(), STYLES[report.verdict]),
+        (f"  {report.name}  ", "bold"),
+        (tally(report), ""),
+        (f"  ({scope(report)})", "dim"),
+    ]
+    if len(report.groups) > 1:
+        for group in report.groups:
+            counts = f"{group.passing:,} of {group.expected:,} pass, {group.min_passing:,} needed"
+            yield [
+                (f"  {group.verdict:5}", STYLES[group.verdict]),
+                (f" {group.name}: {counts}", ""),
+            ]
+    for cause in causes(report):
+        yield []
+        yield from _cause(report, cause)
+    if closing := [*_notes(report), *_totals(report)]:
+        yield []
+        yield from closing
+
+
+def plain_text(report: Report) -> str:
+    return "\n".join(
+        "".join(printable(text) for text, _ in line).rstrip() for line in lines(report)
+    )
+
+
+def print_verdict(report: Report, stream: TextIO) -> None:
+    if not stream.isatty():
+        print(plain_text(report), file=stream, flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=stream, soft_wrap=True)
+    for line in lines(report):
+        console.print(Text.assemble(*((printable(text), style) for text, style in line)))

@@ -1,0 +1,22 @@
+"""Makes text from nodes and files safe to show."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+# Control characters could move the cursor or clear the screen; bidirectional ones reorder a line.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """One line, with anything unprintable written as an escape."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """Write `a, b, c and 29 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

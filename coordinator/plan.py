@@ -1,0 +1,94 @@
+"""A spec narrowed by the caller's filters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from fleetcheck.checks.base import Level
+from fleetcheck.checks.registry import builtin_kind, kind_names
+from fleetcheck.coordinator.errors import UsageError, did_you_mean
+from fleetcheck.coordinator.report import Filters
+from fleetcheck.coordinator.spec.model import Entry, Group, Spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    filters: Filters
+    # With only the entries that `--only` keeps. Those above the level stay, to be shown as skipped.
+    groups: tuple[Group, ...]
+    level: Level
+
+    def runs(self, entry: Entry) -> bool:
+        return entry.level.depth <= self.level.depth
+
+    def has_work(self, group: Group) -> bool:
+        return any(map(self.runs, group.entries))
+
+
+def _is_named(entry: Entry, only: Sequence[str]) -> bool:
+    return entry.name in only or entry.kind in only
+
+
+def _with_needs(group: Group, only: Sequence[str]) -> Group:
+    by_name = {entry.name: entry for entry in group.entries}
+    kept = [entry.name for entry in group.entries if _is_named(entry, only)]
+    for name in kept:
+        kept.extend(need for need in by_name[name].needs if need not in kept)
+    return replace(group, entries=tuple(entry for entry in group.entries if entry.name in kept))
+
+
+def _deepest(levels: Iterable[Level]) -> Level:
+    return max(levels, key=lambda level: level.depth, default=Level.QUICK)
+
+
+def make_plan(spec: Spec, filters: Filters) -> Plan:
+    """Raises UsageError if `only` names something unknown, or nothing would run."""
+    entries = [entry for group in spec.groups for entry in group.entries]
+    known = dict.fromkeys([*(e.name for e in entries), *(e.kind for e in entries), *kind_names()])
+    if unknown := [word for word in filters.only if word not in known]:
+        faults = (f"--only: no check or kind `{w}`{did_you_mean(w, known)}" for w in unknown)
+        raise UsageError("\n".join(faults))
+    groups = tuple(_with_needs(g, filters.only) if filters.only else g for g in spec.groups)
+    level = filters.level or _deepest(entry.level for g in groups for entry in g.entries)
+    plan = Plan(spec, filters, groups, level)
+    # A need alone is not what was asked for.
+    asked = [entry for entry in entries if not filters.only or _is_named(entry, filters.only)]
+    if not any(map(plan.runs, asked)):
+        raise UsageError(f"nothing to run: {_why_nothing(asked, plan)}")
+    return plan
+
+
+def _why_nothing(asked: Sequence[Entry], plan: Plan) -> str:
+    only = plan.filters.only
+    kinds = [builtin_kind(word) for word in only if word in kind_names()]
+    needed = _deepest([entry.level for entry in asked] or [kind.level for kind in kinds])
+    if plan.filters.level and needed.depth > plan.level.depth:
+        return f"those checks are above level {plan.level.value}; pass --level {needed.value}"
+    return f"the plan has no {' or '.join(only)}"
+
+
+def _words(flag: str, given: Iterable[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    lists = [given] if isinstance(given, str) else given
+    words = tuple(word.strip() for text in lists for word in text.split(",") if word.strip())
+    # An empty variable in a script must not widen the audit to everything.
+    if not words:
+        raise UsageError(f"{flag} is empty")
+    return words
+
+
+def make_filters(
+    level: Level | str | None, only: Iterable[str] | None, nodes: Iterable[str] | None
+) -> Filters:
+    """Each of `only` and `nodes` may hold several words, separated by commas."""
+    levels = [known.value for known in Level]
+    if level is not None and level not in levels:
+        raise UsageError(f"--level cannot be `{level}`{did_you_mean(level, levels)}")
+    return Filters(
+        level=Level(level) if level else None,
+        only=_words("--only", only),
+        nodes=_words("--nodes", nodes),
+    )

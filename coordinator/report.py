@@ -1,0 +1,122 @@
+"""The report: everything that a run found, in the form that is saved as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from fleetcheck.checks.base import Level
+from fleetcheck.checks.observations import Finding, Measurement, NotChecked
+
+SCHEMA = 1
+Verdict = Literal["pass", "fail", "error"]
+Status = Literal["pass", "warn", "fail", "error", "skip"]
+STATUSES_WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "skip")
+PASSING = ("pass", "warn")
+EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 3}
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=STATUSES_WORST_FIRST.index, default="skip")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Result:
+    """One check on one node."""
+
+    name: str
+    check: str
+    status: Status
+    seconds: float = 0.0
+    summary: str = ""
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[NotChecked, ...] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+    measurements: tuple[Measurement, ...] = ()
+    # For a `once` check, the node that ran it on behalf of the group.
+    ran_on: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NodeReport:
+    name: str
+    group: str
+    status: Status
+    results: tuple[Result, ...] = ()
+    # About the node itself, such as its being lost.
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GroupReport:
+    name: str
+    verdict: Verdict
+    expected: int
+    passing: int
+    min_passing: int
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Filters:
+    """What the caller narrowed the spec to. A pass says nothing of the rest."""
+
+    level: Level | None = None
+    only: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Report:
+    """The outcome of one audit. Its attributes are the keys of the JSON report."""
+
+    schema: int = SCHEMA
+    name: str
+    verdict: Verdict
+    level: Level
+    started: str
+    seconds: float
+    # The release of fleetcheck that wrote it.
+    version: str = ""
+    # How the nodes were reached.
+    via: str = ""
+    # The command that repeats the audit, as words; suggestions add their filters to it.
+    command: tuple[str, ...] = ()
+    filters: Filters = Filters()
+    # The run was cut short, so checks are missing from it.
+    partial: bool = False
+    # About the run itself, such as an unreachable cluster.
+    findings: tuple[Finding, ...] = ()
+    # Live nodes that no group selects.
+    left_out: tuple[str, ...] = ()
+    groups: tuple[GroupReport, ...] = ()
+    nodes: tuple[NodeReport, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def passing_nodes(self) -> list[str]:
+        return [node.name for node in self.nodes if node.status in PASSING]
+
+    def to_json(self) -> str:
+        return report_adapter().dump_json(self, indent=1).decode() + "\n"
+
+    def __str__(self) -> str:
+        from fleetcheck.coordinator.outputs.terminal import plain_text
+
+        return plain_text(self)
+
+
+@cache
+def report_adapter() -> TypeAdapter[Report]:
+    return TypeAdapter(Report)

@@ -1,0 +1,1 @@
+"""Reads a spec, and reports every problem in it at once."""

@@ -1,0 +1,64 @@
+"""Resolves the name after `check:` to a class, built in or the user's own."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from fleetcheck.checks.base import Check
+from fleetcheck.checks.registry import builtin_kind, is_kind, kind_names
+from fleetcheck.coordinator.errors import UsageError, did_you_mean
+from fleetcheck.coordinator.shipping import module_location
+
+
+def find_kind(name: str, folders: Sequence[Path] = ()) -> type[Check]:
+    """A user's module is looked for in `folders`, then wherever Python finds modules."""
+    if name in kind_names():
+        return builtin_kind(name)
+    module_name, colon, class_name = name.partition(":")
+    if not colon:
+        raise UsageError(f"unknown kind of check `{name}`{did_you_mean(name, kind_names())}")
+    search_path = list(sys.path)
+    sys.path[:0] = map(str, folders)
+    try:
+        members = vars(import_module(module_name))
+    except Exception as error:
+        raise UsageError(f"cannot import {module_name}: {type(error).__name__}: {error}") from None
+    finally:
+        sys.path[:] = search_path
+    kinds = {key: member for key, member in members.items() if is_kind(member)}
+    if class_name not in kinds:
+        raise UsageError(
+            f"{module_name} has no subclass of fleetcheck.Check called `{class_name}`"
+            + did_you_mean(class_name, kinds)
+        )
+    kind: type[Check] = kinds[class_name]
+    _require_usable(kind, name)
+    return kind
+
+
+def _require_usable(kind: type[Check], name: str) -> None:
+    if inspect.isabstract(kind):
+        raise UsageError(f"{name} has no `run` method")
+    if not isinstance(getattr(kind, "kind", None), str):
+        raise UsageError(f'{name} needs a name: add `kind = "..."` to the class')
+    if inspect.get_annotations(kind) and "__dataclass_fields__" not in vars(kind):
+        raise UsageError(f"{name} has options, so it needs @dataclass(frozen=True, kw_only=True)")
+    if any(field.name == "kind" for field in dataclasses.fields(kind)):
+        raise UsageError(f"{name}: write `kind` without a type, or it becomes an option")
+
+
+def code_to_carry(kind: type[Check]) -> dict[str, str]:
+    """The top-level module of a user's kind and where it is, so that it can travel to the nodes."""
+    top = kind.__module__.partition(".")[0]
+    if top == "fleetcheck":
+        return {}
+    location = module_location(top)
+    # An installed package may have compiled parts and dependencies; the node must have its own.
+    if location is None or {"site-packages", "dist-packages"} & set(Path(location).parts):
+        return {}
+    return {top: str(Path(location).absolute())}
