@@ -59,7 +59,11 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
         yield NotChecked(name, reason)
     if not model.blocks_differ:
         findings += _against_peers(shapes, name)
-    yield from {(f.code, f.subject): f for f in reversed(findings)}.values()
+    # The table and the peers may blame the same tensor.
+    unique: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        unique.setdefault((finding.code, finding.subject), finding)
+    yield from unique.values()
 
 
 def _missing(subject: str, message: str) -> Finding:

@@ -71,7 +71,7 @@ def needed_tensors(model: Hyperparameters, held: Collection[str]) -> Iterator[tu
     width = model.number("embedding_length")
     yield "token_embd.weight", (None, width)
     yield "output_norm.weight", (width,)
-    if "output.weight" in held:
+    if "output.weight" in held or model.architecture == "qwen2moe":
         yield "output.weight", (None, width)
     for block in range(model.served_blocks):
         has = {p for p in ("attn_qkv", "ffn_gate_up_exps") if f"blk.{block}.{p}.weight" in held}
@@ -106,7 +106,14 @@ def _feed_forward(model: Hyperparameters, block: int, fused: bool) -> dict[str, 
     width, inner = model.number("embedding_length"), model.number("feed_forward_length", block)
     if experts := model.number("expert_count"):
         inputs = ("gate_up",) if fused else ("gate", "up")
+        shared: dict[str, Expected] = {
+            "ffn_gate_inp_shexp": (width,),
+            "ffn_gate_shexp": (None, width),
+            "ffn_up_shexp": (None, width),
+            "ffn_down_shexp": (width, None),
+        }
         return {
+            **(shared if model.architecture == "qwen2moe" else {}),
             "ffn_gate_inp": (experts, width),
             "ffn_down_exps": (experts, width, None),
             **{f"ffn_{part}_exps": (experts, None, width) for part in inputs},

@@ -106,11 +106,15 @@ def quantization_scheme(part: Part, settings: Settings) -> Settings:
         named = key in ("quantization_config", "compression_config", "quantization")
         if named and isinstance(value, dict) and value:
             by_bits = value.get("load_in_4bit") or value.get("load_in_8bit")
+            if value.get("checkpoint_format") in ("marlin", "bitblas"):
+                return {"quant_method": value["checkpoint_format"]}
             return {"quant_method": "bitsandbytes" if by_bits else "unknown", **value}
     for file, method in _SIDE_FILES.items():
         if part.has(file):
             return {"quant_method": method, **part.read(file)}
-    return {}
+    # Remote code has settings of its own, such as ChatGLM's `quantization_bit`.
+    own = "auto_map" in settings and any(v and "quant" in key for key, v in settings.items())
+    return {"quant_method": "unknown"} if own else {}
 
 
 def without_quantization(tensors: Iterable[Tensor], scheme: Settings) -> Plain:
@@ -138,7 +142,9 @@ def _undeclared(module: _Module) -> None:
     weight = module.parts.get("weight")
     narrow = weight is not None and weight.dtype not in _PLAIN_TYPES
     scaled = narrow and any(part in module.parts for part in (*_SCALES, "SCB", "weight.absmax"))
-    if scaled or "qweight" in module.parts or "weight_packed" in module.parts:
+    # A loader would cast these integers to floats without a word.
+    integers = weight is not None and weight.dtype[0] in "IU" and len(weight.shape) > 1
+    if scaled or integers or "qweight" in module.parts or "weight_packed" in module.parts:
         module.stands_for(None)
 
 
@@ -190,6 +196,7 @@ def _fp8(module: _Module) -> None:
     for part, weight in _narrow_weights(module):
         exact = weight.dtype.startswith("F8")
         block = module.scheme.get("weight_block_size")
+        scales: tuple[str, ...]
         scales = _SCALES if part == "weight" else (f"{part}_scale_inv", f"{part}_scale")
         if not block and part == "weight":
             scales = ("weight_scale", *scales)

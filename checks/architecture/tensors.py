@@ -82,7 +82,8 @@ class TensorJudge:
             reason = f"{self._skeleton.name} needs them, and they may be stored under other names"
             yield NotChecked(_listed(doubtful), reason)
         by_layer = defaultdict(list)
-        for key in sorted(set(keys) - set(doubtful)):
+        keys = sorted(set(keys) - set(doubtful))
+        for key in keys:
             if not self._stored_name(key).startswith(explained):
                 by_layer[match[1] if (match := _LAYER.fullmatch(key)) else key].append(key)
         filled = {m[1] for key in self._load.sources if (m := _LAYER.fullmatch(key))}

@@ -17,7 +17,7 @@ from fleetcheck.checks.observations import Finding, FindingError, NotChecked
 from fleetcheck.checks.units import counted
 
 MAX_KEYS = 50_000
-MAX_TENSORS = 100_000
+MAX_TENSORS = 50_000
 # ggml stops at 4, but ComfyUI's video models store 5.
 MAX_RANK = 8
 # Forks of ggml number their own types in the hundreds.

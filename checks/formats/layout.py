@@ -55,13 +55,11 @@ def format_of(name: str) -> Format | None:
 def file_sets(names: Sequence[str]) -> list[FileSet]:
     """Group a folder's listing, and mark the sets that a loader would not use."""
     sets = sorted(_group(names), key=lambda found: found.name)
-    by_folder = defaultdict(list)
-    for found in sets:
-        by_folder[dirname(found.name)].append(found)
     listed = set(names)
+    standard = {dirname(found.name) for found in sets if _is_standard(found)}
+    only_onnx = all(found.format == "onnx" for found in sets)
     marked = [
-        replace(found, spare=_is_spare(found, by_folder[dirname(found.name)], listed))
-        for found in sets
+        replace(found, spare=not only_onnx and _is_spare(found, standard, listed)) for found in sets
     ]
     if any(not found.spare and not _SPARE_FOLDER.match(found.name) for found in marked):
         marked = [replace(s, spare=s.spare or bool(_SPARE_FOLDER.match(s.name))) for s in marked]
@@ -94,19 +92,17 @@ def _index_name(name: str) -> str | None:
     return folder + slash + ".".join([stem, extension, "index", *variant, "json"])
 
 
-def _is_spare(found: FileSet, neighbours: Sequence[FileSet], listed: set[str]) -> bool:
+def _is_spare(found: FileSet, standard: set[str], listed: set[str]) -> bool:
+    """`standard` holds the folders that have safetensors under a name that loaders look for."""
     base, prefix = basename(found.name), found.name.removesuffix(basename(found.name))
+    outranked = dirname(found.name) in standard
+    if found.format == "onnx":
+        return True
     if found.format == "safetensors" and base.startswith("consolidated"):
         # vLLM prefers Mistral's own format where its settings are present.
-        return f"{prefix}params.json" not in listed and any(map(_is_standard, neighbours))
-    rivals = [other for other in neighbours if other is not found and other.format != "onnx"]
-    if found.format == "onnx":
-        return bool(rivals) or any(format_of(name) not in (None, "onnx") for name in listed)
-    if not _LOADED.fullmatch(base) or found.format == "gguf":
-        beside_pipeline = not prefix and "model_index.json" in listed
-        return beside_pipeline or any(map(_is_standard, rivals))
-    if found.format == "pytorch":
-        return any(other.format == "safetensors" and _is_standard(other) for other in rivals)
+        return outranked and f"{prefix}params.json" not in listed
+    if not _is_standard(found):
+        return outranked or (not prefix and "model_index.json" in listed)
     # Shards left from an earlier save lie beside the index or the single file that replaced them.
     leftover = not found.index and parse_shard_name(base) is not None
     return leftover and f"{prefix}model.safetensors" in listed

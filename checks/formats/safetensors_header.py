@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, BinaryIO
 
@@ -17,6 +18,8 @@ from fleetcheck.checks.units import counted
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 64
+# A tensor takes about eight commas and brackets. Parsing many more would take gigabytes.
+MAX_JSON_MARKS = 4_000_000
 # Past this many, a file's faulty entries are not looked at one by one.
 _MAX_FINDINGS = 200
 
@@ -82,6 +85,9 @@ def _entries(stream: BinaryIO, length: int, name: str) -> dict[str, Any]:
     data = stream.read(length)
     if len(data) < length:
         raise refusal("truncated", name, "shrank while its header was being read")
+    if length > MAX_JSON_MARKS and sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
+        message = f"its header has more than {MAX_JSON_MARKS:,} commas and brackets"
+        raise refusal("bad_header", name, message)
     try:
         entries = json.loads(data.decode())
     except (ValueError, RecursionError) as error:
@@ -108,22 +114,33 @@ def _tensors(entries: dict[str, Any], start: int, name: str) -> tuple[list[Tenso
 def _tensor(key: str, entry: Any, start: int) -> Tensor:
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        bits = DTYPE_BITS.get(dtype)
     except (KeyError, TypeError, ValueError):
         raise ValueError("lacks a dtype, a shape or two data_offsets") from None
-    if bits is None:
-        raise ValueError(f"has the unknown dtype {shortened(dtype, 40)}")
     if type(shape) is not list or len(shape) > MAX_RANK:
         raise ValueError(f"has a shape that is not a list of at most {MAX_RANK} sizes")
-    for number in (begin, end, *shape):
-        if type(number) is not int or not 0 <= number < 1 << 64:
-            raise ValueError(f"has {shortened(number, 40)} for a size or an offset")
-    needed = math.prod(shape) * bits
-    if needed != (end - begin) * 8:
+    try:
+        dtype, sizes, bits = _storage(dtype, *shape)
+    except TypeError:
+        raise ValueError("has a list or an object for its dtype or a size") from None
+    if type(begin) is not int or type(end) is not int or not 0 <= begin <= end < 1 << 64:
+        raise ValueError(f"has the data_offsets {shortened([begin, end], 60)}")
+    if bits != (end - begin) * 8:
         raise ValueError(
-            f"is {dtype} {shape}, which takes {-(-needed // 8):,} bytes, but spans {end - begin:,}"
+            f"is {dtype} {shape}, which takes {-(-bits // 8):,} bytes, but spans {end - begin:,}"
         )
-    return Tensor(key, dtype, tuple(shape), start + begin, end - begin)
+    return Tensor._make((key, dtype, sizes, start + begin, end - begin))
+
+
+# A model has few distinct shapes. `typed` keeps 4.0 and true apart from 4 and 1.
+@lru_cache(maxsize=1024, typed=True)
+def _storage(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
+    """Validate a dtype and shape. Give one shared copy of each, and the size in bits."""
+    if dtype not in DTYPE_BITS:
+        raise ValueError(f"has the unknown dtype {shortened(dtype, 40)}")
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 1 << 64:
+            raise ValueError(f"has {shortened(size, 40)} for a size")
+    return dtype, shape, math.prod(shape) * DTYPE_BITS[dtype]
 
 
 def _layout_faults(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -63,8 +65,20 @@ def read_header(stream: BinaryIO, size: int, name: str, kind: Format) -> Header:
 
 def read_weight_file(path: Path, name: str, kind: Format) -> WeightFile:
     """Read one file's header, or raise a FindingError."""
-    with opened(path, name) as (stream, size):
+    with opened(path, name) as (stream, size), _collector_paused():
         return WeightFile(path=path, name=name, **vars(read_header(stream, size, name, kind)))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A parsed header is many objects without cycles; tracing them costs a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
@@ -85,9 +99,11 @@ def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
             into.findings.extend(into.files[-1].findings)
         except FindingError as error:
             into.findings.append(error.finding)
-    into.findings.extend(_duplicates(into.files))
-    if placed and found.format == "safetensors":
-        into.findings.extend(_index_faults(placed, into))
+    homes = {tensor.name: file.name for file in into.files for tensor in file.tensors}
+    if len(homes) < sum(len(file.tensors) for file in into.files):
+        into.findings.extend(_duplicates(into.files))
+    if placed and found.format == "safetensors" and homes != placed:
+        into.findings.extend(_index_faults(placed, homes, into))
     if found.format == "gguf":
         into.findings.extend(_split_faults(into))
 
@@ -128,10 +144,9 @@ def _duplicates(files: Sequence[WeightFile]) -> Iterator[Finding]:
                 yield fault("duplicate_tensor", shortened(tensor.name), message, _SAME_REVISION)
 
 
-def _index_faults(placed: Mapping[str, str], found: WeightSet) -> Iterator[Finding]:
-    homes = {tensor.name: file.name for file in found.files for tensor in file.tensors}
-    if homes == placed:
-        return
+def _index_faults(
+    placed: Mapping[str, str], homes: Mapping[str, str], found: WeightSet
+) -> Iterator[Finding]:
     # A file that is already blamed would only repeat itself, once for each tensor.
     held = {file.name: {t.name for t in file.tensors} for file in found.files if not file.findings}
     for tensor, shard in placed.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -94,7 +95,7 @@ def _describe(found: formats.Checkpoint, shards: int) -> Iterator[Observation]:
     if tensors:
         types = Counter(tensor.dtype for tensor in tensors)
         yield Fact("tensors", len(tensors))
-        yield Fact("parameters", sum(tensor.elements for tensor in tensors))
+        yield Fact("parameters", sum(math.prod(tensor.shape) for tensor in tensors))
         yield Fact("types", dict(sorted(types.items())))
         commonest = ", ".join(f"{count:,} {name}" for name, count in types.most_common(4))
         more = ", ..." if len(types) > 4 else ""

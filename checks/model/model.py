@@ -81,10 +81,10 @@ class Model(Check):
         path = locate(self.path)
         part = Part(path if path.is_dir() else path.parent, "", self.trust_remote_code)
         sets = yield from self._weights(part)
-        stands_alone = not path.is_dir() and not path.name.startswith(_NEEDS_CONFIG)
+        belongs = path.name.startswith(_NEEDS_CONFIG) and part.has("config.json")
         if sets and all(weights.format == "gguf" for weights in sets):
             yield from self._gguf(sets)
-        elif stands_alone:
+        elif not (path.is_dir() or belongs):
             yield from self._foreign("a lone file of tensors has no config to hold it against")
         else:
             yield from (finding for weights in sets for finding in weights.findings)

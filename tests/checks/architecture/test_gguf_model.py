@@ -1,0 +1,125 @@
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.architecture import kv_cache
+from fleetcheck.checks.architecture.gguf_model import CODES, judge_gguf
+from fleetcheck.checks.formats.tensors import WeightFile
+from fleetcheck.checks.formats.weight_sets import WeightSet
+from fleetcheck.checks.observations import Finding
+from tests.support.checkpoints.ggufs import (
+    GGUF_FILE,
+    Quant,
+    describe_llama,
+    encode,
+    gguf_files,
+    gguf_tensors,
+)
+from tests.support.checkpoints.judging import check_files, said
+from tests.support.checkpoints.llama import FFN, HIDDEN, LAYERS, VOCAB, llama_weights, noise
+from tests.support.checkpoints.raw import parse_gguf
+from tests.support.checkpoints.trees import without
+
+
+@cache
+def llama():
+    return gguf_tensors(llama_weights(), [Quant.Q8_0])
+
+
+def filled(*shape):
+    return encode(noise("", *shape), Quant.F16)
+
+
+def judge(folder, tensors, arch="llama", vocab=VOCAB, **settings):
+    def describe(writer):
+        describe_llama(writer, vocab)
+        for key, value in settings.items():
+            writer.add_uint32(f"{arch}.{key}", value)
+
+    return check_files(folder, gguf_files(tensors, describe, arch))
+
+
+def mixtral():
+    tensors = dict(llama())
+    for n in range(LAYERS):
+        tensors[f"blk.{n}.ffn_gate_inp.weight"] = filled(2, HIDDEN)
+        for part in ("gate", "up", "down"):
+            del tensors[f"blk.{n}.ffn_{part}.weight"]
+            shape = (HIDDEN, FFN) if part == "down" else (FFN, HIDDEN)
+            tensors[f"blk.{n}.ffn_{part}_exps.weight"] = filled(2, *shape)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    "gone",
+    [
+        ["token_embd.weight"],
+        ["output_norm.weight"],
+        ["blk.0.attn_norm.weight"],
+        [f"blk.{n}.attn_k.weight" for n in range(LAYERS)],
+    ],
+)
+def test_a_needed_tensor_is_named(tmp_path, gone):
+    seen = judge(tmp_path, without(llama(), *gone))
+    assert [f.subject for f in seen.findings] == gone
+    assert set(seen.codes) == {"checkpoint.missing_tensor"}
+
+
+def test_a_tied_head_and_absent_prediction_blocks_pass(tmp_path):
+    tied = without(llama(), "output.weight")
+    assert not judge(tmp_path, tied, block_count=LAYERS + 1, nextn_predict_layers=1).findings
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"block_count": LAYERS + 1}, "blk.3.*: model.gguf has no tensor of this block"),
+        ({"block_count": LAYERS - 1}, "blk.2.*: is in model.gguf, but llama.block_count is 2"),
+        ({"block_count": 2**31}, "the limit is 4,096"),
+        ({"feed_forward_length": 640}, "is [512, 256] in model.gguf, but its hyperparameters give"),
+        ({"vocab": VOCAB - 4}, "token_embd.weight: has 512 rows, but model.gguf lists 508"),
+        ({"arch": "qwen3"}, "blk.0.attn_q_norm.weight: is not in model.gguf, but qwen3 needs it"),
+    ],
+)
+def test_hyperparameters_that_disagree_with_the_tensors_fail(tmp_path, settings, words):
+    seen = judge(tmp_path, llama(), **settings)
+    assert seen.status == "fail"
+    assert words in said(seen)
+
+
+def test_experts_take_the_place_of_the_feed_forward_layer(tmp_path):
+    assert not judge(tmp_path, mixtral(), expert_count=2).findings
+    seen = judge(tmp_path, without(mixtral(), "blk.2.ffn_up_exps.weight"), expert_count=2)
+    assert [f.subject for f in seen.findings] == ["blk.2.ffn_up_exps.weight"]
+
+
+def test_an_unknown_architecture_s_blocks_are_held_against_each_other(tmp_path):
+    special = without(llama(), "blk.0.attn_norm.weight") | {"blk.2.extra.weight": filled(4)}
+    seen = judge(tmp_path, special, "novel")
+    assert seen.status == "pass"
+    assert "which tensors novel needs" in seen.not_checked[0].reason
+    for gone in ("blk.1.ffn_norm.weight", "blk.2.ffn_up.weight"):
+        assert [f.subject for f in judge(tmp_path, without(llama(), gone), "novel").findings] == [
+            gone
+        ]
+
+
+@cache
+def header():
+    return parse_gguf(gguf_files(llama())[GGUF_FILE])
+
+
+VALUES = st.integers(-1, 5) | st.sampled_from([2**63, 0.5, True, "x", [], [0, 1], ["x"], [[1]]])
+
+
+@given(st.data())
+def test_any_metadata_gets_a_verdict(data):
+    keys = [*header().metadata, "llama.expert_count", "llama.attention.sliding_window_pattern"]
+    metadata = header().metadata | data.draw(st.dictionaries(st.sampled_from(keys), VALUES))
+    file = WeightFile(path=None, name="x", **vars(header()) | {"metadata": metadata})
+    weights = WeightSet(name="x", format="gguf", files=[file])
+    assert {f.code for f in judge_gguf(weights) if isinstance(f, Finding)} <= set(CODES)
+    needs = kv_cache.from_gguf(weights)
+    assert needs is None or needs.elements(100) >= 0

@@ -1,0 +1,57 @@
+"""The table of needed tensors is held against llama.cpp's own loader."""
+
+import subprocess
+
+import pytest
+
+from fleetcheck.checks.architecture.gguf_tables import KNOWN, Hyperparameters, needed_tensors
+from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, describe_llama, encode, gguf_files
+from tests.support.checkpoints.judging import check_files
+from tests.support.checkpoints.llama import FFN, VOCAB, noise
+from tests.support.checkpoints.raw import parse_gguf
+from tests.support.checkpoints.trees import without
+from tests.support.llama_cpp import program
+
+
+def describer(arch):
+    def describe(writer):
+        describe_llama(writer)
+        writer.add_block_count(2)
+        if "moe" in arch:
+            writer.add_expert_count(2)
+            writer.add_expert_used_count(1)
+            writer.add_expert_feed_forward_length(FFN)
+        if "vl" in arch:
+            writer.add_rope_dimension_sections([8, 12, 12, 0])
+        if arch == "granite":
+            writer.add_logit_scale(1.0)
+
+    return describe
+
+
+def tabled_tensors(arch):
+    model = Hyperparameters(parse_gguf(gguf_files({}, describer(arch), arch)[GGUF_FILE]).metadata)
+    shapes = {
+        name: [size or (FFN if name.startswith("blk") else VOCAB) for size in shape]
+        for name, shape in needed_tensors(model, ())
+    }
+    return {name: encode(noise(name, *shape), Quant.F32) for name, shape in shapes.items()}
+
+
+def verdicts(folder, arch, tensors):
+    """Whether `checkpoint` passes the file, and whether llama.cpp generates from it."""
+    ours = check_files(folder, gguf_files(tensors, describer(arch), arch)).status == "pass"
+    command = [program("llama-simple"), "-m", folder / GGUF_FILE, "-n", "1", "-ngl", "0", "ba"]
+    return ours, subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("arch", KNOWN)
+def test_what_the_table_lists_is_enough_for_llama_cpp(tmp_path, arch):
+    assert verdicts(tmp_path, arch, tabled_tensors(arch)) == (True, True)
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "qwen3moe"])
+def test_llama_cpp_needs_all_that_the_table_lists(tmp_path, arch):
+    tensors = tabled_tensors(arch)
+    for name in [name for name in tensors if not name.startswith("blk.1.")]:
+        assert verdicts(tmp_path, arch, without(tensors, name)) == (False, False), name

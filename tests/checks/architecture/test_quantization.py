@@ -1,0 +1,121 @@
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.architecture.quantization import without_quantization
+from fleetcheck.checks.formats.tensors import Tensor
+from tests.support.checkpoints import quantized as q
+from tests.support.checkpoints.judging import check_model, said
+from tests.support.checkpoints.llama import FFN, checkpoint, llama_weights
+from tests.support.checkpoints.trees import without
+
+LAYER = "model.layers.1.mlp.up_proj"
+INT4 = q.compressed_config("pack-quantized", num_bits=4, strategy="group", group_size=q.GROUP)
+INT8 = q.compressed_config("int-quantized", {"dynamic": False}, num_bits=8, strategy="channel")
+NVFP4 = q.compressed_config(
+    "nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=16
+)
+# For each scheme: its config, how it stores weights, and the companions that it cannot do without.
+SCHEMES = {
+    "fp8": (q.FP8_CONFIG, q.fp8_weights, ["weight_scale_inv", "weight"]),
+    "gptq": (q.GPTQ_CONFIG, q.gptq_weights, ["scales", "qzeros", "qweight"]),
+    "awq": (q.AWQ_CONFIG, q.awq_layout, ["scales", "qzeros", "qweight"]),
+    "int4": (INT4, q.packed_int4_layout, ["weight_scale", "weight_shape", "weight_packed"]),
+    "int8": (INT8, q.static_int8_layout, ["weight_scale", "input_scale", "weight"]),
+    "nvfp4": (NVFP4, q.nvfp4_layout, ["weight_scale", "weight_global_scale"]),
+    "nf4": (q.BNB_CONFIG, q.nf4_layout, ["weight.absmax", "weight.quant_map"]),
+}
+
+
+@cache
+def quantized(scheme):
+    store = SCHEMES[scheme][1]
+    by_layout = store.__name__.endswith("_layout")
+    return q.stored_as(llama_weights(), store) if by_layout else store(llama_weights())
+
+
+def judge(folder, scheme, weights=None, **config):
+    config = {"quantization_config": SCHEMES[scheme][0]} | config
+    return check_model(folder, checkpoint(weights or quantized(scheme), **config))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_it_passes_whole_and_names_each_absent_companion(tmp_path, scheme):
+    whole = judge(tmp_path, scheme)
+    assert whole.findings == []
+    assert bool(whole.not_checked) == (scheme == "nf4")
+    for part in SCHEMES[scheme][2]:
+        seen = judge(tmp_path, scheme, without(quantized(scheme), f"{LAYER}.{part}"))
+        assert [(f.severity, f.subject) for f in seen.findings] == [("fail", f"{LAYER}.{part}")]
+
+
+@pytest.mark.parametrize("scheme", without(SCHEMES, "nf4"))
+def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme):
+    scale = f"{LAYER}.{SCHEMES[scheme][2][0]}"
+    seen = judge(tmp_path, scheme, quantized(scheme) | {scale: torch.ones(3, 5)})
+    assert seen.finding("model.quantization").subject == scale
+    wider = judge(tmp_path, scheme, intermediate_size=2 * FFN)
+    assert f"{LAYER}.weight: stands for [512, 256], but the config gives it [1024, 256]" in said(
+        wider
+    )
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "gptq"])
+def test_config_and_weights_must_agree_on_being_quantized(tmp_path, scheme):
+    undeclared = judge(tmp_path, scheme, quantization_config=None)
+    assert "has no quantization_config" in undeclared.finding("model.quantization").message
+    plain = judge(tmp_path, scheme, llama_weights())
+    assert "no tensor is quantized" in plain.finding("model.quantization").message
+
+
+def test_integers_where_the_config_expects_floats_fail(tmp_path):
+    weights = llama_weights()
+    weights[f"{LAYER}.weight"] = weights[f"{LAYER}.weight"].to(torch.int8)
+    assert LAYER in check_model(tmp_path, checkpoint(weights)).finding("model.quantization").message
+
+
+def test_layers_that_the_quantizer_left_alone_pass(tmp_path):
+    mixed = {k: t for k, t in quantized("awq").items() if not k.startswith(LAYER)}
+    mixed[f"{LAYER}.weight"] = llama_weights()[f"{LAYER}.weight"]
+    assert judge(tmp_path, "awq", mixed).findings == []
+
+
+def test_an_unknown_method_is_not_checked_but_plain_tensors_still_are(tmp_path):
+    weights = q.stored_as(llama_weights(), lambda o, i: {"codes": ((o, 2), torch.int16)})
+    novel = {"quantization_config": {"quant_method": "novel"}}
+    seen = check_model(tmp_path, checkpoint(weights, **novel))
+    assert seen.findings == []
+    assert "the companions that novel needs" in [part.reason for part in seen.not_checked]
+    gone = "model.layers.1.input_layernorm.weight"
+    assert gone in said(check_model(tmp_path, checkpoint(without(weights, gone), **novel)))
+
+
+def test_mxfp4_experts_need_their_scales():
+    blocks = Tensor("mlp.experts.down_proj_blocks", "U8", (4, 64, 2, 16), 0, 0)
+    scales = Tensor("mlp.experts.down_proj_scales", "U8", (4, 64, 2), 0, 0)
+    whole = without_quantization([blocks, scales], {"quant_method": "mxfp4"})
+    assert (whole.findings, list(whole.shapes)) == ([], ["mlp.experts.down_proj"])
+    (finding,) = without_quantization([blocks], {"quant_method": "mxfp4"}).findings
+    assert finding.subject == scales.name
+
+
+ODD = st.sampled_from([None, 0, -1, 3, 2**70, "x", [], [0, 0], [1], {}, {"g": 1}, True])
+
+
+@given(st.sampled_from(list(SCHEMES)), st.data())
+def test_any_settings_and_shapes_get_a_verdict(scheme, data):
+    config = SCHEMES[scheme][0]
+    config = config | data.draw(st.dictionaries(st.sampled_from(list(config)), ODD))
+    shapes = st.lists(st.integers(0, 300), max_size=3).map(tuple)
+    dtypes = st.sampled_from(["I32", "U8", "I8", "F8_E4M3", "F16"])
+    tensors = [
+        Tensor(name, data.draw(dtypes), data.draw(shapes), 0, 0)
+        for name in quantized(scheme)
+        if name.startswith(LAYER)
+    ]
+    plain = without_quantization(tensors, config)
+    assert plain.shapes
+    assert plain.unsure <= plain.quantized <= plain.shapes.keys()

@@ -1,0 +1,116 @@
+"""Tiny models of many architectures, saved by transformers itself, whole and then damaged."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints.judging import check_model, said
+from tests.support.checkpoints.llama import tokenizer_files
+from tests.support.checkpoints.trees import without
+
+TEXT = {
+    "vocab_size": 600,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+}
+PLAIN = without(TEXT, "num_key_value_heads", "head_dim")
+EXPERTS = TEXT | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LOCAL = EXPERTS | {"num_local_experts": 4}
+SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+ROUTED = EXPERTS | {
+    "n_routed_experts": 4,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+T5 = {"vocab_size": 600, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+BART = {"vocab_size": 600, "d_model": 32, "pad_token_id": 0} | {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 48}.items()
+}
+VISION = without(PLAIN, "vocab_size", "pad_token_id") | {"image_size": 16, "patch_size": 4}
+QWEN_VISION = {"depth": 2, "hidden_size": 32, "num_heads": 4, "intermediate_size": 48}
+SEEING = {"text_config": TEXT, "vision_config": VISION}
+
+ARCHITECTURES = {
+    # Dense and hybrid decoders.
+    **dict.fromkeys(["LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM"], TEXT),
+    **dict.fromkeys(["Qwen3ForCausalLM", "GemmaForCausalLM", "Gemma2ForCausalLM"], TEXT),
+    **dict.fromkeys(["Phi3ForCausalLM", "CohereForCausalLM", "Olmo2ForCausalLM"], TEXT),
+    **dict.fromkeys(["GraniteForCausalLM", "Starcoder2ForCausalLM", "Glm4ForCausalLM"], TEXT),
+    **dict.fromkeys(["GPT2LMHeadModel", "GPTNeoXForCausalLM", "BloomForCausalLM"], PLAIN),
+    **dict.fromkeys(["FalconForCausalLM", "OPTForCausalLM", "MambaForCausalLM"], PLAIN),
+    # Mixtures of experts.
+    **dict.fromkeys(["MixtralForCausalLM", "GptOssForCausalLM", "GraniteMoeForCausalLM"], LOCAL),
+    **dict.fromkeys(["Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM", "OlmoeForCausalLM"], SHARED),
+    "Glm4MoeForCausalLM": ROUTED,
+    "DeepseekV3ForCausalLM": LATENT,
+    # Encoders, and encoders with decoders.
+    **dict.fromkeys(["BertForMaskedLM", "RobertaForSequenceClassification"], PLAIN),
+    **dict.fromkeys(["T5ForConditionalGeneration", "MT5ForConditionalGeneration"], T5),
+    **dict.fromkeys(["BartForConditionalGeneration", "PegasusForConditionalGeneration"], BART),
+    **dict.fromkeys(["M2M100ForConditionalGeneration", "WhisperForConditionalGeneration"], BART),
+    # Vision and language.
+    "ViTForImageClassification": VISION,
+    **dict.fromkeys(["CLIPModel", "LlavaForConditionalGeneration"], SEEING),
+    **dict.fromkeys(["Gemma3ForConditionalGeneration", "Idefics3ForConditionalGeneration"], SEEING),
+    "Mistral3ForConditionalGeneration": SEEING,
+    "Qwen2_5_VLForConditionalGeneration": SEEING | {"vision_config": QWEN_VISION},
+    "Qwen3VLForConditionalGeneration": SEEING | {"vision_config": QWEN_VISION},
+}
+
+
+def saved(folder, name, **options):
+    model_class = getattr(transformers, name)
+    settings = {k: dict(v) if isinstance(v, dict) else v for k, v in ARCHITECTURES[name].items()}
+    model_class(model_class.config_class(**settings)).save_pretrained(folder, **options)
+    return load_file(folder / "model.safetensors")
+
+
+def judged(folder, weights):
+    save_file({name: t.clone() for name, t in weights.items()}, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    return check_model(folder, tokenizer_files())
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_saved_model_passes_until_a_tensor_goes_or_changes_shape(tmp_path, name):
+    weights = saved(tmp_path, name)
+    whole = check_model(tmp_path, tokenizer_files())
+    assert (whole.findings, whole.not_checked) == ([], [])
+    assert f"{len(weights)} tensors held against the config" in whole.summary
+
+    # The last matrices of the second layer; in a mixture of experts, an expert's.
+    matrices = sorted(key for key in weights if ".1." in key and weights[key].ndim > 1)
+    victim = next((key for key in matrices if ".experts.1." in key), matrices[-1])
+    gone = judged(tmp_path, without(weights, victim))
+    assert [f.subject for f in gone.findings] == [victim], said(gone)
+    grown = judged(tmp_path, weights | {victim: torch.cat([weights[victim]] * 2)})
+    assert [(f.code, f.subject) for f in grown.findings] == [("model.wrong_shape", victim)]
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "LlavaForConditionalGeneration"])
+def test_a_model_saved_in_the_class_s_own_layout_passes(tmp_path, name):
+    original = saved(tmp_path / "original", name)
+    assert saved(tmp_path, name, save_original_format=False).keys() != original.keys()
+    seen = check_model(tmp_path, tokenizer_files())
+    assert (seen.findings, seen.not_checked) == ([], [])
+
+
+def test_experts_that_are_absent_or_misnumbered_are_named(tmp_path):
+    weights = saved(tmp_path, "Qwen3MoeForCausalLM")
+    bank = "model.layers.1.mlp.experts."
+    last_gone = {key: t for key, t in weights.items() if not key.startswith(f"{bank}3.")}
+    assert [f.subject for f in judged(tmp_path, last_gone).findings] == [f"{bank}3"]
+    misnumbered = {key.replace(f"{bank}2.", f"{bank}7."): t for key, t in weights.items()}
+    assert [f.subject for f in judged(tmp_path, misnumbered).findings] == [f"{bank}2"]
+    no_up = {key: t for key, t in weights.items() if not (bank in key and "up_proj" in key)}
+    assert bank in said(judged(tmp_path, no_up))

@@ -1,0 +1,91 @@
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models
+
+from tests.support.checkpoints.judging import check_model, edited, said
+from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
+from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
+
+SETTINGS = "tokenizer_config.json"
+
+
+@cache
+def base():
+    return checkpoint(llama_weights())
+
+
+def with_added(token, special):
+    tokenizer = Tokenizer.from_str(base()[TOKENIZER].decode())
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)([token])
+    return base() | {TOKENIZER: tokenizer.to_str().encode()}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (TOKENIZER, b'{"version": "1.0", "mod', "is not valid JSON"),
+        (TOKENIZER, b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (TOKENIZER, Symlink("gone"), "is a link to gone"),
+        (TOKENIZER, b"{}", "AutoTokenizer cannot load it"),
+        (
+            TOKENIZER,
+            Tokenizer(models.BPE()).to_str().encode(),
+            "has 2 tokens and encodes 'Hello' as []",
+        ),
+        (SETTINGS, b"", "is empty"),
+        ("chat_template.jinja", b"{% for m in messages %}", "its chat template does not compile"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_damaged_file_is_named(tmp_path, name, content, words):
+    seen = check_model(tmp_path, base() | {name: content})
+    assert seen.status == "fail"
+    assert f"{name}: {words}" in said(seen)
+
+
+@pytest.mark.parametrize(
+    "kind", ["GPT2Tokenizer", "LlamaTokenizer", "T5Tokenizer", "BertTokenizer"]
+)
+def test_a_tokenizer_that_loads_without_its_vocabulary_fails(tmp_path, kind):
+    seen = check_model(tmp_path, edited(without(base(), TOKENIZER), SETTINGS, tokenizer_class=kind))
+    assert "no other file holds a vocabulary" in seen.finding("model.bad_tokenizer").message
+
+
+def test_a_text_model_needs_a_tokenizer_from_somewhere(tmp_path):
+    model = write_tree(tmp_path / "model", without(base(), TOKENIZER, SETTINGS))
+    assert check_model(model).codes == ["model.bad_tokenizer"]
+    elsewhere = write_tree(tmp_path / "tokenizer", tokenizer_files())
+    assert check_model(model, tokenizer=elsewhere).facts["vocabulary"] == 512
+    waived = check_model(model, tokenizer=Path("none"))
+    assert (waived.status, waived.not_checked[0].subject) == ("pass", "tokenizer")
+
+
+def test_the_older_pair_of_files_passes(tmp_path):
+    bpe = json.loads(base()[TOKENIZER])["model"]
+    merges = "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in bpe["merges"])
+    files = without(base(), TOKENIZER) | {
+        "vocab.json": to_json(bpe["vocab"]),
+        "merges.txt": merges.encode(),
+    }
+    files = edited(files, SETTINGS, tokenizer_class="GPT2Tokenizer", unk_token="</s>")
+    assert check_model(tmp_path, files).findings == []
+
+
+@pytest.mark.parametrize(
+    ("special", "settings", "status"),
+    [
+        (False, {}, "fail"),
+        (True, {"pad_token": "<new>"}, "fail"),
+        (True, {"chat_template": "<new>{{ messages[0].content }}"}, "fail"),
+        (True, {}, "warn"),
+    ],
+)
+def test_a_token_beyond_the_embedding_fails_if_it_would_be_used(
+    tmp_path, special, settings, status
+):
+    seen = check_model(tmp_path, edited(with_added("<new>", special), SETTINGS, **settings))
+    assert seen.status == status
+    assert "'<new>' the id 512, but the embedding has 512 rows" in said(seen)
