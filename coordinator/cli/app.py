@@ -6,28 +6,20 @@ import contextlib
 import os
 import sys
 import traceback
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from fleetcheck import __version__
-from fleetcheck.coordinator.cli.kinds import checks
-from fleetcheck.coordinator.cli.run import run
-from fleetcheck.coordinator.cli.validate import validate
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.report import EXIT_CODES
 
 BAD_INPUT = 2
 _INTERRUPTED_IN_TYPER = 130
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    run,
-    validate,
-    checks,
-):
-    app.command()(command)
+# Each is the function of its name in the module of its name.
+COMMANDS = ("run", "validate", "checks", "init", "report", "diff", "serve", "submit", "ops")
 
 
 def _print_version(asked: bool) -> None:
@@ -36,13 +28,21 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _top(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Will this model serve correctly on these nodes? If not: which node, what, and what to do."""
+
+
+def _build(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_top)
+    # Importing only the command that was asked for keeps the start quick.
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        app.command(name)(getattr(import_module(f"fleetcheck.coordinator.cli.{name}"), name))
+    return app
 
 
 def _complain(error: Exception) -> None:
@@ -52,7 +52,7 @@ def _complain(error: Exception) -> None:
 
 def _exit_code() -> int:
     try:
-        app(prog_name="fleetcheck")
+        _build(sys.argv[1:])(prog_name="fleetcheck")
     except SystemExit as ending:
         code = int(ending.code or 0)
         return EXIT_CODES["error"] if code == _INTERRUPTED_IN_TYPER else code

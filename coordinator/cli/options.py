@@ -73,6 +73,15 @@ PassingNodes = Annotated[
         rich_help_panel=_OUTPUTS,
     ),
 ]
+Push = Annotated[
+    str | None,
+    Option(
+        "--push",
+        metavar="URL",
+        help="Send the metrics to this Prometheus Pushgateway.",
+        rich_help_panel=_OUTPUTS,
+    ),
+]
 
 
 def as_input(file: str | None) -> Path | None:

@@ -26,12 +26,13 @@ def run(
     json: options.Json = None,
     prom: options.Prom = None,
     passing_nodes: options.PassingNodes = None,
+    push: options.Push = None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
     plan = options.plan_from(spec, model, level, only, nodes, max_parallel)
     target = Target(address, local)
     outputs = {"--json": json, "--prom": prom, "--passing-nodes": passing_nodes}
-    delivery = Delivery(outputs, inputs=[options.as_input(spec), options.as_input(model)])
+    delivery = Delivery(outputs, [options.as_input(spec), options.as_input(model)], push)
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         with progress(sys.stderr) as watcher:
             report = audit(plan, target, watcher, stop)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
+from fleetcheck.coordinator.outputs.pushgateway import Gateway
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.report import EXIT_CODES, Report
@@ -33,9 +34,15 @@ FORMATS: dict[str, Callable[[Report], str]] = {
 
 
 class Delivery:
-    def __init__(self, paths: Mapping[str, str | None], inputs: Iterable[Path | None] = ()) -> None:
+    def __init__(
+        self,
+        paths: Mapping[str, str | None],
+        inputs: Iterable[Path | None] = (),
+        push: str | None = None,
+    ) -> None:
         """`paths` is by flag. Raises UsageError if one cannot be written, or is one of `inputs`."""
         self._paths = {flag: path for flag, path in paths.items() if path is not None}
+        self._gateway = None if push is None else Gateway(push)
         taken = {os.path.realpath(path): "an input" for path in inputs if path}
         for flag, path in self._paths.items():
             require_writable(path)
@@ -51,6 +58,11 @@ class Delivery:
                 write_atomically(path, FORMATS[flag](report))
             except OSError as error:
                 failures.append(f"error: {flag} {path} was not written: {error.strerror}")
+        if self._gateway:
+            try:
+                self._gateway.push(report.name, _prometheus(report))
+            except OSError as error:
+                failures.append(f"error: --push did not deliver: {printable(str(error))}")
         # A reader that has gone, as after `| head -1`, changes nothing about the verdict.
         with contextlib.suppress(BrokenPipeError):
             print_verdict(report, sys.stderr if STDOUT in self._paths.values() else sys.stdout)

@@ -1,0 +1,45 @@
+"""Sends one audit's metrics to a Prometheus Pushgateway."""
+
+from __future__ import annotations
+
+import base64
+from urllib.parse import unquote, urlsplit
+
+from fleetcheck.coordinator.errors import UsageError
+
+_TIMEOUT = 15.0
+
+
+class Gateway:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise UsageError("--push takes a Pushgateway's URL, such as http://HOST:9091")
+        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        self._headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        if parts.username:
+            login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+
+    def push(self, audit: str, metrics: str) -> None:
+        """Replace all that this audit pushed before, so cleared findings go. Raises OSError."""
+        from http.client import HTTPException
+        from urllib.error import HTTPError
+        from urllib.request import Request, urlopen
+
+        url = self._url
+        if "/metrics/job" not in url:
+            instance = base64.urlsafe_b64encode(audit.encode()).decode() or "="
+            url += f"/metrics/job/fleetcheck/instance@base64/{instance}"
+        request = Request(url, metrics.encode(), self._headers, method="PUT")
+        try:
+            urlopen(request, timeout=_TIMEOUT).close()
+        except HTTPError as error:
+            said = error.read(300).decode(errors="replace").strip()
+            raise OSError(f"{self._url} answered {error.code}: {said}") from None
+        except (OSError, HTTPException) as error:
+            raise OSError(f"{self._url}: {getattr(error, 'reason', error)}") from None
