@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fleetcheck.checks.compute.devices import Device
-from fleetcheck.checks.compute.workload import power_of_two_below
+from fleetcheck.checks.compute.devices import ComputingCheck, Device
+from fleetcheck.checks.compute.workload import power_of_two_below, require_buffer, require_positive
 from fleetcheck.checks.observations import Observation, Step
 from fleetcheck.checks.system.programs import describe_exit, last_lines
+from fleetcheck.checks.units import Bytes, Seconds
 
 # In order, each with what a rank is doing in it.
 STAGES = {
@@ -29,9 +30,32 @@ STAGES = {
 }
 # Importing torch from a cold network disk is slow, and no hang.
 START_SECONDS = 180.0
+NCCL_LOG = "for NCCL's log, set `env: {NCCL_DEBUG: INFO, NCCL_DEBUG_FILE: /tmp/nccl.%p}`"
 _LARGEST_ON_GPU, _LARGEST_ON_CPU = 256 << 20, 16 << 20
 _POLL_SECONDS = 0.05
 _KILL_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduceCheck(ComputingCheck):
+    """A kind that times an all-reduce."""
+
+    benchmark = True
+
+    size: Bytes | None = None
+    """The size of the buffer. By default up to 256 MiB, as free memory allows."""
+    duration: Seconds = 1.0
+    """How long to time the all-reduce."""
+    hang_after: Seconds = 60.0
+    """How long the ranks may go without progress."""
+
+    def __post_init__(self) -> None:
+        require_positive(duration=self.duration, hang_after=self.hang_after)
+        require_buffer(self.size)
+
+    @property
+    def longest_attempt(self) -> float:
+        return START_SECONDS + 2 * self.hang_after + 4 * self.duration
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,25 @@ from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
 from fleetcheck.checks.compute.all_reduce import (
+    NCCL_LOG,
     STAGES,
     START_SECONDS,
+    AllReduceCheck,
     Outcome,
     bus_bandwidth,
     run_ranks,
     usual_size,
 )
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device
-from fleetcheck.checks.compute.workload import require_buffer, require_positive
+from fleetcheck.checks.compute.devices import DEVICE_CODES, Device
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
-from fleetcheck.checks.units import Bytes, Seconds, Unit, show
+from fleetcheck.checks.units import Unit, show
 
 _NO_P2P = "NCCL_P2P_DISABLE"
-_DEBUG = "run it again with `env: {NCCL_DEBUG: INFO}`, and check `transfer` and /dev/shm's size"
+_DEBUG = f"check `transfer` and the size of /dev/shm; {NCCL_LOG}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collective(ComputingCheck):
+class Collective(AllReduceCheck):
     """An all-reduce over the node's GPUs finishes, with the right sums, and how fast it is.
 
     After a hang it tries again without peer-to-peer copies, to name the cause. A node with one
@@ -33,7 +34,6 @@ class Collective(ComputingCheck):
     """
 
     kind = "collective"
-    benchmark = True
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it, by `ranks`."}
     codes = {
         **DEVICE_CODES,
@@ -43,25 +43,18 @@ class Collective(ComputingCheck):
         "collective.failed": "A rank raised an error or died.",
     }
 
-    size: Bytes | None = None
-    """The size of the buffer. By default up to 256 MiB, as free memory allows."""
-    duration: Seconds = 1.0
-    """How long to time it."""
-    hang_after: Seconds = 60.0
-    """How long the ranks may go without progress."""
     cpu_ranks: int = 2
     """The number of processes when the device is the CPU."""
 
     def __post_init__(self) -> None:
-        require_positive(duration=self.duration, hang_after=self.hang_after)
-        require_buffer(self.size)
+        super().__post_init__()
         if not 2 <= self.cpu_ranks <= 64:
             raise ValueError(f"cpu_ranks must be from 2 to 64, not {self.cpu_ranks}")
         if self.device.startswith("cuda:"):
             raise ValueError("an all-reduce needs several GPUs: choose with CUDA_VISIBLE_DEVICES")
 
     def default_timeout(self) -> float:
-        return 2 * (START_SECONDS + 2 * self.hang_after + 4 * self.duration) + 120
+        return 2 * self.longest_attempt + 120
 
     def run(self, host: Host) -> Iterator[Observation]:
         devices = yield from self.devices(host)

@@ -71,7 +71,7 @@ class Gpus(ReadingCheck):
         "gpus.memory": "A GPU has less memory than `min_memory`.",
         "gpus.in_use": "A GPU has less free memory than `min_free`.",
         "gpus.driver": "The driver's version is outside `driver`.",
-        "gpus.mig": "MIG is not as `mig` asks.",
+        "gpus.mig": "MIG is on with no instance, or is not as `mig` asks.",
         "gpus.unknown": "The driver does not tell something that the options ask about.",
     }
 
@@ -168,7 +168,7 @@ class Gpus(ReadingCheck):
                 hint="stop what holds the memory",
             )
 
-    def _judge_mig(self, gpu: Gpu) -> Iterator[Observation]:
+    def _judge_mig(self, gpu: Gpu) -> Iterator[Finding]:
         if self.mig not in (None, gpu.mig):
             yield Finding(
                 "gpus.mig",
@@ -177,8 +177,14 @@ class Gpus(ReadingCheck):
                 hint=f"run `nvidia-smi -i {gpu.index} -mig {int(not gpu.mig)}` on the drained node",
             )
         elif gpu.mig and gpu.partitions == 0:
-            # A container sees only its own instances, and some schedulers make them on demand.
-            yield NotChecked(gpu.subject, "MIG is on and shows no instance; work needs one to run")
+            yield Finding(
+                "gpus.mig",
+                # Some schedulers make instances on demand.
+                severity="warn",
+                subject=gpu.subject,
+                message="MIG is on but shows no instance, and nothing can run without one",
+                hint="create instances with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off",
+            )
 
     def _judge_driver(self, gpus: list[Gpu]) -> Iterator[Finding]:
         for version in dict.fromkeys(gpu.driver for gpu in gpus if self.driver):

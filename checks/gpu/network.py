@@ -9,15 +9,17 @@ from dataclasses import dataclass
 
 from fleetcheck.checks.base import FactInfo, Host, Level
 from fleetcheck.checks.compute.all_reduce import (
+    NCCL_LOG,
     STAGES,
     START_SECONDS,
+    AllReduceCheck,
     Outcome,
     bus_bandwidth,
     run_ranks,
     usual_size,
 )
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device
-from fleetcheck.checks.compute.workload import require_buffer, require_positive
+from fleetcheck.checks.compute.devices import DEVICE_CODES, Device
+from fleetcheck.checks.compute.workload import require_positive
 from fleetcheck.checks.hardware.interfaces import interface_of
 from fleetcheck.checks.observations import (
     Fact,
@@ -29,14 +31,14 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Bytes, Seconds, Unit, show
+from fleetcheck.checks.units import Seconds, Unit, show
 
 _ROUTES = "check the routes and firewalls between the nodes: any TCP port may be used"
-_FABRIC = "check the link, its MTU and NCCL_SOCKET_IFNAME; `env: {NCCL_DEBUG: INFO}` says more"
+_FABRIC = f"check the link, its MTU and NCCL_SOCKET_IFNAME; {NCCL_LOG}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network(ComputingCheck):
+class Network(AllReduceCheck):
     """An all-reduce between pairs of nodes finishes, with the right sums, and how fast it is.
 
     Each node takes part with its first GPU, or the one that `device` names. A node without a
@@ -45,7 +47,6 @@ class Network(ComputingCheck):
 
     kind = "network"
     level = Level.DEEP
-    benchmark = True
     paired = True
     facts = {"rendezvous": FactInfo("Where this node waited for its partner.", drift="ignore")}
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it."}
@@ -58,23 +59,15 @@ class Network(ComputingCheck):
         "network.not_started": "This node could not take its part, or the two do not match.",
     }
 
-    size: Bytes | None = None
-    """The size of the buffer. By default up to 256 MiB, as free memory allows."""
-    duration: Seconds = 1.0
-    """How long to time each pair."""
-    hang_after: Seconds = 60.0
-    """How long a pair may go without progress."""
     meet_within: Seconds = 120.0
     """How long to wait for the partner, which has to start torch first."""
 
     def __post_init__(self) -> None:
-        require_positive(
-            duration=self.duration, hang_after=self.hang_after, meet_within=self.meet_within
-        )
-        require_buffer(self.size)
+        super().__post_init__()
+        require_positive(meet_within=self.meet_within)
 
     def default_timeout(self) -> float:
-        return START_SECONDS + self.meet_within + 2 * self.hang_after + 4 * self.duration + 120
+        return self.longest_attempt + self.meet_within + 120
 
     def run(self, host: Host) -> Iterator[Observation]:
         if not host.role:

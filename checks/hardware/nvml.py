@@ -144,7 +144,9 @@ def read_gpu(nvml: Nvml, index: int) -> Gpu:
 
 def _mig_instances(card: Card) -> int:
     slots = range(card.get("MaxMigDeviceCount") or 0)
-    return sum(card.get("MigDeviceHandleByIndex", slot) is not None for slot in slots)
+    found = sum(card.get("MigDeviceHandleByIndex", slot) is not None for slot in slots)
+    # A driver that will not tell has not said that there are none.
+    return found if slots and "MigDeviceHandleByIndex" not in card.refused else max(found, 1)
 
 
 def read_holders(gpu: Gpu, proc: Path) -> list[Holder]:

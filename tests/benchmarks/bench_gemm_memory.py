@@ -3,7 +3,7 @@
 The bare loop warms up, then times batches of the same operation on random data of the same size,
 each ended by a synchronization, and takes the median. It shares no code with the checks. The two
 take turns, and the figure is the median of the turns' ratios. It runs on the first GPU if there
-is one, or on the device that the first argument names.
+is one, or on the device that the first argument names. The CPU uses one thread.
 """
 
 import statistics
@@ -17,7 +17,7 @@ from fleetcheck.checks.gpu.memory import Memory
 from tests.benchmarks.harness import show
 from tests.support.observing import observe
 
-TURNS, SECONDS = 7, 0.4
+TURNS, SECONDS = 11, 0.3
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda:0" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE != "cpu"
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -45,7 +45,7 @@ def gemm_turn(dtype):
 
 
 def memory_turn():
-    size = (512 if ON_GPU else 128) << 20
+    size = (512 if ON_GPU else 64) << 20
     seen = observe(Memory(device=DEVICE, size=2 * size, duration=SECONDS, when_busy="share"))
     source = torch.rand(size // 4, device=DEVICE)
     target = torch.zeros_like(source)
@@ -61,6 +61,8 @@ def compare(what, turn, unit):
 
 
 if __name__ == "__main__":
+    # Threads that wait for each other turn any other load into noise.
+    torch.set_num_threads(1)
     for name in TYPES:
         compare(f"gemm {name}", lambda name=name: gemm_turn(name), "GFLOPS")
     compare("memory", memory_turn, "GB/s")

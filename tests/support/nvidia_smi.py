@@ -92,7 +92,7 @@ class Capture:
         parts = ("total", "reserved", "free", "used")
         sizes = [_number(self.text(f"gpu/fb_memory_usage/{part}")) for part in parts]
         in_bytes = [(size or 0) * MIB for size in sizes]
-        instances = len(self.all("mig_devices/mig_device"))
+        instances = len(self.all("mig_device/index"))
         return {
             "MemoryInfo": in_bytes,
             # Drivers that tell no reserve predate this call.

@@ -77,6 +77,13 @@ def test_too_little_free_memory_names_who_holds_it(server, nvml, tree, look):
     assert "held by vllm (pid 77, 80 GiB)" in found.message
 
 
+def test_mig_without_an_instance_warns_unless_they_cannot_be_listed(server, nvml, look):
+    nvml.answer(1, {"MigMode": (1, 1), "MaxMigDeviceCount": 4})
+    assert (look().status, look().codes) == ("warn", ["gpus.mig"])
+    nvml.answer(1, {"MigDevice.0": "!4"})
+    assert look().status == "pass"
+
+
 def test_no_gpu_fails_unless_it_may_be_skipped(look):
     assert (look().codes, look().facts) == (["gpus.none"], {"gpus": []})
     skipped = look(when_absent="skip")

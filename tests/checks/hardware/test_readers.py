@@ -1,3 +1,6 @@
+import socket
+
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from fleetcheck.checks.gpu.gpu_health import GpuHealth
 from fleetcheck.checks.gpu.gpus import Gpus
 from fleetcheck.checks.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.hardware.interfaces import interface_of
 from fleetcheck.checks.hardware.inventory import read_inventory
 from fleetcheck.checks.hardware.pci import parse_address
 from fleetcheck.checks.hardware.pcie_link import read_link
@@ -46,3 +50,10 @@ def test_a_cgroups_limit_bounds_the_hosts_memory(tree):
     group = {"memory.max": 9000, "memory.current": 5000, "memory.stat": "inactive_file 300"}
     tree.write(tree.path / "fs/cgroup/a", {**group, "b/memory.max": "max"})
     assert available_host_bytes(tree.root) == 4300
+
+
+def test_each_interface_is_found_by_its_first_address():
+    for name, addresses in psutil.net_if_addrs().items():
+        for first in [a.address for a in addresses if a.family == socket.AF_INET][:1]:
+            assert interface_of(first) in (name, None if ":" in name else name)
+    assert (interface_of("::1"), interface_of("2001:db8::dead")) == ("lo", None)
