@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
-from fleetcheck.coordinator.report import Filters
+from fleetcheck.coordinator.report import Filters, Report
 from fleetcheck.coordinator.spec.model import Entry, Group, Spec
 
 
@@ -19,6 +19,9 @@ class Plan:
     # With only the entries that `--only` keeps. Those above the level stay, to be shown as skipped.
     groups: tuple[Group, ...]
     level: Level
+    # A saved good run, and where it was read from, if from a file.
+    baseline: Report | None = None
+    baseline_file: str = ""
 
     def runs(self, entry: Entry) -> bool:
         return entry.level.depth <= self.level.depth
@@ -43,7 +46,7 @@ def _deepest(levels: Iterable[Level]) -> Level:
     return max(levels, key=lambda level: level.depth, default=Level.QUICK)
 
 
-def make_plan(spec: Spec, filters: Filters) -> Plan:
+def make_plan(spec: Spec, filters: Filters, baseline: Report | None = None) -> Plan:
     """Raises UsageError if `only` names something unknown, or nothing would run."""
     entries = [entry for group in spec.groups for entry in group.entries]
     known = dict.fromkeys([*(e.name for e in entries), *(e.kind for e in entries), *kind_names()])
@@ -52,7 +55,7 @@ def make_plan(spec: Spec, filters: Filters) -> Plan:
         raise UsageError("\n".join(faults))
     groups = tuple(_with_needs(g, filters.only) if filters.only else g for g in spec.groups)
     level = filters.level or _deepest(entry.level for g in groups for entry in g.entries)
-    plan = Plan(spec, filters, groups, level)
+    plan = Plan(spec, filters, groups, level, baseline)
     # A need alone is not what was asked for.
     asked = [entry for entry in entries if not filters.only or _is_named(entry, filters.only)]
     if not any(map(plan.runs, asked)):

@@ -12,6 +12,7 @@ from fleetcheck.checks.base import Level
 from fleetcheck.coordinator.default_spec import default_spec
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
+from fleetcheck.coordinator.saved import load_report
 from fleetcheck.coordinator.spec.loading import load_spec
 
 _OUTPUTS = "Outputs (a file, or - for stdout)"
@@ -57,12 +58,24 @@ Nodes = Annotated[
 MaxParallel = Annotated[
     int | None, Option("--max-parallel", min=1, metavar="N", help="Nodes that may work at once.")
 ]
+Baseline = Annotated[
+    str | None,
+    Option("--baseline", metavar="REPORT", help="A saved good run to compare performance with."),
+]
 Json = Annotated[
     str | None, Option("--json", metavar="FILE", help="The report.", rich_help_panel=_OUTPUTS)
 ]
 Prom = Annotated[
     str | None,
     Option("--prom", metavar="FILE", help="Prometheus metrics.", rich_help_panel=_OUTPUTS),
+]
+Junit = Annotated[
+    str | None,
+    Option("--junit", metavar="FILE", help="JUnit XML, for CI.", rich_help_panel=_OUTPUTS),
+]
+Html = Annotated[
+    str | None,
+    Option("--html", metavar="FILE", help="One self-contained page.", rich_help_panel=_OUTPUTS),
 ]
 PassingNodes = Annotated[
     str | None,
@@ -95,6 +108,7 @@ def plan_from(
     only: list[str] | None = None,
     nodes: list[str] | None = None,
     max_parallel: int | None = None,
+    baseline: str | None = None,
 ) -> Plan:
     filters = make_filters(level, only, nodes)
     if spec_file is None:
@@ -104,4 +118,7 @@ def plan_from(
         raise UsageError('--model is for the default plan; in a spec, write `path: "${MODEL}"`')
     else:
         spec = load_spec(spec_file)
-    return make_plan(replace(spec, max_parallel=max_parallel or spec.max_parallel), filters)
+    spec = replace(spec, max_parallel=max_parallel or spec.max_parallel)
+    if baseline is None:
+        return make_plan(spec, filters)
+    return replace(make_plan(spec, filters, load_report(baseline)), baseline_file=baseline)

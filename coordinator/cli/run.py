@@ -23,16 +23,25 @@ def run(
     only: options.Only = None,
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
+    baseline: options.Baseline = None,
     json: options.Json = None,
     prom: options.Prom = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
     passing_nodes: options.PassingNodes = None,
     push: options.Push = None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
-    plan = options.plan_from(spec, model, level, only, nodes, max_parallel)
+    plan = options.plan_from(spec, model, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
-    outputs = {"--json": json, "--prom": prom, "--passing-nodes": passing_nodes}
-    delivery = Delivery(outputs, [options.as_input(spec), options.as_input(model)], push)
+    outputs = {
+        "--json": json,
+        "--prom": prom,
+        "--junit": junit,
+        "--html": html,
+        "--passing-nodes": passing_nodes,
+    }
+    delivery = Delivery(outputs, map(options.as_input, (spec, model, baseline)), push)
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         with progress(sys.stderr) as watcher:
             report = audit(plan, target, watcher, stop)

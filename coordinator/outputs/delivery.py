@@ -22,6 +22,18 @@ def _prometheus(report: Report) -> str:
     return to_prometheus(report)
 
 
+def _junit(report: Report) -> str:
+    from fleetcheck.coordinator.outputs.junit import to_junit
+
+    return to_junit(report)
+
+
+def _html(report: Report) -> str:
+    from fleetcheck.coordinator.outputs.html import to_html
+
+    return to_html(report)
+
+
 def _passing_nodes(report: Report) -> str:
     return "".join(f"{printable(name)}\n" for name in report.passing_nodes)
 
@@ -29,6 +41,8 @@ def _passing_nodes(report: Report) -> str:
 FORMATS: dict[str, Callable[[Report], str]] = {
     "--json": Report.to_json,
     "--prom": _prometheus,
+    "--junit": _junit,
+    "--html": _html,
     "--passing-nodes": _passing_nodes,
 }
 

@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def printable_lines(text: str) -> str:
+    """As `printable`, but line breaks stay."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def some(names: Sequence[str], most: int = 8) -> str:
     """Write `a, b, c and 29 more`."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
