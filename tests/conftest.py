@@ -22,3 +22,23 @@ for _name in [name for name in os.environ if name.startswith("RAY_")]:
 def _own_benchmark_lock(tmp_path_factory, monkeypatch):
     """Tests run side by side; one's benchmark must not hold up another's checks."""
     monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Three nodes for tests that leave them alive. gpu-1 has two GPUs, as far as Ray knows."""
+    from tests.support.cluster import Cluster
+
+    with Cluster(dashboard=True) as shared:
+        shared.add("head")
+        shared.add("gpu-1", labels={"pool": "gpu"}, gpus=2)
+        shared.add("gpu-2", labels={"pool": "gpu"})
+        yield shared
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # One worker takes all the tests that share the cluster, so it starts only once.
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
