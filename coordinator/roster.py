@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -11,6 +11,12 @@ from fleetcheck.coordinator.fleet import Node
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.spec.keys import Selector
 from fleetcheck.coordinator.spec.model import Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitoredPlan(Plan):
+    # The group of each node that earlier rounds saw.
+    remembered: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,15 @@ def _selects(selector: Selector, node: Node) -> bool:
     )
 
 
-def _members(group: Group, nodes: Sequence[Node], wanted: Sequence[str]) -> Members:
+def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
+    wanted = plan.filters.nodes
     selected = [n for n in nodes if _selects(group.select, n) and _matches(n.name, wanted)]
     live = tuple(node.name for node in selected if node.alive)
     dead = tuple(node.name for node in selected if not node.alive and not node.drained)
     named = list(group.expect) if isinstance(group.expect, tuple) else []
+    accounted_for = {node.name for node in nodes if node.alive or node.drained}
+    remembered = plan.remembered if isinstance(plan, MonitoredPlan) else {}
+    named += [n for n, was in remembered.items() if was == group.name and n not in accounted_for]
     if wanted:
         named += [n.name for n in selected if not n.alive and (not n.drained or n.name in wanted)]
     absent = {name for name in named if _matches(name, wanted)}.difference(live)
@@ -55,7 +65,7 @@ def _members(group: Group, nodes: Sequence[Node], wanted: Sequence[str]) -> Memb
 def take_roster(plan: Plan, nodes: Sequence[Node]) -> Roster:
     """Raises UsageError if a node is in two groups, or `--nodes` names one that is in none."""
     wanted = plan.filters.nodes
-    everyone = [_members(group, nodes, wanted) for group in plan.groups]
+    everyone = [_members(group, nodes, plan) for group in plan.groups]
     owners: dict[str, list[str]] = {}
     for members in everyone:
         for name in (*members.live, *members.missing):

@@ -31,11 +31,6 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return "".join(pieces) + text[at:]
 
 
-def escape(text: str) -> str:
-    """The text that `expand` turns back into this one."""
-    return text.replace("${", "$${")
-
-
 def _closing_brace(text: str, start: int) -> int:
     depth = 1
     for at in range(start, len(text)):

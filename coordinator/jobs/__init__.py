@@ -1,0 +1,1 @@
+"""`fleetcheck submit`: an audit as a Ray job, on a cluster that has no fleetcheck."""

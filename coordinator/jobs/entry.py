@@ -1,0 +1,33 @@
+"""What the job runs on the head. It needs only the libraries that Ray's job server needs."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+
+from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.jobs.log_format import to_line
+from fleetcheck.coordinator.jobs.order import LIBRARIES, read_order
+from fleetcheck.coordinator.outputs.progress import LogProgress
+from fleetcheck.coordinator.outputs.terminal import plain_text
+from fleetcheck.coordinator.signals import stop_on
+
+
+def main() -> int:
+    sys.path.append(str(Path.cwd() / LIBRARIES))
+    with stop_on(signal.SIGINT, signal.SIGTERM) as stop:
+        try:
+            # Ray tells a job its cluster; `auto` makes sure that it never audits an embedded one.
+            report = audit(read_order(Path.cwd()), Target("auto"), LogProgress(sys.stdout), stop)
+        except UsageError as error:
+            print(to_line("refusal", str(error)), flush=True)
+            return 2
+        # The verdict is for whoever reads the job's log in Ray's dashboard.
+        print(plain_text(report) + to_line("report", report.to_json()), flush=True)
+        return report.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

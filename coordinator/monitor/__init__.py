@@ -1,0 +1,1 @@
+"""`fleetcheck serve`: repeats an audit and serves the latest result."""
