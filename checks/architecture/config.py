@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Part:
 
     def has(self, file: str) -> bool:
         """A dangling link counts: it is reported when it is read."""
-        return (self.folder / file).is_symlink() or (self.folder / file).exists()
+        return os.path.lexists(self.folder / file)
 
 
 def nested_items(settings: Settings, depth: int = 0) -> Iterator[tuple[str, Any]]:

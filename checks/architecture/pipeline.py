@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -45,7 +46,7 @@ def judge_pipeline(root: Part, sets: Sequence[WeightSet]) -> Generator[Observati
 def _component(
     part: Part, library: str, class_name: str, sets: Sequence[WeightSet]
 ) -> Iterator[Observation]:
-    if not part.folder.is_dir():
+    if not os.path.isdir(part.folder):
         raise FindingError(_absent(part, class_name, "does not exist"))
     if "Tokenizer" in class_name:
         yield from judge_tokenizer(part, None)

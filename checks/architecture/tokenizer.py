@@ -19,6 +19,7 @@ _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.j
 _VOCABULARY = re.compile(
     r"tokenizer\.json|tekken\.json|.*vocab.*\.(json|txt)|merges\.txt|.*\.(model|spm|tiktoken)"
 )
+_PAIR = ("vocab.json", "merges.txt")
 _SAMPLE = "Hello world, THIS IS A TEST of 123 tokens."
 _FETCH = "copy the tokenizer's files from the model's source"
 
@@ -39,6 +40,10 @@ def judge_tokenizer(part: Part, rows: int | None) -> Generator[Finding, None, in
     subject = part.prefix + (files[0] if files else "tokenizer.json")
     try:
         settings = [part.read(name, "model.bad_tokenizer") for name in _SETTINGS if part.has(name)]
+        if "tokenizer.json" not in files:
+            # These load even when they are empty, or a pointer.
+            for name in {"merges.txt", "vocab.txt"}.intersection(files):
+                _inspect(part, name)
         tokenizer = _load(part, files, subject, settings[0] if settings else {})
         vocabulary, ids = _exercise(tokenizer, files, subject)
     except FindingError as error:
@@ -71,7 +76,8 @@ def _load(part: Part, files: list[str], subject: str, settings: Mapping[str, Any
         if not files:
             raise _no_vocabulary(subject) from error
         # transformers' own message seldom says which file is at fault.
-        for name in files:
+        paired = files[0] in _PAIR and "merges" in str(error)
+        for name in _PAIR if paired else files:
             _inspect(part, name)
         if isinstance(error, ImportError) or isinstance(error.__context__, ImportError):
             message = f"needs a library that this interpreter lacks: {explained(error)}"
@@ -151,7 +157,8 @@ def _size_faults(
     hint = "use the tokenizer that came with these weights, or resize the embedding and save again"
     beyond = {token: number for token, number in vocabulary.items() if number >= rows}
     if not beyond:
-        if rows > 10_000 and len(vocabulary) < rows / 2:
+        # Padding adds a few per cent of rows; more suggests a cut or foreign vocabulary.
+        if rows > 10_000 and len(vocabulary) < 0.9 * rows:
             message = f"has {counted(len(vocabulary), 'token')} for an embedding of {rows:,} rows"
             yield fault("vocabulary", subject, message, hint, "warn")
         return

@@ -5,9 +5,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints.judging import check_model, said
-from tests.support.checkpoints.llama import tokenizer_files
-from tests.support.checkpoints.trees import without
+from tests.support.checkpoints.judging import check_model, edited, said
+from tests.support.checkpoints.llama import CONFIG, tokenizer_files
+from tests.support.checkpoints.quantized import FP8_CONFIG
+from tests.support.checkpoints.trees import without, write_tree
 
 TEXT = {
     "vocab_size": 600,
@@ -114,3 +115,16 @@ def test_experts_that_are_absent_or_misnumbered_are_named(tmp_path):
     assert [f.subject for f in judged(tmp_path, misnumbered).findings] == [f"{bank}2"]
     no_up = {key: t for key, t in weights.items() if not (bank in key and "up_proj" in key)}
     assert bank in said(judged(tmp_path, no_up))
+
+
+def test_fp8_experts_pass_until_one_lacks_its_scale(tmp_path):
+    weights = saved(tmp_path, "DeepseekV3ForCausalLM")
+    for key in [key for key in weights if "_proj" in key]:
+        weights[key] = weights[key].to(torch.float8_e4m3fn)
+        weights[f"{key}_scale_inv"] = torch.ones([-(-n // 128) for n in weights[key].shape])
+    config = {CONFIG: (tmp_path / CONFIG).read_bytes()}
+    write_tree(tmp_path, edited(config, quantization_config=FP8_CONFIG))
+    whole = judged(tmp_path, weights)
+    assert (whole.findings, whole.not_checked) == ([], [])
+    scale = "model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"
+    assert [f.subject for f in judged(tmp_path, without(weights, scale)).findings] == [scale]

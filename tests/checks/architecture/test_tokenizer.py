@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models
 from tests.support.checkpoints.judging import check_model, edited, said
 from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
+from tests.support.needs import hub_model
 
 SETTINGS = "tokenizer_config.json"
 
@@ -63,7 +64,7 @@ def test_a_text_model_needs_a_tokenizer_from_somewhere(tmp_path):
     assert (waived.status, waived.not_checked[0].subject) == ("pass", "tokenizer")
 
 
-def test_the_older_pair_of_files_passes(tmp_path):
+def test_the_older_pair_of_files_passes_only_whole(tmp_path):
     bpe = json.loads(base()[TOKENIZER])["model"]
     merges = "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in bpe["merges"])
     files = without(base(), TOKENIZER) | {
@@ -71,7 +72,16 @@ def test_the_older_pair_of_files_passes(tmp_path):
         "merges.txt": merges.encode(),
     }
     files = edited(files, SETTINGS, tokenizer_class="GPT2Tokenizer", unk_token="</s>")
-    assert check_model(tmp_path, files).findings == []
+    assert check_model(tmp_path / "whole", files).findings == []
+    assert "merges.txt: is empty" in said(check_model(tmp_path / "a", files | {"merges.txt": b""}))
+    for gone in ("merges.txt", "vocab.json"):
+        assert f"{gone}: does not exist" in said(check_model(tmp_path / gone, without(files, gone)))
+
+
+def test_a_real_model_with_a_far_smaller_tokenizer_warns(tmp_path):
+    seen = check_model(hub_model(), tokenizer=write_tree(tmp_path, tokenizer_files()))
+    assert seen.status == "warn"
+    assert "has 512 tokens for an embedding of 49,152 rows" in said(seen)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import re
+from unittest import mock
 
 import pytest
 
+from fleetcheck.checks.hardware import inventory
 from fleetcheck.checks.hardware.gpu import Gpu
 from fleetcheck.checks.hardware.inventory import Inventory
 from fleetcheck.checks.model import fit
@@ -12,6 +14,7 @@ from tests.support.checkpoints.raw import write_sparse
 from tests.support.checkpoints.trees import to_json, write_tree
 from tests.support.needs import hub_model
 from tests.support.observing import observe
+from tests.support.sysfs import Tree
 
 GIB = 1 << 30
 # Llama 3 70B: its cache takes 320 KiB a token.
@@ -142,3 +145,12 @@ def test_a_diffusion_model_has_weights_only_and_a_damaged_one_is_not_sized(judge
 def test_senseless_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Fit(path="m", **options)
+
+
+def test_an_apu_s_gtt_counts(tmp_path):
+    board = Tree(tmp_path / "root")
+    board.bc250()
+    write_sparse(tmp_path / "unet.safetensors", {"w": (3, GIB)})
+    with mock.patch.object(inventory, "_add_nvidia", return_value=0):
+        seen = observe(Fit(path=tmp_path / "unet.safetensors", sysfs=board.path))
+    assert (seen.status, seen.summary) == ("pass", "weights 6 GiB, 81% of 1 x 7.4 GiB GPU memory")
