@@ -38,7 +38,7 @@ class Comparison:
     def run(self, sizes: list[int], steps: int) -> Generator[Observation, None, dict[int, float]]:
         """Return the speed-up of each batch size whose logits were right."""
         tokens = seeded_tokens(max(sizes), steps, self.blueprint.text.vocab_size)
-        alone = yield from self._decode(list(tokens.split(1)))
+        alone = yield from self._decode(list(tokens.unsqueeze(1)))
         if alone is None:
             return {}
         single_time = statistics.median(alone.step_seconds)

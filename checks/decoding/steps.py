@@ -48,7 +48,7 @@ def decode(model: Any, tokens: Tensor, device: Device) -> Decoded:
     keyword = next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[-1])
     output = model(input_ids=tokens[:, :PROMPT_TOKENS], use_cache=True)
     logits, seconds = [], []
-    for column in [part.contiguous() for part in tokens[:, PROMPT_TOKENS:].split(1, dim=1)]:
+    for column in tokens.T[PROMPT_TOKENS:, :, None].contiguous():
         cache = {keyword: _cache_of(output)}
         device.synchronize()
         started = time.perf_counter()

@@ -184,7 +184,7 @@ class Build(Check):
             raise _cannot_start(
                 self._subject,
                 f"its build backend is not installed: {absent[0]}",
-                "list what its pyproject.toml has under [build-system] in `extra_packages`",
+                "list its build requirements, such as setuptools and wheel, in `extra_packages`",
             )
         if finished.code:
             raise self._failure(log, f"{what} {describe_exit(finished.code)}")

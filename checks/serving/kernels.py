@@ -69,19 +69,25 @@ class Kernels(ComputingCheck):
     """`auto` is Triton on a GPU (eager where it has no target) and torch.compile on the CPU."""
     batch_size: int = 16
     """The rows that each kernel works on at once."""
-    hidden_size: int = 2048
-    """The width of a row: a multiple of 128."""
-    intermediate_size: int = 8192
-    """The width between the up and down projections."""
+    hidden_size: int | None = None
+    """The width of a row, a multiple of 128. Default: 2048, or 256 in Triton's interpreter."""
+    intermediate_size: int | None = None
+    """The width between the up and down projections. Default: four times `hidden_size`."""
 
     def __post_init__(self) -> None:
-        if min(self.batch_size, self.hidden_size, self.intermediate_size) < 1:
+        batch, hidden, intermediate = sizes = self._sizes("triton")
+        if min(sizes) < 1:
             raise ValueError("batch_size, hidden_size and intermediate_size must be at least 1")
-        if self.hidden_size % 128:
+        if hidden % 128:
             raise ValueError("hidden_size must be a multiple of 128, the quantization group")
-        sizes = sorted((self.batch_size, self.hidden_size, self.intermediate_size))
-        if sizes[1] * sizes[2] >= 1 << 31:
+        if max(batch * hidden, batch * intermediate, hidden * intermediate) >= 1 << 31:
             raise ValueError("these sizes give a matrix of 2^31 elements or more")
+
+    def _sizes(self, backend: str) -> tuple[int, int, int]:
+        usual = 256 if backend == "interpreter" else 2048
+        hidden = usual if self.hidden_size is None else self.hidden_size
+        intermediate = 4 * hidden if self.intermediate_size is None else self.intermediate_size
+        return self.batch_size, hidden, intermediate
 
     def default_env(self) -> Mapping[str, str]:
         # Five small graphs do not repay a pool of compiling processes.
@@ -148,7 +154,7 @@ class Kernels(ComputingCheck):
         subject, labels = f"{name} on {device.subject}", {"kernel": name, "backend": backend}
         yield Step(f"prepare {subject}")
         half = device.is_gpu or backend == "interpreter"
-        shape = eager.Shape(self.batch_size, self.hidden_size, self.intermediate_size)
+        shape = eager.Shape(*self._sizes(backend))
         on_host = eager.inputs(name, shape, torch.float16 if half else torch.float32)
         expected = eager.reference(name, on_host)
         arguments = [tensor.to(device.name) for tensor in on_host]

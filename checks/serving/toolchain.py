@@ -140,7 +140,8 @@ class _Audit:
 
     def _check_gpu_compiler(self, tool: Tool) -> Iterator[Observation]:
         archs = [arch for arch in self.archs if compiler_for(arch) == tool.name]
-        built_with = self.torch and (self.torch.cuda if tool.name == "nvcc" else self.torch.hip)
+        stacks = {"nvcc": self.torch.cuda, "hipcc": self.torch.hip} if self.torch else {}
+        built_with = stacks.get(tool.name)
         if not (archs or built_with or tool.name in self.required):
             return
         yield from self._check_agreement(tool, built_with)

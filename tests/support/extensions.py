@@ -1,4 +1,6 @@
-"""A small project with a C extension, for the `build` kind."""
+"""Small projects for the `build` kind."""
+
+import zipfile
 
 SETUP = """
 import os, subprocess
@@ -38,3 +40,17 @@ def c_project(folder, name="quickmath", answer="42", init="", kernel=None):
     if kernel:
         (folder / "kernel.cu").write_text(kernel)
     return folder
+
+
+def helper_wheel(folder, version):
+    path, info = folder / f"helper-{version}-py3-none-any.whl", f"helper-{version}.dist-info"
+    files = {
+        "helper.py": f"version = {version}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: helper\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{n},,\n" for n in [*files, f"{info}/RECORD"]))
+    return path

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from fleetcheck.checks.building import environment
 from fleetcheck.checks.serving.build import Build
 from tests.support.cli import run_local
-from tests.support.extensions import c_project
+from tests.support.extensions import c_project, helper_wheel
 from tests.support.needs import program
 from tests.support.observing import observe
 
@@ -58,6 +59,18 @@ def test_nothing_outside_the_environment_changes(tmp_path, monkeypatch):
     assert listing(tmp_path / "repo") == before
     assert not (tmp_path / "elsewhere").exists()
     assert "MAX_JOBS is 3" in Path(seen.facts["log"]).read_text()
+
+
+def test_an_extra_package_does_not_replace_the_serving_one(tmp_path):
+    serving = tmp_path / "serving"
+    python = environment.create(serving)
+    subprocess.run(environment.pip_install(serving, helper_wheel(tmp_path, "1")), check=True)
+    before = listing(environment.packages(serving))
+    project = c_project(tmp_path / "project", init="import helper; assert helper.version == 2")
+    entry = {"check": "build", "source": str(project), "module": "quickmath", "python": str(python)}
+    ran = run_local(tmp_path, {**entry, "extra_packages": [str(helper_wheel(tmp_path, "2"))]})
+    assert ran.code == 0, ran.stdout
+    assert listing(environment.packages(serving)) == before
 
 
 def test_a_compile_error_is_shown_and_the_log_kept(tmp_path):
