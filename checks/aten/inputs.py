@@ -101,7 +101,7 @@ def _pattern(
 def _index_limit(operation: TorchOperation, place: int) -> int:
     """The size of the dimension that an index runs over. The first source is what is indexed."""
     shape = operation.sources[0].shape or (1,)
-    return shape[operation.arguments.get("dim", place)]
+    return shape[int(operation.arguments.get("dim", place))]
 
 
 def _indices(tensor: Tensor, limit: int, random: torch.Generator) -> torch.Tensor:

@@ -66,10 +66,19 @@ class Recorder:
         if real and (operator.is_view or operator._schema.is_mutable or _reads_values(operator)):
             return operator(*args, **kwargs)
         with self.fake:
-            result = operator(*args, **kwargs)
+            result = _fake_result(operator, args, kwargs)
         return (
             operator(*args, **kwargs) if real and all(map(_is_cheap, _tensors(result))) else result
         )
+
+
+def _fake_result(operator: Any, args: Any, kwargs: Any) -> Any:
+    if operator.overloadpacket.__name__ == "_grouped_mm":
+        # The experts' product computes in every float type, but is faked in bfloat16 alone.
+        return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(
+            args[0].dtype
+        )
+    return operator(*args, **kwargs)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -36,9 +36,6 @@ _HOST_COPIES = 4
 
 
 class TorchReplayer:
-    def __init__(self) -> None:
-        torch.set_grad_enabled(False)
-
     def open(self, device: Device) -> None:
         with _device_errors():
             device.free_bytes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,6 @@ from fleetcheck.checks.operations.records import Export, Settings
 _USUAL_CONTEXT = 4096
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# grouped_mm has no weightless form in some dtypes, and the plain loop reads the router's values.
-_BATCHED_EXPERTS = {"experts_implementation": "batched_mm"}
 
 
 @dataclass(frozen=True)
@@ -52,16 +50,12 @@ def trace_model(
     failures = []
     # If the cache is of a kind that cannot be lengthened, generation follows the prompt directly.
     for tokens in dict.fromkeys([context, min(context, settings.ubatch + settings.parallel)]):
-        for options in ({}, _BATCHED_EXPERTS):
-            try:
-                sizes = Settings(tokens, settings.ubatch, settings.parallel)
-                return _trace(subject, name, sizes, options)
-            except ModuleNotFoundError:
-                raise
-            except Exception as error:
-                failures.append(
-                    f"{type(error).__name__}: {shortened(' '.join(str(error).split()))}"
-                )
+        try:
+            return _trace(subject, name, replace(settings, context=tokens))
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:
+            failures.append(f"{type(error).__name__}: {shortened(' '.join(str(error).split()))}")
     raise obstacle(
         "not_exported",
         name,
@@ -85,23 +79,26 @@ def _read_subject(folder: Path, name: str, trust_remote_code: bool) -> _Subject:
     return _Subject(config, loader, True, trust_remote_code)
 
 
-def _trace(subject: _Subject, name: str, sizes: Settings, options: dict[str, str]) -> Export:
+def _trace(subject: _Subject, name: str, sizes: Settings) -> Export:
     recorder = Recorder()
-    model = _weightless(subject, recorder, options)
+    model = _weightless(subject, recorder)
+    if model.main_input_name != "input_ids":
+        raise TypeError(f"it takes {model.main_input_name}, not tokens")
     length = max(sizes.context // sizes.parallel, 2)
     prompt = max(min(sizes.ubatch // sizes.parallel, length - subject.generates), 1)
     token = torch.ones(sizes.parallel, 1, dtype=torch.long)
-    inputs = {"input_ids": token.repeat(1, prompt), **_as_generate_does(model, subject.generates)}
+    inputs = _as_generate_does(model) if subject.generates else {}
+    inputs["input_ids"] = token.repeat(1, prompt)
     if subject.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = token
     with recorder.graph("prompt"):
         output = model(**inputs)
     caveats = _caveats(subject.config)
-    caches = {key: output[key] for key in _CACHE_NAMES if subject.generates and key in output}
-    if not any(_lengthen(cache, length - prompt - 1, recorder) for cache in caches.values()):
-        length = prompt + bool(caches)
-    if caches:
-        inputs.update(caches, input_ids=token)
+    cache = next((key for key in _CACHE_NAMES if subject.generates and key in output), None)
+    if not (cache and _lengthen(output[cache], length - prompt - 1, recorder)):
+        length = prompt + bool(cache)
+    if cache:
+        inputs.update({cache: output[cache], "input_ids": token})
         if subject.config.is_encoder_decoder:
             inputs.update(input_ids=None, encoder_outputs=(output.encoder_last_hidden_state,))
         with recorder.graph("generation"):
@@ -119,14 +116,14 @@ def _trace(subject: _Subject, name: str, sizes: Settings, options: dict[str, str
     )
 
 
-def _weightless(subject: _Subject, recorder: Recorder, options: dict[str, str]) -> Any:
+def _weightless(subject: _Subject, recorder: Recorder) -> Any:
     """Build on the meta device, then pose as the CPU, where the model takes its serving paths."""
     config = copy.deepcopy(subject.config)
     dtype = getattr(config, _DTYPE, None) or getattr(config.get_text_config(), _DTYPE, None)
     dtype = dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
     with torch.device("meta"):
         model = subject.loader.from_config(
-            config, trust_remote_code=subject.trust_remote_code, **{_DTYPE: dtype}, **options
+            config, trust_remote_code=subject.trust_remote_code, **{_DTYPE: dtype}
         )
     for path, module in model.named_modules():
         for holder in (module._parameters, module._buffers, vars(module)):
@@ -149,8 +146,8 @@ def _leave(recorder: Recorder, *_: object) -> None:
     recorder.modules.pop()
 
 
-def _as_generate_does(model: Any, generates: bool) -> dict[str, Any]:
-    wanted = {"use_cache": True, "logits_to_keep": 1, "return_dict": True} if generates else {}
+def _as_generate_does(model: Any) -> dict[str, Any]:
+    wanted = {"use_cache": True, "logits_to_keep": 1, "return_dict": True}
     accepted = inspect.signature(model.forward).parameters
     return {key: value for key, value in wanted.items() if key in accepted}
 

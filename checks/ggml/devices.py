@@ -26,6 +26,7 @@ HOST_DEVICES = ("cpu", "blas")
 
 # The backends that `cuda` means. Asking one for a device's address would open a context on it.
 _VENDORS: dict[str, Vendor] = {"CUDA": "nvidia", "ROCm": "amd"}
+_SOFTWARE = ("llvmpipe", "SwiftShader")
 
 
 @dataclass(frozen=True)
@@ -153,13 +154,16 @@ def _likeliest(device: GgmlDevice, free: list[Gpu], inventory: Inventory) -> Gpu
     if device.address:
         return next((gpu for gpu in inventory.gpus if gpu.address == device.address), None)
     named = [gpu for gpu in free if gpu.name == device.hardware]
-    return next(iter(named or free), None)
+    # CUDA and ROCm list the driver's GPUs and nothing else, so their order will do.
+    return next(iter(named or (free if device.backend in _VENDORS else [])), None)
 
 
 def meant_by(wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDevice]:
     if wanted == "auto":
+        # When a GPU's driver breaks, Vulkan may offer a software one in its place.
+        real = [d for d in listed if not (inventory.has_gpu and d.hardware.startswith(_SOFTWARE))]
         # As llama.cpp chooses: a built-in GPU only if there is no other.
-        gpus = [d for d in listed if d.role == "GPU"] or [d for d in listed if d.is_gpu]
+        gpus = [d for d in real if d.role == "GPU"] or [d for d in real if d.is_gpu]
         return gpus if gpus or inventory.has_gpu else [d for d in listed if d.name == "cpu"]
     if wanted == "cuda" or wanted.startswith("cuda:"):
         gpus = [device for device in listed if device.backend in _VENDORS]

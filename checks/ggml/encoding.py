@@ -45,7 +45,8 @@ class Encoder:
 
     def decode(self, data: Bytes, type_name: str) -> Numbers:
         if type_name in _PLAIN_TYPES:
-            return data.view(_PLAIN_TYPES[type_name])
+            plain: Numbers = data.view(_PLAIN_TYPES[type_name])
+            return plain
         elements, nbytes = self.block(type_name)
         values = np.empty(data.size // nbytes * elements, np.float32)
         _ToFloat(self._to_float(type_name))(data.ctypes.data, values.ctypes.data, values.size)

@@ -46,7 +46,10 @@ _RANGES = {
 
 def value_range(operation: GgmlOperation, place: int) -> tuple[float, float]:
     """Where the uniform values of a source without a pattern lie."""
-    usual = _POSITIVE if operation.elements < FEW_RESULTS else (-1.0, 1.0)
+    usual = (-1.0, 1.0)
+    if operation.elements < FEW_RESULTS:
+        # A long sum of positive terms alone stalls if it is kept in 16 bits.
+        usual = (-0.5, 1.0) if operation.op.startswith("MUL_MAT") else _POSITIVE
     return _RANGES.get((operation.op, place), usual)
 
 

@@ -81,11 +81,11 @@ class Headers:
         return made
 
     def _body(self, keyword: str, name: str) -> str:
-        pattern = rf"{keyword}\s+{name}\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}\s*(\w*)\s*;"
+        pattern = rf"{keyword}\s+{re.escape(name)}\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}\s*\w*\s*;"
         bodies = re.findall(pattern, self._text)
         if len(bodies) != 1:
             raise LayoutError(f"{keyword} {name} is declared {len(bodies)} times, not once")
-        return str(bodies[0][0])
+        return str(bodies[0])
 
     def _fields(self, body: str, owner: str, unions: dict[str, Any] | None = None) -> list[Any]:
         fields = []
@@ -106,15 +106,25 @@ class Headers:
                 return ctypes.c_void_p
             if len(words) == 2 and words[0] == "enum":
                 return ctypes.c_int
+            if len(words) == 2 and words[0] == "struct":
+                return self._inner_struct(words[1])
             if len(words) != 1 or words[0] not in self._aliases:
                 return known.get(" ".join(words))
             written = self._aliases[words[0]]
         return None
 
+    def _inner_struct(self, name: str) -> Any:
+        """One level only, which is all that ggml needs and rules out a struct within itself."""
+        return (
+            None
+            if re.search(r"struct\s+\w+\s+\w", self._body("struct", name))
+            else self.struct(name)
+        )
+
     def _length(self, written: str) -> int:
         """Evaluate `N`, `NAME` or `NAME / sizeof(type)`."""
         match = re.fullmatch(r"\s*(\w+)\s*(?:/\s*sizeof\s*\(\s*(\w+)\s*\)\s*)?", written)
-        number = self._defines.get(match[1], match[1]) if match else ""
+        number = str(self._defines.get(match[1], match[1])) if match else ""
         unit = _SCALARS.get(match[2] or "char") if match else None
         if not (number.isascii() and number.isdigit()) or not unit or int(number) > _MOST_ITEMS:
             raise LayoutError(f"cannot work out the array length `{written}`")

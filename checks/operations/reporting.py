@@ -19,7 +19,7 @@ REPLAY_CODES = {
     "graph_ops.crashed": "An operation, or opening the device, crashed or raised an error.",
     "graph_ops.hung": "An operation did not finish within `hang_after`.",
     "graph_ops.unsupported": "The device has no kernel for an operation. With ggml, a warning.",
-    "graph_ops.no_reference": "The CPU crashed or was wrong itself, so the device could not be judged.",
+    "graph_ops.no_reference": "The CPU crashed or was wrong, so the device was not judged.",
     "graph_ops.unknown": "An exported operation or type is not in this node's library.",
     "graph_ops.nothing_checked": "Not one operation could be compared on a device.",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from fleetcheck.checks.formats.locate import locate
 from fleetcheck.checks.formats.weight_sets import WeightSet
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.operations.faults import obstacle
+
+DEFAULT_QUANT = "Q4_K_M"
 
 _MOST_BYTES = 64 << 20
 
@@ -53,7 +56,7 @@ def identify_source(model: Path | str) -> Source:
     """Raises NoGraphsError, or a FindingError with one of READ_CODES or EXPORT_CODES."""
     path = locate(model)
     if path.is_dir():
-        return _in_folder(path)
+        return _in_folder(path, model)
     kind = format_of(path.name)
     if path.name == "config.json" or kind in ("safetensors", "pytorch", "onnx"):
         return _transformers(path.parent)
@@ -69,14 +72,22 @@ def identify_source(model: Path | str) -> Source:
     return ExportedFile(path, content.decode("utf-8-sig", errors="replace"))
 
 
-def _in_folder(folder: Path) -> Source:
+def _in_folder(folder: Path, model: Path | str) -> Source:
     formats = set(map(format_of, list_files(folder)))
     if "gguf" in formats and not formats & {"safetensors", "pytorch"}:
-        return gguf_model(folder)
+        return gguf_model(_default_quantization(model) or folder)
     if not formats - {None} and not (folder / "config.json").exists():
         message = "holds neither a GGUF nor a config.json"
         raise refusal("missing", str(folder), message, "finish the download, or correct the path")
     return _transformers(folder)
+
+
+def _default_quantization(model: Path | str) -> Path | None:
+    """A bare hub id means the same file in a node's cache as it does on the hub."""
+    try:
+        return None if os.path.exists(model) else locate(f"{model}:{DEFAULT_QUANT}")
+    except FindingError:
+        return None
 
 
 def _transformers(folder: Path) -> TransformersModel:

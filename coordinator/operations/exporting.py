@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from fleetcheck.checks.operations.sources import (
     TransformersModel,
     identify_source,
 )
+from fleetcheck.checks.operations.worker import Worker, WorkerLostError
 from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.text import printable
@@ -57,6 +59,8 @@ def export_operations(order: Order) -> tuple[Export, str]:
         raise UsageError(f"{error}\nfix: {error.finding.hint}") from error
     except NoGraphsError as error:
         raise UsageError(str(error)) from error
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{order.model} needs {error.name}, which is not installed") from error
 
 
 def _find(order: Order, scratch: Path) -> GgufModel | TransformersModel:
@@ -89,15 +93,22 @@ def _from_gguf(source: GgufModel, order: Order) -> tuple[Export, str]:
 
 
 def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tuple[Export, str]:
-    # Building a model would otherwise look kernels up on the hub.
-    os.environ.update(HF_HUB_OFFLINE="1", HF_MODULES_CACHE=str(scratch / "modules"))
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Both are read at import. Building a model would otherwise look kernels up on the hub.
+    env = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(scratch / "modules")}
+    with Worker(_trace_job, source, order, env=env) as worker:
+        try:
+            export: Export = worker.receive()
+        except WorkerLostError as lost:
+            raise UsageError(f"{source.name}: tracing it {lost}") from lost
+    return export, write_portable(export)
+
+
+def _trace_job(source: TransformersModel, order: Order) -> Iterator[Export]:
     from fleetcheck.checks.aten.trace import trace_model
 
-    export = trace_model(
+    yield trace_model(
         source.folder, source.name, order.settings, trust_remote_code=order.trust_remote_code
     )
-    return export, write_portable(export)
 
 
 def describe(export: Export, out: str) -> str:

@@ -10,12 +10,15 @@ from typing import BinaryIO, cast
 from fleetcheck.checks.formats.gguf_header import read_gguf
 from fleetcheck.checks.formats.layout import format_of
 from fleetcheck.checks.formats.shard_names import first_part
-from fleetcheck.checks.operations.sources import GgufModel, TransformersModel, gguf_model
+from fleetcheck.checks.operations.sources import (
+    DEFAULT_QUANT,
+    GgufModel,
+    TransformersModel,
+    gguf_model,
+)
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.operations.hub_client import Repository
 from fleetcheck.coordinator.outputs.text import some
-
-DEFAULT_QUANT = "Q4_K_M"
 
 _CONFIG = "config.json"
 _MOST_CONFIG_BYTES = 32 << 20
