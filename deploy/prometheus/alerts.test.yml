@@ -1,0 +1,209 @@
+# promtool test rules alerts.test.yml
+# Series have one sample a minute: `0x4 1x9` is five zeros, then ten ones.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a healthy fleet raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="fleetcheck", instance="m"}', values: 1x20}
+      - {series: 'fleetcheck_run_success{instance="m"}', values: 1x20}
+      - {series: 'fleetcheck_group_success{instance="m", group="g"}', values: 1x20}
+      - {series: 'fleetcheck_group_expected_nodes{instance="m", group="g"}', values: 1x20}
+      - {series: 'fleetcheck_group_present_nodes{instance="m", group="g"}', values: 1x20}
+      - {series: 'fleetcheck_node_status{instance="m", node="a", status="warn"}', values: 1x20}
+      - {series: 'fleetcheck_node_status{instance="m", node="a", status="fail"}', values: 0x20}
+      - {series: 'fleetcheck_node_status{instance="m", node="a", status="error"}', values: 0x20}
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="m"}', values: 0x4 300x4 600x4 900x4 1200}
+      - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="m"}', values: 0x20}
+      - {series: 'fleetcheck_monitor_interval_seconds{instance="m"}', values: 300x20}
+      - {series: 'fleetcheck_monitor_last_reload_success{instance="m"}', values: 1x20}
+    promql_expr_test:
+      - {expr: "count_over_time(ALERTS[20m])", eval_time: 20m, exp_samples: []}
+
+  - name: one bad round is forgiven, two are not, and a repair clears the alerts
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_node_status{group="g", node="a", status="fail"}', values: 1x4 0x4 1x9 0x4}
+      - {series: 'fleetcheck_group_success{group="g"}', values: 0x4 1x4 0x9 1x4}
+      - {series: fleetcheck_run_success, values: 0x4 1x4 0x9 1x4}
+    alert_rule_test:
+      - {alertname: FleetcheckNodeFailing, eval_time: 4m}
+      - {alertname: FleetcheckGateBroken, eval_time: 4m}
+      - alertname: FleetcheckNodeFailing
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, group: g, node: a}
+            exp_annotations: {summary: "a fails its checks. The report says which, and what to do."}
+      - alertname: FleetcheckGateBroken
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: critical, group: g}
+            exp_annotations: {summary: Too few nodes of group g pass. The report names the causes.}
+      - {alertname: FleetcheckAuditBroken, eval_time: 18m}
+      - {alertname: FleetcheckNodeFailing, eval_time: 20m}
+      - {alertname: FleetcheckGateBroken, eval_time: 20m}
+
+  - name: a node that is lost, then missing, is told apart from one whose check hangs
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_node_status{group="g", node="a", status="error"}', values: 1x20}
+      - {series: 'fleetcheck_findings{group="g", node="a", code="node.lost", severity="error"}', values: 1x4 stale}
+      - {series: 'fleetcheck_findings{group="g", node="a", code="node.missing", severity="error"}', values: _x5 1x15}
+      - {series: 'fleetcheck_node_status{group="g", node="b", status="error"}', values: 1x20}
+      - {series: 'fleetcheck_findings{group="g", node="b", code="check.timeout", severity="error"}', values: 1x20}
+      - {series: 'fleetcheck_group_expected_nodes{group="g"}', values: 3x20}
+      - {series: 'fleetcheck_group_present_nodes{group="g"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: FleetcheckNodeMissing, eval_time: 4m}
+      - alertname: FleetcheckNodeMissing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, group: g, node: a}
+            exp_annotations: {summary: a is not in the cluster. Check that it is up and can reach the head.}
+      - alertname: FleetcheckNodeUnchecked
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, group: g, node: b}
+            exp_annotations: {summary: "A check could not finish on b, so its state is unknown."}
+      - alertname: FleetcheckGroupShort
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, group: g}
+            exp_annotations: {summary: Group g is short of nodes by 2.}
+
+  - name: a GPU's fault pages at once; a program's fault or an old driver does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_findings{node="a", check="gpus", code="gpus.lost", severity="fail"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="a", check="gpu_health", code="gpus.lost", severity="fail"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="b", check="health", code="gpu_health.ecc", severity="fail"}', values: 2x40}
+      - {series: 'fleetcheck_findings{node="c", code="kernel_log.xid", severity="warn"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="c", code="gpus.driver", severity="fail"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="d", code="gpu_health.slowdown", severity="warn"}', values: 1x40}
+    alert_rule_test:
+      - alertname: FleetcheckGpuUnhealthy
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, code: gpus.lost}
+            exp_annotations: {summary: "A GPU of a has a fault: gpus.lost. The report names the GPU."}
+          - exp_labels: {severity: critical, node: b, code: gpu_health.ecc}
+            exp_annotations: {summary: "A GPU of b has a fault: gpu_health.ecc. The report names the GPU."}
+      - {alertname: FleetcheckGpuDegraded, eval_time: 29m}
+      - alertname: FleetcheckGpuDegraded
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: d, code: gpu_health.slowdown}
+            exp_annotations: {summary: A GPU of d keeps warning of gpu_health.slowdown.}
+
+  - name: outliers and drift count only when they last
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_findings{node="a", check="gemm", code="fleet.outlier", severity="warn"}', values: 1x70}
+      - {series: 'fleetcheck_findings{node="b", check="gemm", code="fleet.outlier", severity="warn"}', values: 1x9 stale}
+      - {series: 'fleetcheck_findings{node="c", check="gpus", code="fleet.drift", severity="warn"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: FleetcheckOutlier, eval_time: 9m}
+      - alertname: FleetcheckOutlier
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, check: gemm}
+            exp_annotations: {summary: a does worse at gemm than its peers or its baseline.}
+      - {alertname: FleetcheckDrift, eval_time: 59m}
+      - alertname: FleetcheckDrift
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: c, check: gpus}
+            exp_annotations: {summary: c differs from its group in gpus.}
+
+  - name: rounds that reach no cluster page, though no node fails
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_run_success{instance="m"}', values: 1x4 0x15}
+      - {series: 'fleetcheck_group_success{instance="m", group="g"}', values: 1x4 stale}
+      - {series: 'fleetcheck_group_success{instance="other", group="g"}', values: 0x20}
+      - {series: 'fleetcheck_run_success{instance="overdue"}', values: 0x20}
+      - {series: 'fleetcheck_findings{instance="overdue", code="run.stale"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: FleetcheckAuditBroken, eval_time: 9m}
+      - alertname: FleetcheckAuditBroken
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: m}
+            exp_annotations: {summary: Audits by m do not complete. Check that it can reach the Ray head.}
+
+  - name: a stuck round is stale, a first one too; one that is always long is not
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_monitor_interval_seconds{instance="stuck"}', values: 300x20}
+      - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="stuck"}', values: 0x20}
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="stuck"}', values: 60x20}
+      - {series: 'fleetcheck_run_duration_seconds{instance="stuck"}', values: 10x20}
+      - {series: 'fleetcheck_monitor_interval_seconds{instance="first"}', values: 300x20}
+      - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="first"}', values: 0x20}
+      - {series: 'fleetcheck_monitor_interval_seconds{instance="long"}', values: 300x20}
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="long"}', values: 0x20}
+      - {series: 'fleetcheck_run_duration_seconds{instance="long"}', values: 1500x20}
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="pushed"}', values: 0x20}
+      - {series: 'fleetcheck_run_duration_seconds{instance="pushed"}', values: 10x20}
+    alert_rule_test:
+      - {alertname: FleetcheckAuditStale, eval_time: 15m}
+      - alertname: FleetcheckAuditStale
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: stuck}
+            exp_annotations: {summary: stuck has finished no audit for 19m 0s.}
+          - exp_labels: {severity: critical, instance: first}
+            exp_annotations: {summary: first has finished no audit for 20m 0s.}
+
+  - name: a push goes stale after 25 hours; a weekly monitor does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="nightly"}', values: -89700x10}
+      - {series: 'fleetcheck_last_run_timestamp_seconds{instance="m"}', values: -89700x10}
+      - {series: 'fleetcheck_monitor_interval_seconds{instance="m"}', values: 604800x10}
+    alert_rule_test:
+      - {alertname: FleetcheckPushStale, eval_time: 4m}
+      - alertname: FleetcheckPushStale
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: nightly}
+            exp_annotations: {summary: "The pushed audit nightly is over a day old. Run it again, or delete it."}
+
+  - name: a monitor that is down, and then no longer a target
+    interval: 1m
+    input_series:
+      - {series: 'up{job="fleetcheck", instance="m"}', values: 0x9 stale}
+      - {series: 'up{job="pushgateway", instance="p"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: FleetcheckMonitorDown, eval_time: 2m}
+      - alertname: FleetcheckMonitorDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetcheck, instance: m}
+            exp_annotations: {summary: The monitor at m does not answer.}
+      - {alertname: FleetcheckMonitorAbsent, eval_time: 9m}
+      - alertname: FleetcheckMonitorAbsent
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fleetcheck}
+            exp_annotations: {summary: Prometheus has no target in the job fleetcheck.}
+
+  - name: a crash loop and a refused spec
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="loop"}', values: 0+60x10}
+      - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="m"}', values: 0x4 300x5}
+      - {series: 'fleetcheck_monitor_last_reload_success{instance="m"}', values: 0x10}
+    alert_rule_test:
+      - alertname: FleetcheckMonitorRestarting
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: loop}
+            exp_annotations: {summary: The monitor at loop keeps restarting. Read its log.}
+      - alertname: FleetcheckReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: m}
+            exp_annotations: {summary: m refused its new spec and still runs the old one. Its log says why.}

@@ -1,0 +1,144 @@
+# `for: 7m` means two rounds in a row at `--every 5m`. Scale it with your interval.
+# Test with: promtool test rules alerts.test.yml
+groups:
+  - name: fleetcheck-fleet
+    rules:
+      - alert: FleetcheckGateBroken
+        expr: fleetcheck_group_success == 0
+        for: 7m
+        labels: {severity: critical}
+        annotations:
+          summary: "Too few nodes of group {{ $labels.group }} pass. The report names the causes."
+
+      - alert: FleetcheckNodeFailing
+        expr: max by (job, instance, group, node) (fleetcheck_node_status{status="fail"}) == 1
+        for: 7m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} fails its checks. The report says which, and what to do."
+
+      - alert: FleetcheckNodeUnchecked
+        expr: |
+          max by (job, instance, group, node) (fleetcheck_node_status{status="error"}) == 1
+          unless on (job, instance, node) fleetcheck_findings{code=~"node[.](missing|lost)"}
+        for: 7m
+        labels: {severity: warning}
+        annotations:
+          summary: "A check could not finish on {{ $labels.node }}, so its state is unknown."
+
+      # A node is lost in one round and missing in the next; one alert spans both.
+      - alert: FleetcheckNodeMissing
+        expr: max by (job, instance, group, node) (fleetcheck_findings{code=~"node[.](missing|lost)"}) > 0
+        for: 7m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is not in the cluster. Check that it is up and can reach the head."
+
+      # Also counts nodes that never joined, and so have no name.
+      - alert: FleetcheckGroupShort
+        expr: fleetcheck_group_expected_nodes - fleetcheck_group_present_nodes > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} is short of nodes by {{ $value }}."
+
+      # No wait: the driver or the kernel has already reported the fault.
+      - alert: FleetcheckGpuUnhealthy
+        expr: |
+          max by (job, instance, group, node, code) (
+            fleetcheck_findings{severity="fail", code=~"(gpu_health|kernel_log)[.].+|gpus[.](lost|missing|driver_broken)"}
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A GPU of {{ $labels.node }} has a fault: {{ $labels.code }}. The report names the GPU."
+
+      # Not kernel_log: its warnings are faults of programs, not of GPUs.
+      - alert: FleetcheckGpuDegraded
+        expr: |
+          max by (job, instance, group, node, code) (
+            fleetcheck_findings{severity="warn", code=~"gpu_health[.].+"}
+          ) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "A GPU of {{ $labels.node }} keeps warning of {{ $labels.code }}."
+
+      - alert: FleetcheckOutlier
+        expr: |
+          max by (job, instance, group, node, check) (
+            fleetcheck_findings{code=~"fleet[.](outlier|regression)"}
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} does worse at {{ $labels.check }} than its peers or its baseline."
+
+      # Long enough for most rolling upgrades to finish.
+      - alert: FleetcheckDrift
+        expr: max by (job, instance, group, node, check) (fleetcheck_findings{code="fleet.drift"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} differs from its group in {{ $labels.check }}."
+
+  # While one of the critical alerts below fires, silence from the group above proves nothing.
+  - name: fleetcheck-monitor
+    rules:
+      # What FleetcheckGateBroken and FleetcheckAuditStale do not already page for.
+      - alert: FleetcheckAuditBroken
+        expr: |
+          fleetcheck_run_success == 0
+          unless on (job, instance) fleetcheck_group_success == 0
+          unless on (job, instance) fleetcheck_findings{code="run.stale"}
+        for: 7m
+        labels: {severity: critical}
+        annotations:
+          summary: "Audits by {{ $labels.instance }} do not complete. Check that it can reach the Ray head."
+
+      # Counts from the monitor's start until a round has ended, and allows for long rounds.
+      - alert: FleetcheckAuditStale
+        expr: |
+          time() - max by (job, instance) ({__name__=~"fleetcheck_(last_run|monitor_start)_timestamp_seconds"})
+            > 180 + 3 * max by (job, instance) ({__name__=~"fleetcheck_(monitor_interval|run_duration)_seconds"})
+          and on (job, instance) fleetcheck_monitor_interval_seconds
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has finished no audit for {{ $value | humanizeDuration }}."
+
+      # A Pushgateway serves the last push for ever. This suits a daily audit.
+      - alert: FleetcheckPushStale
+        expr: |
+          time() - fleetcheck_last_run_timestamp_seconds > 25 * 3600
+          unless on (job, instance) fleetcheck_monitor_interval_seconds
+        labels: {severity: warning}
+        annotations:
+          summary: "The pushed audit {{ $labels.instance }} is over a day old. Run it again, or delete it."
+
+      - alert: FleetcheckMonitorDown
+        expr: up{job="fleetcheck"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The monitor at {{ $labels.instance }} does not answer."
+
+      # Delete this rule if you only push.
+      - alert: FleetcheckMonitorAbsent
+        expr: absent(up{job="fleetcheck"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus has no target in the job fleetcheck."
+
+      # Each start resets the clock of FleetcheckAuditStale.
+      - alert: FleetcheckMonitorRestarting
+        expr: changes(fleetcheck_monitor_start_timestamp_seconds[30m]) > 3
+        labels: {severity: critical}
+        annotations:
+          summary: "The monitor at {{ $labels.instance }} keeps restarting. Read its log."
+
+      - alert: FleetcheckReloadFailed
+        expr: fleetcheck_monitor_last_reload_success == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its new spec and still runs the old one. Its log says why."
