@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from fleetcheck.coordinator.errors import UsageError
 
@@ -15,11 +15,18 @@ class Gateway:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            # As the socket will, but before the audit has run.
+            (parts.hostname or "").encode("idna")
         except ValueError:
             usable = False
         if not usable:
             raise UsageError("--push takes a Pushgateway's URL, such as http://HOST:9091")
-        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        path = quote(parts.path.rstrip("/"), safe="/%@=:+", errors="surrogateescape")
+        self._grouped = "/metrics/job" in path
+        # People paste the address that Prometheus scrapes.
+        path = path if self._grouped else path.removesuffix("/metrics")
+        self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        self._query = parts.query and f"?{quote(parts.query, safe='%&=+/')}"
         self._headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         if parts.username:
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()
@@ -32,14 +39,14 @@ class Gateway:
         from urllib.request import Request, urlopen
 
         url = self._url
-        if "/metrics/job" not in url:
+        if not self._grouped:
             instance = base64.urlsafe_b64encode(audit.encode()).decode() or "="
             url += f"/metrics/job/fleetcheck/instance@base64/{instance}"
-        request = Request(url, metrics.encode(), self._headers, method="PUT")
+        request = Request(url + self._query, metrics.encode(), self._headers, method="PUT")
         try:
             urlopen(request, timeout=_TIMEOUT).close()
         except HTTPError as error:
             said = error.read(300).decode(errors="replace").strip()
             raise OSError(f"{self._url} answered {error.code}: {said}") from None
-        except (OSError, HTTPException) as error:
+        except (OSError, HTTPException, UnicodeError) as error:
             raise OSError(f"{self._url}: {getattr(error, 'reason', error)}") from None
