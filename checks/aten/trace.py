@@ -39,12 +39,15 @@ def trace_model(
     name: str,
     settings: Settings,
     *,
+    dtype: str = "auto",
     longest_context: int = 0,
     trust_remote_code: bool = False,
 ) -> Export:
     """Raises a FindingError, with one of EXPORT_CODES."""
     subject = _read_subject(folder, name, trust_remote_code)
     text = subject.config.get_text_config()
+    if dtype != "auto":
+        setattr(subject.config, _DTYPE, getattr(torch, dtype))
     own = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _USUAL_CONTEXT
     context = settings.context or min(own, longest_context or own)
     failures = []

@@ -26,7 +26,7 @@ _ROUNDING = {"f32": _EXACT, "f16": 1e-6, "bf16": 1e-4, "i32": 0.0, "i64": 0.0}
 
 def error_bound(operation: GgmlOperation, backend: str) -> float:
     if operation.op == "FLASH_ATTN_EXT":
-        return _sum_of(operation.sources[1].shape[1])
+        return _PRODUCT
     if operation.op in _PRODUCTS:
         weights = operation.sources[0]
         native = backend == "CUDA" and weights.type in ("mxfp4", "nvfp4")

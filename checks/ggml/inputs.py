@@ -18,6 +18,8 @@ Pattern = Callable[[GgmlOperation, tuple[int, ...], Generator], Numbers]
 INTEGER_TYPES = {"i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 # Angles lose precision as positions grow, and backends lose it differently.
 _POSITIONS = 512
+# The CPU sums attention in 16 bits: over many more keys, the reference would be the wrong one.
+_MOST_KEYS = 4096
 _POSITIVE, _DECAY = (0.25, 1.0), (0.5, 0.95)
 _RANGES = {
     ("UNARY", 0): (-4.0, 4.0),
@@ -77,6 +79,8 @@ def _causal_mask(_: GgmlOperation, shape: tuple[int, ...], random: Generator) ->
     queries, keys = shape[-2:]
     last_seen = np.maximum(np.arange(queries) + keys - queries, 0)
     seen = random.uniform(-1, 0, keys).astype(np.float32)
+    # Spread over the whole cache, so that every block of it is still read.
+    seen[1:][random.uniform(0, keys, keys - 1) > _MOST_KEYS] = -np.inf
     mask = np.where(np.arange(keys) <= last_seen[:, None], seen, np.float32(-np.inf))
     return np.broadcast_to(mask, shape)
 

@@ -32,7 +32,7 @@ _FAULTS: dict[Verdict, tuple[Severity, str]] = {
     Verdict.NON_FINITE: ("fail", _COMPARE),
     Verdict.CRASHED: ("fail", f"read the kernel log; {_COMPARE}"),
     Verdict.HUNG: ("fail", "read the kernel log; if the device is only slow, raise `hang_after`"),
-    Verdict.UNSUPPORTED: ("fail", "install a torch built for this device, or serve another dtype"),
+    Verdict.UNSUPPORTED: ("fail", "install a torch built for this device, or set another `dtype`"),
     Verdict.NO_REFERENCE: ("error", "check that the build suits this CPU, and any exported file"),
     Verdict.UNKNOWN: ("error", "upgrade the library, or give `path` the model itself"),
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fleetcheck.checks.base import FactInfo, Host
 from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device
@@ -93,6 +93,8 @@ class GraphOps(ComputingCheck):
     """Tokens in one step of prompt processing."""
     parallel: int = 1
     """Sequences that generate side by side."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type in which a transformers model is served. `auto` is the config's."""
     hang_after: Seconds = 120.0
     """How long one operation may take on a device, compiling included."""
     optional: bool = False
@@ -149,6 +151,7 @@ class GraphOps(ComputingCheck):
 
         return trace_model(
             *(source.folder, source.name, settings),
+            dtype=self.dtype,
             longest_context=_LONGEST_CONTEXT,
             trust_remote_code=self.trust_remote_code,
         )

@@ -32,13 +32,20 @@ def ops(
         typer.Option(metavar="PREFIX", help="Where llama.cpp is. Default: the usual places."),
     ] = None,
     context: Annotated[
-        int, typer.Option(min=0, max=_MOST, help="Tokens in the cache; 0 is the model's own.")
+        int,
+        typer.Option(
+            metavar="N", min=0, max=_MOST, help="Tokens in the cache; 0 is the model's own."
+        ),
     ] = 0,
     ubatch: Annotated[
-        int, typer.Option(min=1, max=_MOST, help="Tokens in one step of prompt processing.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=_MOST, help="Tokens in one step of prompt processing."
+        ),
     ] = 512,
     parallel: Annotated[
-        int, typer.Option(min=1, max=_MOST, help="Sequences that generate side by side.")
+        int,
+        typer.Option(metavar="N", min=1, max=_MOST, help="Sequences that generate side by side."),
     ] = 1,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the code in a model's local folder.")

@@ -81,7 +81,7 @@ def test_a_rope_that_branches_on_positions_is_traced(tmp_path):
 
 
 def test_experts_are_traced_in_any_float_type(tmp_path):
-    export = trace(write_config(tmp_path, "mixtral", dtype="float16", num_local_experts=4))
+    export = trace(write_config(tmp_path, "mixtral", num_local_experts=4), dtype="float16")
     products = [op for op in export.operations if op.kind == "_grouped_mm"]
     assert {op.results[0].type for op in products} == {"float16"}
 

@@ -61,6 +61,26 @@ def test_operations_of_many_architectures_raise_no_false_alarm():
     assert observed.summary == "50 operations on CPU: 50 correct"
 
 
+def test_operations_that_need_special_inputs_or_work_in_place(tmp_path):
+    square, rows = (Tensor("f32", (64, n, 1, 1), (4, 256, 256 * n, 256 * n)) for n in (64, 8))
+    base = replace(first("ADD"), shape=square.shape)
+    operations = [
+        replace(base, op="SOLVE_TRI", sources=(square, square)),
+        replace(base, op="TOP_K", type="i32", shape=(4, 64, 1, 1), sources=(square,)),
+        replace(base, op="SET", params=(256, 16384, 16384, 512, 1), sources=(square, rows)),
+        *(replace(base, op=op, sources=(square,)) for op in ("SQRT", "LOG", "CUMSUM")),
+    ]
+    assert replay(tmp_path, operations).summary == "6 operations on CPU: 6 correct"
+
+
+def test_attention_over_a_million_tokens_raises_no_false_alarm(tmp_path):
+    attention, keys = first("FLASH_ATTN_EXT"), 1 << 20
+    cache = Tensor("f16", (64, keys, 1, 1), (2, 128, 128 * keys, 128 * keys))
+    mask = Tensor("f16", (keys, 1, 1, 1), (2, 2 * keys, 2 * keys, 2 * keys))
+    long = replace(attention, sources=(attention.sources[0], cache, cache, mask))
+    assert replay(tmp_path, [long]).summary == "1 operation on CPU: 1 correct"
+
+
 def test_vulkan_is_what_auto_finds_and_it_agrees_with_the_cpu(tmp_path, monkeypatch):
     for name, value in {**software_vulkan(), "MESA_SHADER_CACHE_DISABLE": "true"}.items():
         monkeypatch.setenv(name, value)
