@@ -73,7 +73,7 @@ def export_gguf(install: Install, request: Request) -> tuple[Export, Numbering]:
 
 
 def _refused(model: Path, how: str) -> FindingError:
-    hint = "check that this llama.cpp can serve the model with these sizes; a newer build may"
+    hint = "try a newer llama.cpp, or a smaller context, ubatch or parallel"
     return obstacle("not_exported", model.name, f"llama.cpp {how}", hint)
 
 
