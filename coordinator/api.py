@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 from fleetcheck.checks.base import Level
@@ -9,6 +10,7 @@ from fleetcheck.coordinator.audit import Target, audit
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.plan import make_filters, make_plan
 from fleetcheck.coordinator.report import Report
+from fleetcheck.coordinator.saved import load_report
 from fleetcheck.coordinator.spec.model import Spec
 
 
@@ -20,6 +22,7 @@ def run(
     level: Level | str | None = None,
     only: Iterable[str] | None = None,
     nodes: Iterable[str] | None = None,
+    baseline: Report | str | os.PathLike[str] | None = None,
 ) -> Report:
     """Run one audit; the arguments are the flags of `fleetcheck run`.
 
@@ -28,4 +31,7 @@ def run(
     """
     if not isinstance(spec, Spec):
         raise UsageError(f"run takes what load_spec returns, not a {type(spec).__name__}")
-    return audit(make_plan(spec, make_filters(level, only, nodes)), Target(address, local))
+    if baseline is not None and not isinstance(baseline, Report):
+        baseline = load_report(baseline)
+    plan = make_plan(spec, make_filters(level, only, nodes), baseline)
+    return audit(plan, Target(address, local))

@@ -7,20 +7,23 @@ import os
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from datetime import date, datetime, timezone
 
 from fleetcheck import __version__
 from fleetcheck.agent.protocol import Settings
-from fleetcheck.agent.secrets import redactor
+from fleetcheck.agent.secrets import redactor, secret_values
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.dispatch import Dispatcher
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.fleet import Fleet, LocalFleet
+from fleetcheck.coordinator.judge.comparison import Comparison, Results
 from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
+from fleetcheck.coordinator.judge.redaction import Redact, redact_report, redact_result
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report import Report
-from fleetcheck.coordinator.roster import take_roster
+from fleetcheck.coordinator.roster import Roster, take_roster
 from fleetcheck.coordinator.rounds import Rounds, Watcher
 from fleetcheck.coordinator.shipping import library_locations
 
@@ -64,25 +67,35 @@ def audit(
         cause = Finding("run.unreachable", severity="error", message=str(error), hint=hint)
         report = failed(report, _INTERRUPTED if stop.is_set() else cause)
     except Exception:
-        message = redactor(plan.spec.secrets)(traceback.format_exc().rstrip())
+        message = traceback.format_exc().rstrip()
         hint = "this is a fault in fleetcheck or on this machine, not a verdict on the fleet"
         report = failed(
             report, Finding("run.crashed", severity="error", message=message, hint=hint)
         )
-    return replace(report, seconds=round(time.monotonic() - began, 3))
+    report = replace(report, seconds=round(time.monotonic() - began, 3))
+    return redact_report(report, _redactor(plan))
+
+
+def _redactor(plan: Plan) -> Redact:
+    redact = redactor(secret_values(os.environ).union(plan.spec.secrets))
+    # An argument that is not UTF-8 could not be written as JSON.
+    return lambda text: redact(text).encode(errors="backslashreplace").decode()
 
 
 def blank_report(plan: Plan, target: Target) -> Report:
-    return Report(
+    baseline = ("--baseline", plan.baseline_file) if plan.baseline_file else ()
+    report = Report(
         name=plan.spec.name,
         verdict="error",
         level=plan.level,
         started=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         seconds=0.0,
         version=__version__,
-        command=("fleetcheck", "run", *plan.spec.arguments, *target.arguments),
+        command=("fleetcheck", "run", *plan.spec.arguments, *target.arguments, *baseline),
         filters=plan.filters,
+        baseline=plan.baseline.started if plan.baseline else None,
     )
+    return redact_report(report, _redactor(plan))
 
 
 def failed(report: Report, cause: Finding) -> Report:
@@ -109,15 +122,27 @@ def _run(
 ) -> Report:
     roster = take_roster(plan, fleet.nodes)
     dispatcher = Dispatcher(fleet, plan.spec.max_parallel, stop)
-    rounds = Rounds(plan, roster, dispatcher, watcher)
+    today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
+    rounds = Rounds(plan, roster, dispatcher, watcher, today, redact)
     rounds.run()
-    judged = [(m, judge_members(m, rounds.results, dispatcher.lost)) for m in roster.groups]
-    groups = tuple(judge_group(m, nodes, bool(plan.filters.nodes)) for m, nodes in judged)
-    report = replace(
+    comparison = Comparison(roster.groups, rounds.results, plan.baseline)
+    results = comparison.judged(rounds.run_again(comparison.to_measure_again()), today)
+    results = {
+        node: {name: redact_result(result, redact) for name, result in own.items()}
+        for node, own in results.items()
+    }
+    report = gated(replace(report, findings=comparison.findings), roster, results, dispatcher.lost)
+    return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
+
+
+def gated(report: Report, roster: Roster, results: Results, lost: Mapping[str, str]) -> Report:
+    """Fill a blank report with its nodes, groups and verdict."""
+    judged = [(members, judge_members(members, results, lost)) for members in roster.groups]
+    groups = tuple(judge_group(m, nodes, bool(report.filters.nodes)) for m, nodes in judged)
+    return replace(
         report,
         verdict=overall(groups),
         left_out=roster.left_out,
         groups=groups,
         nodes=tuple(node for _, nodes in judged for node in nodes),
     )
-    return failed(report, _INTERRUPTED) if dispatcher.interrupted else report

@@ -48,6 +48,8 @@ def _deepest(levels: Iterable[Level]) -> Level:
 
 def make_plan(spec: Spec, filters: Filters, baseline: Report | None = None) -> Plan:
     """Raises UsageError if `only` names something unknown, or nothing would run."""
+    if baseline is not None and not any(node.results for node in baseline.nodes):
+        raise UsageError("the baseline holds no results; use the report of a good run")
     entries = [entry for group in spec.groups for entry in group.entries]
     known = dict.fromkeys([*(e.name for e in entries), *(e.kind for e in entries), *kind_names()])
     if unknown := [word for word in filters.only if word not in known]:

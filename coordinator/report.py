@@ -39,6 +39,8 @@ class Result:
     measurements: tuple[Measurement, ...] = ()
     # For a `once` check, the node that ran it on behalf of the group.
     ran_on: str | None = None
+    # It was run again because a figure fell short; such figures are the better of the two.
+    measured_again: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -87,6 +89,8 @@ class Report:
     # The command that repeats the audit, as words; suggestions add their filters to it.
     command: tuple[str, ...] = ()
     filters: Filters = Filters()
+    # When the run that served as the baseline started.
+    baseline: str | None = None
     # The run was cut short, so checks are missing from it.
     partial: bool = False
     # About the run itself, such as an unreachable cluster.

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import date
 
 from fleetcheck.coordinator.dispatch import Dispatcher, Job
+from fleetcheck.coordinator.judge.comparison import Results
+from fleetcheck.coordinator.judge.redaction import Redact, redact_result
 from fleetcheck.coordinator.judge.result import judge_result, skipped
+from fleetcheck.coordinator.judge.waivers import waive
 from fleetcheck.coordinator.pairing import run_in_pairs
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report import PASSING, Result
 from fleetcheck.coordinator.roster import Members, Roster
 from fleetcheck.coordinator.spec.model import Entry
-
-# By node, then by the check's name.
-Results = dict[str, dict[str, Result]]
 
 
 class Watcher:
@@ -29,8 +30,16 @@ class Watcher:
 
 class Rounds:
     def __init__(
-        self, plan: Plan, roster: Roster, dispatcher: Dispatcher, watcher: Watcher
+        self,
+        plan: Plan,
+        roster: Roster,
+        dispatcher: Dispatcher,
+        watcher: Watcher,
+        today: date,
+        redact: Redact,
     ) -> None:
+        self._today = today
+        self._redact = redact
         self._plan = plan
         self._roster = roster
         self._dispatcher = dispatcher
@@ -54,14 +63,26 @@ class Rounds:
             if not self._run_a_paired_check():
                 return
 
+    def run_again(self, wanted: Sequence[tuple[str, Entry]]) -> dict[tuple[str, str], Result]:
+        """Second results, by node and the check's name. The first ones stay as they are."""
+        jobs = [self._dispatcher.start(node, entry) for node, entry in wanted]
+        while self._dispatcher.busy:
+            self._wait()
+        return {
+            (job.node, job.entry.name): judge_result(job.entry, job.observations, job.seconds)
+            for job in jobs
+        }
+
     def _wait(self) -> list[Job]:
         ended = self._dispatcher.wait()
         self._watcher.tick(lambda: self._dispatcher.running)
         return ended
 
     def _record(self, node: str, result: Result) -> None:
+        # Waived at once, so that the checks which need this one still run.
+        result = waive(result, node, self._members[node].group.waivers, self._today)
         self.results[node][result.name] = result
-        self._watcher.result(node, result)
+        self._watcher.result(node, redact_result(result, self._redact))
 
     def _is_ready(self, node: str, entry: Entry) -> bool:
         done = self.results[node]

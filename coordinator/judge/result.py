@@ -28,9 +28,12 @@ def status_of(findings: Iterable[Finding], otherwise: Status = "pass") -> Status
 
 
 def with_findings(result: Result, more: Sequence[Finding]) -> Result:
-    return replace(
-        result, findings=(*result.findings, *more), status=status_of(more, result.status)
-    )
+    if not more:
+        return result
+    status = status_of(more, result.status)
+    keeps_summary = status == result.status or (status == "warn" and result.summary)
+    summary = result.summary if keeps_summary else summary_of(more, status)
+    return replace(result, findings=(*result.findings, *more), status=status, summary=summary)
 
 
 def soften(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
@@ -39,7 +42,15 @@ def soften(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
 
 
 def headline(finding: Finding) -> str:
-    return f"{finding.subject}: {finding.message}" if finding.subject else finding.message
+    # Drift's message is a sentence that names its subject.
+    if not finding.subject or finding.code == "fleet.drift":
+        return finding.message
+    return f"{finding.subject}: {finding.message}"
+
+
+def summary_of(findings: Iterable[Finding], status: Status) -> str:
+    """The first line of the first finding that gives this status."""
+    return next((headline(f).partition("\n")[0] for f in findings if f.severity == status), "")
 
 
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
@@ -58,13 +69,13 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
     if skip:
         said.append(skip.reason)
     if status in ("fail", "error") or not said:
-        said += [headline(f).partition("\n")[0] for f in findings if f.severity == status][:1]
+        said.append(summary_of(findings, status))
     return Result(
         name=entry.name,
         check=entry.kind,
         status=status,
         seconds=round(seconds, 3),
-        summary=said[-1] if said else "",
+        summary=said[-1],
         findings=tuple(findings),
         not_checked=tuple(seen for seen in observations if isinstance(seen, NotChecked)),
         facts={seen.name: seen.value for seen in observations if isinstance(seen, Fact)},

@@ -68,12 +68,17 @@ def recheck(report: Report, cause: Cause) -> str:
     if not cause.nodes or not report.command:
         return ""
     words = list(report.command)
-    if report.filters.level and report.filters.level.value != "quick":
-        words += ["--level", report.filters.level.value]
+    has_spec = len(words) > 2 and not words[2].startswith("--")
+    if (level := report.filters.level) and (has_spec or level.value != "quick"):
+        words += ["--level", level.value]
     # Some findings come from comparing nodes, and need them all.
     together = cause.code.startswith(("fleet.", "network."))
     if "--local" not in words and len(cause.nodes) <= _MOST_NODES_TO_NAME and not together:
         words += ["--nodes", ",".join(glob.escape(n).replace(",", "?") for n in cause.nodes)]
+    elif report.filters.nodes:
+        words += ["--nodes", ",".join(report.filters.nodes)]
+    if cause.code.startswith("node.") and report.filters.only:
+        return shlex.join([*words, "--only", ",".join(report.filters.only)])
     if cause.checks and cause.code != "node.lost":
         words += ["--only", ",".join(cause.checks)]
     return shlex.join(words)
@@ -98,5 +103,6 @@ def scope(report: Report) -> str:
     parts.append(f"level {report.level.value}{unread}")
     for label, words in (("only", report.filters.only), ("nodes", report.filters.nodes)):
         parts.append(f"{label} {','.join(words)}" if words else "")
+    parts.append(f"baseline of {report.baseline}" if report.baseline else "")
     parts += [report.via, f"{report.seconds:.1f} s"]
     return "; ".join(part for part in parts if part)

@@ -6,10 +6,11 @@ import math
 import re
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.units import Parsed, Quantity, Seconds, parse_quantity
+from fleetcheck.coordinator.spec.policy import CompareKeys, Strict, Waiver
 
 VERSION = 1
 _NAME = re.compile(r"\w[\w.:+@ -]{0,99}")
@@ -68,10 +69,6 @@ def _parse_min_passing(written: object) -> MinPassing:
 Name = Annotated[str, Parsed(_parse_name, "name")]
 Count = Annotated[int, Parsed(_parse_count, "count")]
 Bound = Annotated[Quantity, Parsed(parse_quantity, "quantity")]
-
-
-class Strict:
-    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +154,10 @@ class GroupKeys(Process):
     """How many nodes there should be, or their names."""
     min_passing: Annotated[MinPassing, Parsed(_parse_min_passing, "count or share")] | None = None
     """How many must pass: a number, a share such as `90%` (rounded up), or `all`, the default."""
+    compare: CompareKeys | None = None
+    """How its nodes are compared with each other and with a baseline."""
+    waivers: tuple[Waiver, ...] = ()
+    """Known failures that only warn, each until its date."""
     checks: tuple[Any, ...] = ()
     """The checks to run on each of its nodes."""
 

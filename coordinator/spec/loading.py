@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fleetcheck.agent.protocol import BUILT_PREFIX
+from fleetcheck.agent.secrets import redactor
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.spec.document import read_document
 from fleetcheck.coordinator.spec.entries import Written, check_relations, finish_entry, read_entry
 from fleetcheck.coordinator.spec.keys import ALL, VERSION, GroupKeys, Process, Selector, SpecKeys
 from fleetcheck.coordinator.spec.kinds import code_to_carry
 from fleetcheck.coordinator.spec.model import Group, Spec
+from fleetcheck.coordinator.spec.policy import Compare, ignore_faults, waiver_faults
 from fleetcheck.coordinator.spec.problems import Problems, Where
 from fleetcheck.coordinator.spec.validation import build
 
@@ -62,12 +64,15 @@ def spec_from(document: Any, problems: Problems, name: str, folders: Sequence[Pa
         for holder, place in ((top, ()), (keys, where)):
             if holder and (holder.python or "").startswith(BUILT_PREFIX):
                 problems.add((*place, "python"), f"`{BUILT_PREFIX}` belongs on a single check")
+        _check_policy(keys, data, entries, where, problems)
         read[group] = keys, entries
+    everything = [entry for _, entries in read.values() for entry in entries]
+    _check_policy(top, document, everything, (), problems)
     if problems or not top:
         raise problems.error()
     kinds = {entry.kind for _, entries in read.values() for entry in entries if entry.kind}
     return Spec(
-        name=top.name or name,
+        name=redactor(problems.secrets)(top.name or name),
         groups=tuple(_group(group, top, keys, es) for group, (keys, es) in read.items() if keys),
         max_parallel=top.max_parallel,
         user_modules={top: at for kind in kinds for top, at in code_to_carry(kind).items()},
@@ -100,6 +105,30 @@ def _read_entries(
     ]
 
 
+def _check_policy(
+    keys: GroupKeys | None, data: Any, entries: list[Written], where: Where, problems: Problems
+) -> None:
+    """What names a check must name one that is there, and no name may give a secret away."""
+    if keys is None or not all(entry.kind for entry in entries):
+        return
+    checks = [(entry.name, entry.kind) for entry in entries if entry.kind]
+    written = data.get("waivers") if keys.waivers else ()
+    for index, waiver in enumerate(keys.waivers):
+        place = (*where, "waivers", index)
+        for key, fault in waiver_faults(waiver, checks):
+            problems.add((*place, key), fault)
+        if (written[index] if isinstance(written, list) else written).get("nodes") == []:
+            problems.add((*place, "nodes"), "`nodes` is empty; leave it out to mean every node")
+    for fault in ignore_faults(keys.compare, checks) if keys.compare else ():
+        problems.add((*where, "compare", "ignore"), fault)
+    names = [((*e.where, "name"), e.name) for e in entries if e.keys and e.keys.name]
+    if isinstance(keys.expect, tuple):
+        names += [((*where, "expect"), name) for name in keys.expect]
+    for place, name in names:
+        if any(secret in name for secret in problems.secrets):
+            problems.add(place, "this name holds a secret's value, and every output shows names")
+
+
 def _group(name: str, top: SpecKeys, own: GroupKeys, entries: list[Written]) -> Group:
     process = Process(python=own.python or top.python, env=top.env | own.env)
     return Group(
@@ -107,5 +136,7 @@ def _group(name: str, top: SpecKeys, own: GroupKeys, entries: list[Written]) -> 
         select=own.select or top.select or Selector(),
         expect=own.expect or top.expect,
         min_passing=own.min_passing or top.min_passing or ALL,
+        compare=Compare().under(top.compare).under(own.compare),
+        waivers=top.waivers + own.waivers,
         entries=tuple(finish_entry(entry, process) for entry in entries),
     )

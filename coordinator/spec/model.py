@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from fleetcheck.checks.base import Check, Level
 from fleetcheck.coordinator.spec.keys import ALL, Limit, MinPassing, Selector
+from fleetcheck.coordinator.spec.policy import Compare, Waiver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,8 @@ class Group:
     select: Selector = field(default_factory=Selector)
     expect: int | tuple[str, ...] | None = None
     min_passing: MinPassing = ALL
+    compare: Compare = field(default_factory=Compare)
+    waivers: tuple[Waiver, ...] = ()
     entries: tuple[Entry, ...] = ()
 
 

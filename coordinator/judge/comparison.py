@@ -1,0 +1,99 @@
+"""Judges a fleet as a whole, in two steps, between which suspects are measured again."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+
+from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.coordinator.judge.blame import blame, needs_second_run
+from fleetcheck.coordinator.judge.drift import drift
+from fleetcheck.coordinator.judge.figures import Suspect
+from fleetcheck.coordinator.judge.outliers import outliers
+from fleetcheck.coordinator.judge.regressions import Baseline
+from fleetcheck.coordinator.judge.result import soften, with_findings
+from fleetcheck.coordinator.judge.waivers import waive
+from fleetcheck.coordinator.report import Report, Result
+from fleetcheck.coordinator.roster import Members
+from fleetcheck.coordinator.spec.model import Entry, Group
+
+# By node, then by the check's name.
+Results = dict[str, dict[str, Result]]
+
+_NOTHING_COMPARED = Finding(
+    "fleet.baseline_unused",
+    severity="warn",
+    subject="--baseline",
+    message="shares no performance figure with this run, so regressions were not checked",
+    hint="use a report of the same checks on the same hardware, at a level that runs benchmarks",
+)
+
+
+@dataclass
+class _Case:
+    """What comparing has turned up about one result."""
+
+    group: Group
+    entry: Entry
+    suspects: list[Suspect] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[NotChecked] = field(default_factory=list)
+
+
+class Comparison:
+    def __init__(
+        self, groups: Sequence[Members], results: Results, baseline: Report | None = None
+    ) -> None:
+        self._results = results
+        self._baseline = Baseline(baseline) if baseline else None
+        self._cases: dict[tuple[str, str], _Case] = {}
+        for members in groups:
+            for entry in members.group.entries:
+                self._compare(members, entry)
+        wanted = any(members.group.compare.regressions != "off" for members in groups)
+        unused = wanted and self._baseline and not self._baseline.compared
+        # About the run itself.
+        self.findings = (_NOTHING_COMPARED,) if unused else ()
+
+    def _compare(self, members: Members, entry: Entry) -> None:
+        group, name = members.group, entry.name
+        results = {n: self._results[n][name] for n in members.live if name in self._results[n]}
+        for found in itertools.chain(
+            drift(entry, results, group.compare),
+            outliers(entry, results, group.compare),
+            self._baseline.regressions(group.name, entry, results, group.compare)
+            if self._baseline
+            else (),
+        ):
+            node = found.node if isinstance(found, Suspect) else found[0]
+            case = self._cases.setdefault((node, name), _Case(group, entry))
+            if isinstance(found, Suspect):
+                case.suspects.append(found)
+            elif isinstance(found[1], Finding):
+                case.findings.append(found[1])
+            else:
+                case.notes.append(found[1])
+
+    def to_measure_again(self) -> list[tuple[str, Entry]]:
+        """Which node is to run which check a second time."""
+        wanted = {}
+        for (node, name), case in self._cases.items():
+            result = self._results[node][name]
+            if case.suspects and needs_second_run(case.entry, result):
+                wanted[result.ran_on or node, name] = case.entry
+        return [(node, entry) for (node, _), entry in wanted.items()]
+
+    def judged(self, again: Mapping[tuple[str, str], Result], today: date) -> Results:
+        """Every result, with what comparing adds. `again` is by node and the check's name."""
+        results = {node: dict(own) for node, own in self._results.items()}
+        for (node, name), case in self._cases.items():
+            result = results[node][name]
+            if case.suspects:
+                second = again.get((result.ran_on or node, name))
+                result = blame(case.entry, result, case.suspects, second, case.group.compare)
+            result = with_findings(result, soften(case.entry, case.findings))
+            result = replace(result, not_checked=(*result.not_checked, *case.notes))
+            results[node][name] = waive(result, node, case.group.waivers, today)
+        return results

@@ -1,0 +1,43 @@
+"""Keeps secrets out of the text that the coordinator writes. The agent sees to the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.report import Report, Result
+
+Redact = Callable[[str], str]
+
+
+def _findings(findings: Iterable[Finding], redact: Redact) -> tuple[Finding, ...]:
+    return tuple(
+        replace(f, subject=redact(f.subject), message=redact(f.message), hint=redact(f.hint))
+        for f in findings
+    )
+
+
+def redact_result(result: Result, redact: Redact) -> Result:
+    if not result.findings:
+        return result
+    findings = _findings(result.findings, redact)
+    return replace(result, findings=findings, summary=redact(result.summary))
+
+
+def redact_report(report: Report, redact: Redact) -> Report:
+    """All but its results. Live nodes keep their names, on which scripts act."""
+    filters = report.filters
+    return replace(
+        report,
+        name=redact(report.name),
+        via=redact(report.via),
+        command=tuple(map(redact, report.command)),
+        filters=replace(filters, nodes=tuple(map(redact, filters.nodes))),
+        findings=_findings(report.findings, redact),
+        groups=tuple(replace(g, findings=_findings(g.findings, redact)) for g in report.groups),
+        nodes=tuple(
+            replace(node, findings=_findings(node.findings, redact)) if node.findings else node
+            for node in report.nodes
+        ),
+    )

@@ -1,0 +1,129 @@
+"""The spec's `compare` and `waivers`: what counts against a node, beyond its own checks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from datetime import date
+from fnmatch import fnmatchcase
+from typing import Annotated, ClassVar, Literal
+
+from fleetcheck.checks.base import Check
+from fleetcheck.checks.units import Parsed, parse_ratio
+from fleetcheck.coordinator.errors import did_you_mean
+
+Rule = Literal["off", "warn", "fail"]
+# Four times the usual noise of a benchmark, and half the loss that must never be missed.
+TOLERANCE = 0.12
+_JUDGES_CODES = ("fleet.drift", "fleet.outlier", "fleet.regression", "limit.below", "limit.above")
+_ERRORS = ("check.", "node.", "group.", "run.", "limit.unmatched", "limit.wrong_unit")
+
+
+def parse_tolerance(written: object) -> float:
+    if not 0 < (share := parse_ratio(written)) < 1:
+        raise ValueError(f"{written!r} is not a share between 0 and 100%; write it as in 15%")
+    return share
+
+
+def _parse_date(written: object) -> date:
+    try:
+        if re.fullmatch(r"\d{4}-\d\d-\d\d", str(written)):
+            return date.fromisoformat(str(written))
+    except ValueError:
+        pass
+    raise ValueError(f"{written!r} is not a date such as 2027-01-31")
+
+
+class Strict:
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareKeys(Strict):
+    """How nodes are compared with each other, and with a baseline."""
+
+    drift: Rule | None = None
+    """For a fact that differs from the majority's. Default: `warn`. Facts that show silent
+    corruption fail unless this is `off`."""
+    outliers: Rule | None = None
+    """For a performance figure that is far worse than on like hardware. Default: `warn`."""
+    regressions: Rule | None = None
+    """For one that is far worse than in `--baseline`. Default: `fail`."""
+    tolerance: Annotated[float, Parsed(parse_tolerance, "share")] | None = None
+    """How much worse a figure may be. Default: 12%."""
+    ignore: tuple[str, ...] = ()
+    """Facts and measurements not to compare, as `CHECK.NAME` or a pattern such as `disk.*`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compare:
+    """`CompareKeys`, with their defaults applied."""
+
+    drift: Rule = "warn"
+    outliers: Rule = "warn"
+    regressions: Rule = "fail"
+    tolerance: float = TOLERANCE
+    ignore: tuple[str, ...] = ()
+
+    def under(self, keys: CompareKeys | None) -> Compare:
+        if keys is None:
+            return self
+        given = {f.name: value for f in fields(keys) if (value := getattr(keys, f.name))}
+        return replace(self, **{**given, "ignore": self.ignore + keys.ignore})
+
+    def ignores(self, check: str, name: str) -> bool:
+        return any(
+            pattern == check or fnmatchcase(f"{check}.{name}", pattern) for pattern in self.ignore
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiver(Strict):
+    """Turns a known failure into a warning, for a time. It never covers an error."""
+
+    check: str | None = None
+    """The check whose failures it covers, by name or kind."""
+    code: str | None = None
+    """The finding code that it covers, or a pattern such as `gpu_health.*`."""
+    nodes: tuple[str, ...] = ()
+    """Names or patterns. Default: every node."""
+    reason: str
+    """Why; it is shown with the warning."""
+    expires: Annotated[date, Parsed(_parse_date, "date")]
+    """The last day on which it holds, in UTC."""
+
+    def __post_init__(self) -> None:
+        # An empty variable must not widen a waiver.
+        if "" in (self.check, self.code, *self.nodes):
+            raise ValueError("a waiver's `check`, `code` and `nodes` cannot be empty")
+        if not self.check and not self.code:
+            raise ValueError("a waiver needs `check` or `code`")
+        if not self.reason.strip():
+            raise ValueError("a waiver needs a `reason`")
+
+
+def waiver_faults(
+    waiver: Waiver, checks: Sequence[tuple[str, type[Check]]]
+) -> Iterator[tuple[str, str]]:
+    """Each key that makes it match none of these named checks, and why."""
+    kinds = [kind for name, kind in checks if waiver.check in (None, name, kind.kind)]
+    if waiver.check and not kinds:
+        names = dict.fromkeys(name for name, _ in checks)
+        yield "check", f"`{waiver.check}` is no check here{did_you_mean(waiver.check, names)}"
+    elif waiver.code and waiver.code.startswith(_ERRORS):
+        yield "code", f"`{waiver.code}` means that something was not checked; it cannot be waived"
+    # A user's own kind need not declare its codes.
+    elif waiver.code and all(kind.codes for kind in kinds):
+        codes = dict.fromkeys([*(code for kind in kinds for code in kind.codes), *_JUDGES_CODES])
+        if not any(fnmatchcase(code, waiver.code) for code in codes):
+            yield "code", f"no check here reports `{waiver.code}`{did_you_mean(waiver.code, codes)}"
+
+
+def ignore_faults(keys: CompareKeys, checks: Sequence[tuple[str, type[Check]]]) -> Iterator[str]:
+    names = dict.fromkeys(name for name, _ in checks)
+    for pattern in keys.ignore:
+        first = pattern.partition(".")[0]
+        if not any(fnmatchcase(n, first) or f"{pattern}.".startswith(f"{n}.") for n in names):
+            advice = did_you_mean(first, names)
+            yield f"`ignore` takes CHECK.NAME, and `{first}` is no check here{advice}"
