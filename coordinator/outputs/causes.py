@@ -63,6 +63,17 @@ def causes(report: Report) -> list[Cause]:
     )
 
 
+def unjudged(report: Report) -> dict[str, dict[str, None]]:
+    """Each part that was not checked and why, with the nodes of which that is said."""
+    found: dict[str, dict[str, None]] = {}
+    for node in report.nodes:
+        for result in node.results:
+            for part in result.not_checked:
+                text = f"{result.name}: {part.subject}: {part.reason}"
+                found.setdefault(text, {})[node.name] = None
+    return found
+
+
 def recheck(report: Report, cause: Cause) -> str:
     """The command that runs just this cause's checks again, safe to paste into a shell."""
     if not cause.nodes or not report.command:

@@ -47,8 +47,8 @@ def require_writable(path: str | Path) -> None:
         raise UsageError(f"cannot write {path}: {reason}") from None
 
 
-def write_atomically(path: str | Path, text: str) -> None:
-    """`-` is stdout. Raises OSError."""
+def write_atomically(path: str | Path, text: str, overwrite: bool = True) -> None:
+    """`-` is stdout. Raises OSError: FileExistsError if there is a file that it may not replace."""
     content = text.encode("utf-8", "backslashreplace")
     if str(path) == STDOUT:
         sys.stdout.flush()
@@ -68,6 +68,8 @@ def write_atomically(path: str | Path, text: str) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if not overwrite:
+            target.touch(exist_ok=False)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from fleetcheck.checks.units import counted
-from fleetcheck.coordinator.outputs.causes import Cause, causes, recheck, scope, tally
+from fleetcheck.coordinator.outputs.causes import Cause, causes, recheck, scope, tally, unjudged
 from fleetcheck.coordinator.outputs.text import printable, some
 from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, Report
 
@@ -33,7 +33,7 @@ def _indented(text: str, style: str = "") -> Iterator[Line]:
         yield [(f"    | {line}", "dim")]
 
 
-def _cause(report: Report, cause: Cause) -> Iterator[Line]:
+def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
     grade = {"fail": "", "error": " (could not check)", "warn": " (warning)"}[cause.severity]
     yield [(cause.code, STYLES[cause.severity]), (f"{grade}  {some(list(cause.nodes))}", "")]
     for text, nodes in list(cause.messages.items())[:_MOST_MESSAGES]:
@@ -49,20 +49,17 @@ def _cause(report: Report, cause: Cause) -> Iterator[Line]:
 
 def _notes(report: Report) -> Iterator[Line]:
     """What a pass does not cover."""
-    unjudged: dict[str, dict[str, None]] = {}
+    notes = unjudged(report)
     skips: dict[str, dict[str, None]] = {}
     for node in report.nodes:
         for result in node.results:
-            for part in result.not_checked:
-                text = f"{result.name}: {part.subject}: {part.reason}"
-                unjudged.setdefault(text, {})[node.name] = None
             if result.status == "skip":
                 skips.setdefault(result.summary, {})[result.name] = None
-    for text, nodes in list(unjudged.items())[:_MOST_NOTES]:
+    for text, nodes in list(notes.items())[:_MOST_NOTES]:
         who = f" [{some(list(nodes), 3)}]" if len(nodes) < len(report.nodes) else ""
         yield [("not checked: ", "yellow"), (text + who, "")]
-    if len(unjudged) > _MOST_NOTES:
-        yield [("not checked: ", "yellow"), (f"{len(unjudged) - _MOST_NOTES:,} more in --json", "")]
+    if len(notes) > _MOST_NOTES:
+        yield [("not checked: ", "yellow"), (f"{len(notes) - _MOST_NOTES:,} more in --json", "")]
     for reason, names in list(skips.items())[:_MOST_NOTES]:
         yield [(f"skipped {some(list(names))}: {reason}", "dim")]
     if report.left_out:
@@ -94,7 +91,7 @@ def lines(report: Report) -> Iterator[Line]:
             ]
     for cause in causes(report):
         yield []
-        yield from _cause(report, cause)
+        yield from cause_lines(report, cause)
     if closing := [*_notes(report), *_totals(report)]:
         yield []
         yield from closing

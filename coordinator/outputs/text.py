@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from collections.abc import Sequence
 
@@ -19,6 +20,11 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """As `printable`, but line breaks stay."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def markup(text: str) -> str:
+    """Text for HTML or XML, in an element or a quoted attribute."""
+    return html.escape(printable_lines(text))
 
 
 def some(names: Sequence[str], most: int = 8) -> str:

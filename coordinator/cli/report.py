@@ -1,0 +1,32 @@
+"""`fleetcheck report`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from fleetcheck.coordinator.cli import options
+from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.saved import load_report
+
+
+def report(
+    file: Annotated[str, Argument(metavar="FILE", help="A saved report, or - for stdin.")],
+    json: options.Json = None,
+    prom: options.Prom = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
+    passing_nodes: options.PassingNodes = None,
+    push: options.Push = None,
+) -> None:
+    """Render a saved report in any form. Exits as its run did, or 2 if it cannot be read."""
+    saved = load_report(file)
+    outputs = {
+        "--json": json,
+        "--prom": prom,
+        "--junit": junit,
+        "--html": html,
+        "--passing-nodes": passing_nodes,
+    }
+    raise Exit(Delivery(outputs, [options.as_input(file)], push).deliver(saved))

@@ -1,0 +1,1 @@
+"""Surveys a live fleet, and drafts a spec that describes it."""

@@ -1,0 +1,151 @@
+"""What changed between two reports. A change that many nodes share is told once."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from fleetcheck.checks.observations import Finding, Measurement
+from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.coordinator.judge.facts import ABSENT, all_parts, contrasted
+from fleetcheck.coordinator.judge.figures import Reference, Series, loss, slot_of
+from fleetcheck.coordinator.judge.limits import describe
+from fleetcheck.coordinator.outputs.causes import tally
+from fleetcheck.coordinator.outputs.text import printable, some
+from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, NodeReport, Report, Result
+
+_MOST_LINES = 40
+_SECTIONS = ("Nodes", "Statuses", "Findings", "Facts", "Measurements")
+
+
+class Difference:
+    def __init__(self, old: Report, new: Report, tolerance: float) -> None:
+        self._old, self._new, self._tolerance = old, new, tolerance
+        # By section, each change and its nodes.
+        self._changes: dict[str, dict[str, list[str]]] = {section: {} for section in _SECTIONS}
+        # By check, series and whether it rose: where, and the two values.
+        self._moves: dict[tuple[str, Series, bool], list[tuple[str, float, float]]] = {}
+        before, after = ({node.name: node for node in r.nodes} for r in (old, new))
+        self._share_nodes = not before.keys().isdisjoint(after)
+        for name in sorted(before.keys() | after.keys()):
+            if name not in after:
+                self._note("Nodes", "gone", name)
+            elif name not in before:
+                self._note("Nodes", f"new, {after[name].status}", name)
+            else:
+                self._compare_nodes(before[name], after[name])
+        self._tell_moves()
+
+    def __bool__(self) -> bool:
+        return self._old.verdict != self._new.verdict or any(self._changes.values())
+
+    def _note(self, section: str, change: str, node: str) -> None:
+        self._changes[section].setdefault(change, []).append(node)
+
+    def _compare_nodes(self, old: NodeReport, new: NodeReport) -> None:
+        if old.group != new.group:
+            self._note("Nodes", f"group {old.group} -> {new.group}", new.name)
+        if old.status != new.status:
+            self._note("Nodes", f"{old.status} -> {new.status}", new.name)
+        self._compare_findings("node", old.findings, new.findings, new.name)
+        # A missing node has no results; saying so for each check would be noise.
+        if not old.results or not new.results:
+            return
+        before, after = ({result.name: result for result in n.results} for n in (old, new))
+        for name in {**before, **after}:
+            was, now = (own[name].status if name in own else "not run" for own in (before, after))
+            if was != now:
+                self._note("Statuses", f"{name}: {was} -> {now}", new.name)
+            if name in before and name in after:
+                self._compare_results(before[name], after[name], new.name)
+
+    def _compare_findings(
+        self, where: str, old: Iterable[Finding], new: Iterable[Finding], node: str
+    ) -> None:
+        before, after = ({(f.code, f.subject) for f in findings} for findings in (old, new))
+        for change, found in (("new", after - before), ("gone", before - after)):
+            for code, subject in sorted(found):
+                self._note("Findings", f"{where}: {change}: {code} {subject}".rstrip(), node)
+
+    def _compare_results(self, old: Result, new: Result, node: str) -> None:
+        self._compare_findings(new.name, old.findings, new.findings, node)
+        # What a check did not get to report has not changed.
+        whole = {old.status, new.status}.isdisjoint(("skip", "error"))
+        if old.facts != new.facts:
+            before, after = all_parts(old.facts), all_parts(new.facts)
+            for part in _parts_to_compare(before, after, whole):
+                texts = before.get(part, ABSENT), after.get(part, ABSENT)
+                if texts[0] != texts[1]:
+                    self._note(
+                        "Facts", f"{new.name}.{part}: {' -> '.join(contrasted(*texts))}", node
+                    )
+        was, now = ({describe(m.name, m.labels): m for m in r.measurements} for r in (old, new))
+        for name in _parts_to_compare(was, now, whole):
+            if name in was and name in now and was[name].unit is now[name].unit:
+                self._compare_values(new.name, was[name], now[name], node)
+            else:
+                change = "newly measured" if name in now else "no longer measured"
+                self._note("Measurements", f"{new.name}.{name}: {change}", node)
+
+    def _compare_values(self, check: str, old: Measurement, new: Measurement, node: str) -> None:
+        # One more error, or one link fewer, matters however many there are.
+        counts = new.unit is Unit.NUMBER and old.value.is_integer() and new.value.is_integer()
+        allowed = 0 if counts and not new.better else self._tolerance * abs(old.value)
+        if abs(new.value - old.value) > allowed:
+            series, gpu = slot_of(new)
+            moves = self._moves.setdefault((check, series, new.value > old.value), [])
+            moves.append((f"{node} GPU {gpu}" if gpu else node, old.value, new.value))
+
+    def _tell_moves(self) -> None:
+        told: dict[str, list[str]] = {}
+        # Performance first.
+        for (check, series, _), moves in sorted(
+            self._moves.items(), key=lambda m: not m[0][1].better
+        ):
+            old, new = (statistics.median(values) for values in list(zip(*moves, strict=True))[1:])
+            notes = [Reference(old, "").gap(new) if old else "", "medians" * (len(moves) > 1)]
+            if series.better:
+                notes.append("WORSE" if loss(new, old, series.better) > 0 else "better")
+            said = ", ".join(filter(None, notes)).replace("below", "down").replace("above", "up")
+            name = describe(series.name, dict(series.labels))
+            change = f"{check}.{name}: {show(old, series.unit)} -> {show(new, series.unit)}"
+            told.setdefault(f"{change} ({said})" if said else change, []).extend(
+                m[0] for m in moves
+            )
+        self._changes["Measurements"] = told | self._changes["Measurements"]
+
+    def lines(self, everything: bool = False) -> Iterator[str]:
+        for label, report in (("old", self._old), ("new", self._new)):
+            about = f"{report.started}, level {report.level.value}{', partial' * report.partial}"
+            yield f"{label}  {report.verdict.upper():5}  {report.name}  {tally(report)}  ({about})"
+        for section, changes in self._changes.items():
+            if changes:
+                yield from ("", section)
+                yield from _listed(section, changes, everything)
+        if not self._share_nodes:
+            yield from ("", "The reports have no node in common, so no results were compared.")
+        elif not any(self._changes.values()):
+            yield from ("", f"No node changed; measurements are within {self._tolerance:.0%}.")
+
+    def text(self, everything: bool = False) -> str:
+        return "".join(f"{printable(line)}\n" for line in self.lines(everything))
+
+
+def _parts_to_compare(
+    old: Mapping[str, object], new: Mapping[str, object], whole: bool
+) -> list[str]:
+    return [part for part in {**old, **new} if whole or (part in old and part in new)]
+
+
+def _gravity(change: str) -> int:
+    ends = (change.endswith(f" {status}") for status in STATUSES_WORST_FIRST)
+    return next((rank for rank, found in enumerate(ends) if found), 0)
+
+
+def _listed(section: str, changes: Mapping[str, Sequence[str]], everything: bool) -> Iterator[str]:
+    ordered = sorted(changes, key=_gravity) if section in ("Nodes", "Statuses") else list(changes)
+    for change in ordered if everything else ordered[:_MOST_LINES]:
+        nodes = changes[change]
+        yield f"  {change}  [{some(nodes, len(nodes) if everything else 4)}]"
+    if not everything and len(ordered) > _MOST_LINES:
+        yield f"  and {counted(len(ordered) - _MOST_LINES, 'more change')}; --all lists them"
