@@ -1,7 +1,8 @@
 """The time per token that `batch_decode` reports, against a bare greedy loop with a KV cache.
 
-SmolLM2-135M in float32, on the first GPU or else the CPU, at batches 1 and 8. The loop reads a
-16-token prompt and takes ten steps. The two take turns; the figure is the median of three ratios.
+The first 8 layers of SmolLM2-135M in float32, on the first GPU or else the CPU, at batches 1 and 8.
+The loop reads a 16-token prompt and takes ten steps. The two take turns, and the figure is the
+median of five ratios.
 """
 
 import statistics
@@ -36,10 +37,13 @@ def bare_loop(model, batch):
 
 def main():
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(hub_model()).float().to(DEVICE)
-    check = BatchDecode(path=hub_model(), device=DEVICE, dtype="float32", batch_sizes=(8,))
+    transformers.logging.set_verbosity_error()
+    folder = hub_model()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=8)
+    model = model.float().to(DEVICE)
+    check = BatchDecode(path=folder, device=DEVICE, dtype="float32", batch_sizes=(8,), layers=8)
     rounds = {1: [], 8: []}
-    for _ in range(3):
+    for _ in range(5):
         seen = observe(check)
         for batch, results in rounds.items():
             ours = seen.value("time_per_token", batch=str(batch))
