@@ -17,9 +17,10 @@ from fleetcheck.checks.gpu.memory import Memory
 from tests.benchmarks.harness import show
 from tests.support.observing import observe
 
-TURNS, SECONDS = 11, 0.3
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda:0" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE != "cpu"
+# Many short turns, since a shared machine changes speed from one second to the next.
+TURNS, SECONDS = (7, 0.5) if ON_GPU else (35, 0.1)
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
