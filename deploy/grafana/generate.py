@@ -23,6 +23,8 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from fleetcheck.checks.units import Unit
 
+Panel = stat.Panel | table.Panel | statetimeline.Panel | timeseries.Panel
+
 TARGET = Path(__file__).parent / "dashboards" / "fleetcheck.json"
 SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
@@ -269,7 +271,7 @@ def render() -> str:
         .refresh("1m")
         .variables(list(_variables()))
     )
-    sections = {
+    sections: dict[str, list[Panel]] = {
         "Verdict": [*_headline(), _findings(), _grid(), _history()],
         "Durations": list(_durations()),
         "Measurements": list(_measurements()),
