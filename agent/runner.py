@@ -16,6 +16,7 @@ from fleetcheck.checks.observations import Step
 SIDE_BY_SIDE = 8
 # Ray hands a reply under 100 KB straight to the caller; a larger one is lost with its node.
 _BATCH_BYTES = 50_000
+_STEP_DELAY = 0.2
 _CLOSE_PATIENCE = 3.0
 
 
@@ -53,9 +54,11 @@ class Agent:
             self._start_what_may_run()
 
     def drain(self, wait: float) -> list[Event]:
-        """Take the next events. Waits up to `wait` seconds for one that is more than a step."""
+        """Take the next events. Waits up to `wait` seconds for the first."""
         with self._changed:
-            self._changed.wait_for(self._is_worth_sending, wait)
+            if self._changed.wait_for(lambda: self._events, wait):
+                # Steps can come by the thousand, so they alone cause only a few replies a second.
+                self._changed.wait_for(lambda: not all(map(_is_step, self._events)), _STEP_DELAY)
             batch: list[Event] = []
             size = 0
             while self._events and size < _BATCH_BYTES:
@@ -73,9 +76,6 @@ class Agent:
                 execution.cancel()
             self._changed.wait_for(lambda: not self._running, _CLOSE_PATIENCE)
         self._workspace.remove()
-
-    def _is_worth_sending(self) -> bool:
-        return not all(map(_is_step, self._events))
 
     def _start_what_may_run(self) -> None:
         while self._queued and not self._closed and self._has_room_for(self._queued[0]):

@@ -7,24 +7,38 @@ from dataclasses import replace
 from typing import Any
 
 from fleetcheck.checks.base import Level
-from fleetcheck.checks.registry import builtin_kind, kind_names
+from fleetcheck.checks.registry import builtin_kind
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
 
+_Entries = list[dict[str, Any]]
 
-def _host_checks() -> list[dict[str, Any]]:
+
+def _host_checks() -> _Entries:
+    passive = ("gpus", "gpu_health", "kernel_log")
+    active = ("gemm", "memory", "transfer", "collective", "kernels", "burn", "network")
     return [
         {"check": "paths", "writable": ["/tmp"]},
+        *({"check": kind, "when_absent": "skip"} for kind in passive),
+        {"check": "compute", "needs": ["gpus"]},
+        *({"check": kind, "needs": ["compute"]} for kind in active),
     ]
 
 
-def _model_checks(model: str) -> list[dict[str, Any]]:
+def _model_checks(model: str) -> _Entries:
     """A hub id resolves only on the node, so it is each kind that skips a format it cannot use."""
-    kinds = ["model", "weights", "digest", "disk"]
-    later = [{"check": kind, "path": model, "needs": ["checkpoint"]} for kind in kinds]
-    return [{"check": "checkpoint", "path": model}, *later]
+    readers = ("model", "fit", "weights", "gguf_load", "digest", "disk")
+    entries: _Entries = [
+        {"check": "checkpoint"},
+        *({"check": kind, "needs": ["checkpoint"]} for kind in readers),
+        {"check": "tokenizer", "needs": ["model"]},
+        {"check": "batch_decode", "needs": ["model"]},
+        # `model` skips a GGUF, and this has work to do on one.
+        {"check": "graph_ops", "needs": ["checkpoint"], "optional": True},
+    ]
+    return [{**entry, "path": model} for entry in entries]
 
 
 def default_spec(model: str | None, level: Level) -> Spec:
@@ -35,12 +49,7 @@ def default_spec(model: str | None, level: Level) -> Spec:
             raise UsageError("--model is empty")
         arguments = ("--model", model)
         checks += _model_checks(os.path.abspath(model) if os.path.lexists(model) else model)
-    checks = [
-        entry
-        for entry in checks
-        if entry["check"] in kind_names()
-        and builtin_kind(entry["check"]).level.depth <= level.depth
-    ]
+    checks = [e for e in checks if builtin_kind(e["check"]).level.depth <= level.depth]
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")
     return replace(spec, arguments=arguments)

@@ -56,12 +56,13 @@ def _neighbours(nodes: Sequence[str]) -> list[Pair]:
 def single_out(nodes: Sequence[str], meet: Meet) -> dict[str, Result]:
     """Each node's result from the meeting that says most about it. Takes two or more nodes."""
     meetings = meet(_neighbours(nodes))
-    if not _good(meetings) and len(nodes) > 2:
-        # Every pair had a bad node in it. Shifting by one, then by two, finds a sound pair.
-        meetings += meet(_neighbours([*nodes[1:], nodes[0]]))
-        if not _good(meetings):
-            meetings += meet(_neighbours([*nodes[::2], *nodes[1::2]]))
-    proven = {node: m.results[node] for m in _good(meetings) for node in m.results}
+    # Other partners are tried while every pair has a bad node in it. Three nodes make only one
+    # pair at a time, which gives no speed to compare with, so all their pairs meet.
+    for order in ([*nodes[1:], nodes[0]], [*nodes[::2], *nodes[1::2]]):
+        if len(nodes) == 3 or (len(nodes) > 3 and not _good(meetings)):
+            meetings += meet(_neighbours(order))
+    fastest_last = sorted(_good(meetings), key=lambda meeting: meeting.speed)
+    proven = {node: m.results[node] for m in fastest_last for node in m.results}
     if not proven:
         return _undecided(nodes, meetings)
     decided = dict(proven)

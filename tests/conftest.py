@@ -1,7 +1,10 @@
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.needs import lacking, program
 
 settings.register_profile(
     "seeded",
@@ -42,3 +45,14 @@ def pytest_collection_modifyitems(items):
         # One worker takes all the tests that share the cluster, so it starts only once.
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.fixture
+def namespace():
+    """Words to put before a command so that it runs in a network that has only loopback."""
+    unshare, nsenter, ip = map(program, ("unshare", "nsenter", "ip"))
+    setup = [unshare, "--net", "sh", "-c", f"{ip} link set lo up && echo up && exec cat"]
+    with subprocess.Popen(setup, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            lacking("making a network namespace takes root")
+        yield (nsenter, f"--net=/proc/{holder.pid}/ns/net")

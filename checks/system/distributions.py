@@ -94,7 +94,7 @@ def _module_path(module: str) -> Path | None:
     if spec is None or not spec.origin:
         return None
     origin = Path(spec.origin)
-    return origin.parent if origin.stem == "__init__" else origin
+    return origin.parent if origin.name.startswith("__init__.") else origin
 
 
 def look_up(name: str) -> Lookup | None:

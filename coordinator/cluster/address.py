@@ -13,9 +13,14 @@ from fleetcheck.coordinator.errors import UnreachableError, UsageError
 # Ray's own word for "start a new one".
 EMBEDDED = "local"
 _CLIENT_PORT = 10001
-_PATIENCE = 8.0
+# For one try, and for trying again.
+_PATIENCE = 5.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\x04"
+
+
+class _NotGrpcError(ConnectionError):
+    pass
 
 
 def _marker_file() -> Path:
@@ -76,25 +81,31 @@ def ask(host: str, port: int, timeout: float) -> None:
             except ConnectionResetError:
                 return
         elif connection.recv(9)[3:4] != _HTTP2_SETTINGS:
-            raise ConnectionError("what listens there is not a Ray head")
+            raise _NotGrpcError("what listens there is not a Ray head")
 
 
-def require_answer(address: str) -> None:
-    """Ray itself would retry a dead address for minutes."""
+def require_answer(address: str) -> bool:
+    """Raise UnreachableError within seconds, where Ray would retry for minutes.
+
+    Returns whether Ray is known to be there, rather than only something that listens.
+    """
     if address in ("auto", EMBEDDED):
-        return None
+        return address == EMBEDDED
     host, port = _endpoint(address)
-    give_up = time.monotonic() + _PATIENCE
+    last_try = time.monotonic() + _PATIENCE
     while True:
         try:
-            if address.startswith("ray://"):
-                # A proxy in front of it may speak TLS.
-                return socket.create_connection((host, port), _PATIENCE / 2).close()
-            return ask(host, port, _PATIENCE / 2)
+            ask(host, port, _PATIENCE)
         except OSError as error:
-            if time.monotonic() < give_up - _PATIENCE / 2:
-                time.sleep(0.5)
-                continue
-            origin = f" (from {_marker_file()})" if address == _running_here() else ""
-            reason = error.strerror or error
-            raise UnreachableError(f"no Ray cluster at {address}{origin}: {reason}") from None
+            # In front of a Ray Client server there may be a proxy that speaks only TLS.
+            if address.startswith("ray://") and isinstance(
+                error, (_NotGrpcError, ConnectionResetError)
+            ):
+                return False
+            if time.monotonic() > last_try:
+                origin = f" (from {_marker_file()})" if address == _running_here() else ""
+                reason = error.strerror or error
+                raise UnreachableError(f"no Ray cluster at {address}{origin}: {reason}") from None
+            time.sleep(0.5)
+        else:
+            return True

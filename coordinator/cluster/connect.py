@@ -9,6 +9,7 @@ from fleetcheck.agent.protocol import Settings
 from fleetcheck.coordinator.cluster.address import choose_address
 from fleetcheck.coordinator.cluster.driven_fleet import DrivenFleet
 from fleetcheck.coordinator.fleet import Fleet
+from fleetcheck.coordinator.shipping import pack
 
 
 def connect(address: str | None, settings: Settings, stop: threading.Event) -> Fleet:
@@ -17,5 +18,5 @@ def connect(address: str | None, settings: Settings, stop: threading.Event) -> F
     if address is None and ray and ray.is_initialized():
         from fleetcheck.coordinator.cluster.ray_fleet import RayFleet
 
-        return RayFleet(settings, "this program's Ray connection")
+        return RayFleet(*pack(settings), "this program's Ray connection")
     return DrivenFleet(choose_address(address), settings, stop)

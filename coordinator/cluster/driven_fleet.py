@@ -106,17 +106,15 @@ class DrivenFleet:
         self._end_driver()
 
     def _connect(self, settings: Settings, stop: threading.Event) -> tuple[str, Sequence[Node]]:
-        unproven = self._address.startswith("ray://") or self._address == "auto"
-        seconds = _UNPROVEN_START_SECONDS if unproven else _START_SECONDS
-        give_up = time.monotonic() + seconds
+        began = time.monotonic()
         doing = "start Ray" if self._address == EMBEDDED else f"join Ray at {self._address}"
         try:
             self._pipe.send(sys.path)
             # Meanwhile the driver imports Ray.
-            require_answer(self._address)
+            seconds = _START_SECONDS if require_answer(self._address) else _UNPROVEN_START_SECONDS
             self._pipe.send((self._address, settings))
             while not self._pipe.poll(POLL_SECONDS):
-                if stop.is_set() or time.monotonic() > give_up:
+                if stop.is_set() or time.monotonic() - began > seconds:
                     why = "interrupted" if stop.is_set() else f"no answer in {seconds:.0f} s"
                     raise UnreachableError(f"could not {doing}: {why}")
             reply: str | tuple[str, Sequence[Node]] = self._pipe.recv()

@@ -54,12 +54,21 @@ def _drive(coordinator: Connection) -> None:
 
     from fleetcheck.coordinator.cluster.address import EMBEDDED
     from fleetcheck.coordinator.cluster.ray_fleet import RayFleet
+    from fleetcheck.coordinator.shipping import pack
 
     address, settings = coordinator.recv()
     embedded = address == EMBEDDED
     try:
-        ray.init(address=address, log_to_driver=False, **(_EMBEDDED_OPTIONS if embedded else {}))
-        fleet = RayFleet(settings, "embedded Ray" if embedded else f"Ray at {address}")
+        # Packed first: on joining, Ray may unpack a job's working folder again, over our files.
+        packed = pack(settings)
+        options = {"log_to_driver": False, **(_EMBEDDED_OPTIONS if embedded else {})}
+        try:
+            ray.init(address, **options)
+        except ConnectionAbortedError:
+            # Now and then a healthy Ray Client server fails to start a session.
+            ray.shutdown()
+            ray.init(address, **options)
+        fleet = RayFleet(*packed, "embedded Ray" if embedded else f"Ray at {address}")
     except Exception as error:
         coordinator.send(f"{type(error).__name__}: {error}")
         return

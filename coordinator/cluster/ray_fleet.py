@@ -19,7 +19,6 @@ from fleetcheck.agent.protocol import Settings, Task
 from fleetcheck.coordinator.cluster.address import ask
 from fleetcheck.coordinator.cluster.nodes import Row, describe, name_nodes
 from fleetcheck.coordinator.fleet import POLL_SECONDS, Lost, News, Node
-from fleetcheck.coordinator.shipping import pack
 
 # Ray takes a minute to notice a frozen node, and never notices a frozen actor.
 SILENCE_SECONDS = 11.0
@@ -43,11 +42,12 @@ class _Link:
 
 
 class RayFleet:
-    def __init__(self, settings: Settings, via: str) -> None:
+    def __init__(self, code: bytes, settings: Settings, via: str) -> None:
+        """`code` and `settings` are what `shipping.pack` returns."""
         self.via = via
         self._rows = name_nodes(ray.nodes())
         self.nodes: Sequence[Node] = [describe(name, row) for name, row in self._rows.items()]
-        code, self._settings = pack(settings)
+        self._settings = settings
         self._code = ray.put(code)
         ray.cloudpickle.register_pickle_by_value(actor)
         self._actor_class = ray.remote(actor.AgentActor)

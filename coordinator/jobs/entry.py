@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -14,8 +16,18 @@ from fleetcheck.coordinator.outputs.progress import LogProgress
 from fleetcheck.coordinator.outputs.terminal import plain_text
 from fleetcheck.coordinator.signals import stop_on
 
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def _keep_working_folder_on_the_head() -> None:
+    """Agents are sent their code, so no node needs this folder, or the spec's secrets in it."""
+    config = json.loads(os.environ.get(_JOB_CONFIG, "{}"))
+    if config.get("runtime_env", {}).pop("working_dir", None):
+        os.environ[_JOB_CONFIG] = json.dumps(config)
+
 
 def main() -> int:
+    _keep_working_folder_on_the_head()
     sys.path.append(str(Path.cwd() / LIBRARIES))
     with stop_on(signal.SIGINT, signal.SIGTERM) as stop:
         try:

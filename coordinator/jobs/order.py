@@ -16,7 +16,7 @@ from fleetcheck.coordinator.spec.problems import Problems
 
 _ORDER = "order.json"
 _BASELINE = "baseline.json"
-# Subfolders: the working folder itself is on every check's PYTHONPATH.
+# Subfolders, so that they hide none of the head's own packages.
 LIBRARIES = "carried-libraries"
 _USER = "user-modules"
 

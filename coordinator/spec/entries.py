@@ -26,6 +26,7 @@ class Written:
 
     where: Where
     name: str
+    needs: tuple[str, ...] = ()
     keys: CheckKeys | None = None
     kind: type[Check] | None = None
     check: Check | None = None
@@ -34,13 +35,14 @@ class Written:
     def level(self) -> Level | None:
         return self.keys.level or self.kind.level if self.keys and self.kind else None
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        if not self.keys:
-            return ()
-        python = self.keys.python or ""
-        built = [python.removeprefix(BUILT_PREFIX)] if python.startswith(BUILT_PREFIX) else []
-        return tuple(dict.fromkeys([*self.keys.needs, *built]))
+
+def _needs(data: dict[str, Any]) -> tuple[str, ...]:
+    """Read from the data itself, so that a fault in another key does not hide one in these."""
+    listed = data.get("needs")
+    names = listed if isinstance(listed, list) else [listed]
+    if (python := str(data.get("python"))).startswith(BUILT_PREFIX):
+        names = [*names, python.removeprefix(BUILT_PREFIX)]
+    return tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
 
 
 def read_entry(data: Any, where: Where, problems: Problems, folders: Sequence[Path]) -> Written:
@@ -58,8 +60,8 @@ def read_entry(data: Any, where: Where, problems: Problems, folders: Sequence[Pa
         check = build(kind, options, where, problems, also=common)
     except (UsageError, PydanticUserError, NameError) as error:
         problems.add((*where, "check"), str(error))
-        return Written(where, str(data.get("name") or data["check"]), keys)
-    return Written(where, str(data.get("name") or kind.kind), keys, kind, check)
+        return Written(where, str(data.get("name") or data["check"]), _needs(data), keys)
+    return Written(where, str(data.get("name") or kind.kind), _needs(data), keys, kind, check)
 
 
 def check_relations(entries: Sequence[Written], problems: Problems) -> None:

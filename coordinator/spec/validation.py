@@ -120,7 +120,7 @@ def _reword(place: Where, detail: ErrorDetails) -> str:
     if kind == "missing":
         return f"{label} is required"
     if kind == "value_error":
-        whole_form = isinstance(given, dict) and not detail["loc"]
+        whole_form = isinstance(given, dict)
         return str(context["error"]) if whole_form else f"{label}: {context['error']}"
     if given is None:
         return f'{label} has no value; write "" for empty text'

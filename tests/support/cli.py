@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 
 import yaml
@@ -59,3 +60,37 @@ def run_local(folder, *checks, flags=(), env=None, **keys):
     """Audit this machine with these checks, and return the exit code and the report."""
     spec = write_spec(folder, *checks, **keys)
     return fleetcheck("run", spec, "--local", "--json", "-", *flags, env=env, cwd=folder)
+
+
+class Running:
+    """The command in the background. Leaving the block ends it, if it has not ended."""
+
+    def __init__(self, *arguments, env=None, cwd=None, prefix=()):
+        self._outputs = [tempfile.TemporaryFile(), tempfile.TemporaryFile()]  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, *COMMAND, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._outputs[0],
+            stderr=self._outputs[1],
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+        )
+
+    def _written(self, index):
+        return os.pread(self._outputs[index].fileno(), 1 << 26, 0).decode()
+
+    @property
+    def stderr(self):
+        return self._written(1)
+
+    def finish(self, timeout=120):
+        return Ran(self.process.wait(timeout), self._written(0), self.stderr)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        for output in self._outputs:
+            output.close()

@@ -74,6 +74,7 @@ class Cluster:
         self.home = Path(tempfile.mkdtemp(prefix="ray.", dir="/tmp"))
         self.port = free_port()
         self.address = f"{HOST}:{self.port}"
+        self.client_port = free_port()
         self.dashboard_port = free_port() if dashboard else None
         self.url = f"http://{HOST}:{self.dashboard_port}"
         self.nodes = {}
@@ -120,7 +121,7 @@ class Cluster:
         return node
 
     def _head_flags(self):
-        flags = ["--head", f"--port={self.port}", f"--ray-client-server-port={free_port()}"]
+        flags = ["--head", f"--port={self.port}", f"--ray-client-server-port={self.client_port}"]
         if not self.dashboard_port:
             return [*flags, "--include-dashboard=false"]
         return [*flags, f"--dashboard-host={HOST}", f"--dashboard-port={self.dashboard_port}"]

@@ -1,0 +1,47 @@
+# `make preflight` validates a model on this machine; `make test` runs the tests. Both set up first.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# More flags for `fleetcheck run`, such as ARGS="--level standard".
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+.PHONY: preflight test test-gpu lint benchmarks docs
+
+preflight: .venv/installed
+	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
+	@$(BIN)/fleetcheck run --address local --model "$(MODEL)" $(ARGS)
+
+test: .venv/installed-dev
+	$(PYTEST)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts deploy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/installed-dev
+	for file in tests/benchmarks/bench_*.py; do \
+		$(BIN)/python -m tests.benchmarks.$$(basename $$file .py) || exit; \
+	done
+
+docs: .venv/installed-dev
+	$(BIN)/python scripts/write_reference.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[fast]"
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	@touch $@ .venv/installed

@@ -1,0 +1,54 @@
+"""Download a model into the Hugging Face cache for `make preflight`, unless it is already here.
+
+fleetcheck itself never downloads a model: it judges the copy that a node has.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from huggingface_hub import constants, list_repo_files, snapshot_download
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>[^:]+))?(:(?P<quant>\w+))?")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
+
+
+def _patterns(files: list[str], quant: str | None) -> list[str]:
+    if not quant and any(name.endswith(".safetensors") for name in files):
+        return [*_SMALL_FILES, "*.safetensors"]
+    ggufs = [name for name in files if name.endswith(".gguf")]
+    wanted = (quant or "Q4_K_M").lower()
+    if ggufs:
+        return [name for name in ggufs if wanted in name.lower()] or ggufs[: len(ggufs) == 1]
+    return [*_SMALL_FILES, "pytorch_model*.bin"]
+
+
+def fetch(model: str) -> None:
+    hub_id = _HUB_ID.fullmatch(model)
+    if os.path.lexists(model) or not hub_id:
+        return
+    # Only a finished download leaves this mark, so one that was cut short is taken up again.
+    mark = Path(sys.prefix, "fetched", model.replace("/", "--"))
+    cached = Path(constants.HF_HUB_CACHE, f"models--{hub_id['repo'].replace('/', '--')}")
+    if mark.exists() and cached.exists():
+        return
+    repo, revision = hub_id["repo"], hub_id["revision"]
+    patterns = _patterns(list_repo_files(repo, revision=revision), hub_id["quant"])
+    snapshot_download(
+        repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
+    )
+    mark.parent.mkdir(exist_ok=True)
+    mark.touch()
+
+
+if __name__ == "__main__":
+    try:
+        fetch(sys.argv[1])
+    except Exception as error:
+        # The audit says whether a usable copy is here all the same.
+        reason = str(error).strip().partition("\n")[0]
+        print(f"could not fetch {sys.argv[1]}: {reason}", file=sys.stderr)

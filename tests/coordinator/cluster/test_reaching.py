@@ -1,0 +1,78 @@
+"""The embedded Ray, and clusters that are not there."""
+
+import ipaddress
+import re
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.cli import Running, codes, fleetcheck, write_spec
+from tests.support.cluster import HOST, free_port, is_running, wait_until
+from tests.support.needs import SMOL_LM, hub_model, program
+
+
+@pytest.fixture
+def no_cluster(tmp_path):
+    return {"RAY_TMPDIR": str(tmp_path)}
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_the_default_plan_passes_a_real_model_on_an_embedded_ray(no_cluster):
+    hub_model()
+    ran = fleetcheck("run", "--model", SMOL_LM, "--json", "-", env=no_cluster)
+    assert ran.report["via"] == "embedded Ray"
+    assert [ran.result(name)["status"] for name in ("checkpoint", "model")] == ["pass", "pass"]
+
+
+def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing(tmp_path, no_cluster, namespace):
+    trace = (program("strace"), "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "calls")
+    waits = f'test "$HOME" = {tmp_path} && touch started; while [ ! -e go ]; do sleep 0.1; done'
+    spec = write_spec(tmp_path, {"check": "command", "run": waits})
+    prefix = (*namespace, *trace, "-e", "trace=connect,sendto,sendmsg")
+    env = {**no_cluster, "HOME": str(tmp_path)}
+    with Running("run", spec, env=env, cwd=tmp_path, prefix=prefix) as running:
+        wait_until((tmp_path / "started").exists)
+        started = psutil.Process(running.process.pid).children(recursive=True)
+        sockets = subprocess.check_output([*namespace, program("ss"), "-ltunH"], text=True)
+        (tmp_path / "go").touch()
+        assert running.finish().code == 0
+    listening = [line.split()[4].rpartition(":")[0].strip("[]") for line in sockets.splitlines()]
+    calls = (tmp_path / "calls").read_text()
+    contacted = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls)
+    assert listening
+    assert contacted
+    assert [host for host in listening + contacted if host == "*" or not is_loopback(host)] == []
+    wait_until(lambda: not any(is_running(process.pid) for process in started), 20)
+    assert not (tmp_path / ".ray").exists()
+
+
+@pytest.mark.parametrize("how", ["refused", "silent", "left behind"])
+def test_an_unreachable_cluster_is_exit_3_and_never_this_machine(tmp_path, no_cluster, how):
+    spec = write_spec(tmp_path, {"check": "command", "run": "touch ran"})
+    (tmp_path / "nodes").write_text("from an earlier run\n")
+    with socket.create_server((HOST, 0)) as silent:
+        address = f"{HOST}:{silent.getsockname()[1] if how == 'silent' else free_port()}"
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray/ray_current_cluster").write_text(address if how == "left behind" else "")
+        flags = () if how == "left behind" else ("--address", address)
+        outputs = ("--json", "-", "--passing-nodes", "nodes")
+        ran = fleetcheck("run", spec, *flags, *outputs, env=no_cluster, cwd=tmp_path)
+    assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"])
+    assert address in ran.stderr
+    assert (tmp_path / "nodes").read_text() == ""
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "said"), [("head", "write HOST:PORT"), ("http://head:8265", "fleetcheck submit")]
+)
+def test_a_malformed_address_is_exit_2(address, said):
+    ran = fleetcheck("run", "--address", address)
+    assert ran.code == 2
+    assert said in ran.stderr

@@ -1,0 +1,81 @@
+"""Audits as Ray jobs, through the real Jobs API with token authentication."""
+
+import os
+import re
+import subprocess
+
+from tests.support.cli import Running, codes, fleetcheck, write_spec
+from tests.support.cluster import HOST, RAY, free_port, is_running, wait_until
+from tests.support.kinds import own_kind
+from tests.support.needs import ROOT
+
+GOOD = {"check": "command", "run": "true"}
+
+
+def submit(cluster, spec, *flags, env=None):
+    arguments = ("submit", spec, "--address", cluster.url, "--json", "-", *flags)
+    return cluster.fleetcheck(*arguments, env=env, cwd=spec.parent)
+
+
+def ray_job(cluster, *arguments):
+    env = {**os.environ, **cluster.env, "RAY_ADDRESS": cluster.url}
+    command = [*RAY, "job", *map(str, arguments)]
+    return subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_it_brings_back_the_report_and_the_audits_own_code(cluster, tmp_path):
+    picky = {"check": "command", "run": "echo ${API_TOKEN}; test $${NODE_NAME} = ${GOOD_NODE}"}
+    spec = write_spec(tmp_path, picky, own_kind(tmp_path, "Whereabouts"), select={"head": False})
+    variables = {"GOOD_NODE": "gpu-1", "API_TOKEN": "typed-here"}
+    ran = submit(cluster, spec, "--passing-nodes", "good", "--html", "page.html", env=variables)
+    assert (ran.code, codes(ran.result("command", "gpu-2"))) == (1, ["command.failed"])
+    assert ran.result("whereabouts", "gpu-1")["facts"]
+    assert (tmp_path / "good").read_text() == "gpu-1\n"
+    assert "gpu-2" in (tmp_path / "page.html").read_text()
+    assert "... gpu-2  command  fail" in ran.stderr
+    assert f"recheck: fleetcheck submit {spec} --address {cluster.url} --nodes gpu-2" in ran.stderr
+    assert "typed-here" not in ran.stdout + ran.stderr
+
+
+def test_a_plan_that_the_cluster_refuses_is_exit_2(cluster, tmp_path):
+    ran = submit(cluster, write_spec(tmp_path, GOOD, groups={"a": {}, "b": {}}))
+    assert (ran.code, ran.stdout) == (2, "")
+    assert "is in groups a and b" in ran.stderr
+
+
+def test_a_job_that_succeeds_without_a_report_is_exit_3(cluster, tmp_path):
+    ran = submit(cluster, write_spec(tmp_path, GOOD), "--python", "true")
+    assert (ran.code, codes(ran.report)) == (3, ["job.no_report"])
+
+
+def test_a_stopped_job_is_exit_3(cluster, tmp_path):
+    pid_file = tmp_path / "pid"
+    spec = write_spec(tmp_path, {"check": "command", "run": f"echo $$ > {pid_file}; sleep 600"})
+    arguments = ("submit", spec, "--address", cluster.url, "--nodes", "head", "--json", "-")
+    with Running(*arguments, env=cluster.env) as running:
+        check = int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
+        job = re.search(r"submitted job (\S+)", running.stderr)[1]
+        assert ray_job(cluster, "stop", "--no-wait", job).returncode == 0
+        ran = running.finish()
+    assert (ran.code, ran.report["partial"]) == (3, True)
+    assert "job.stopped" in codes(ran.report)
+    wait_until(lambda: not is_running(check), 60)
+
+
+def test_a_wrong_token_is_exit_3(cluster, tmp_path):
+    ran = submit(cluster, write_spec(tmp_path, GOOD), env={"RAY_AUTH_TOKEN": "not-the-token"})
+    assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"])
+
+
+def test_no_dashboard_is_exit_3(tmp_path):
+    url = f"http://{HOST}:{free_port()}"
+    ran = fleetcheck("submit", write_spec(tmp_path, GOOD), "--address", url, "--json", "-")
+    assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"])
+
+
+def test_plain_ray_job_submit_works_from_a_clone(cluster, tmp_path):
+    spec = write_spec(tmp_path, GOOD)
+    audit = ("python", "-m", "fleetcheck", "run", spec, "--nodes", "gpu-1")
+    done = ray_job(cluster, "submit", "--working-dir", ".", "--", *audit)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "PASS  spec  1 of 1 node" in done.stdout

@@ -1,0 +1,179 @@
+import contextlib
+import gc
+import json
+import re
+import signal
+import socket
+import threading
+import tracemalloc
+import urllib.error
+import urllib.request
+from dataclasses import replace
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from fleetcheck import Finding, load_spec
+from fleetcheck.coordinator.audit import Target
+from fleetcheck.coordinator.monitor import pages
+from fleetcheck.coordinator.monitor.loop import Monitor
+from fleetcheck.coordinator.monitor.memory import NodeMemory
+from fleetcheck.coordinator.plan import make_plan
+from fleetcheck.coordinator.report import Filters
+from tests.support.cli import Running, fleetcheck, write_spec
+from tests.support.cluster import Cluster, wait_until
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+GOOD = {"check": "command", "run": "true"}
+
+
+class Served:
+    def __init__(self, running):
+        self.running = running
+        self.url = wait_until(lambda: re.search(r"serving on (\S+)", running.stderr))[1]
+
+    def get(self, path, method="GET"):
+        try:
+            with DIRECT.open(
+                urllib.request.Request(self.url + path, method=method), timeout=30
+            ) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, ""
+
+    def values(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"fleetcheck_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def until(self, name, values, **labels):
+        wait_until(lambda: self.values(name, **labels) == values, 120, f"{name} {labels} {values}")
+
+
+@contextlib.contextmanager
+def serve(spec, *flags, env=None):
+    with Running(
+        "serve", spec, "--listen", "0", "--every", "200ms", *flags, env=env, cwd=spec.parent
+    ) as running:
+        yield Served(running)
+        running.process.terminate()
+        assert running.finish().code == 0
+
+
+def test_it_serves_through_a_round_a_fault_its_cure_and_reloads(tmp_path):
+    script = (
+        "mkdir turn || exit 9; until [ -e go ]; do sleep 0.05; done; rmdir turn; test ! -e fault"
+    )
+    deep = {**GOOD, "name": "deep", "level": "deep"}
+    spec = write_spec(tmp_path, {"check": "command", "run": script}, deep)
+    with serve(spec, "--local") as served:
+        assert served.url.startswith("http://127.0.0.1:")
+        wait_until((tmp_path / "turn").exists)
+        assert [served.get(path)[0] for path in ("/healthz", "/report.json", "/x")] == [
+            200,
+            503,
+            404,
+        ]
+        assert served.values("run_success") == []
+        assert served.get("/metrics", "POST")[0] == 501
+
+        (tmp_path / "go").touch()
+        served.until("run_success", [1])
+        assert served.values("check_status", check="deep", status="skip") == [1]
+        assert json.loads(served.get("/report.json")[1])["level"] == "quick"
+        assert "<html" in served.get("/")[1]
+
+        (tmp_path / "fault").touch()
+        served.until("findings", [1], code="command.failed")
+        (tmp_path / "fault").unlink()
+        served.until("findings", [])
+
+        spec.write_text("checks: [{check: nonsense}]")
+        served.running.process.send_signal(signal.SIGHUP)
+        served.until("monitor_last_reload_success", [0])
+        assert served.values("check_success", check="command") == [1]
+        write_spec(tmp_path, {**GOOD, "name": "renamed"})
+        served.running.process.send_signal(signal.SIGHUP)
+        served.until("check_success", [1], check="renamed")
+        assert served.values("monitor_last_reload_success") == [1]
+        # Rounds that overlapped would have found each other's folder.
+        assert "exited with 9" not in served.running.stderr
+
+
+def test_a_lost_head_withdraws_the_nodes_and_its_return_finds_one_missing(tmp_path):
+    with Cluster() as cluster:
+        head, worker = cluster.add("head"), cluster.add("worker")
+        with serve(write_spec(tmp_path, GOOD), env=cluster.env) as served:
+            served.until("node_success", [1, 1])
+            head.kill()
+            worker.kill()
+            served.until("findings", [1], code="run.unreachable")
+            assert (served.values("run_success"), served.values("node_success")) == ([0], [])
+
+            cluster.add("head", head=True)
+            served.until("findings", [1], node="worker", code="node.missing")
+            assert served.values("node_success", node="head") == [1]
+            assert served.values("run_success") == [0]
+            cluster.add("worker")
+            served.until("run_success", [1])
+
+
+@pytest.fixture
+def monitor(tmp_path):
+    spec = write_spec(tmp_path, {"check": "paths", "readable": [str(tmp_path)]})
+    return Monitor(lambda: make_plan(load_spec(spec), Filters()), Target(local=True), 60, 3600)
+
+
+def test_an_overdue_result_is_withdrawn(monitor, monkeypatch):
+    monitor.round(threading.Event())
+    assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics()
+    later = pages.time.monotonic() + 181
+    monkeypatch.setattr(pages.time, "monotonic", lambda: later)
+    assert b"fleetcheck_run_success 0.0" in monitor.pages.metrics()
+    assert b"fleetcheck_node_success" not in monitor.pages.metrics()
+
+
+def test_memory_and_descriptors_stay_flat_over_200_rounds(monitor, capfd):
+    def after(rounds):
+        for _ in range(rounds):
+            monitor.round(threading.Event())
+        assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], psutil.Process().num_fds()
+
+    after(1)
+    tracemalloc.start()
+    try:
+        early, late = after(20), after(180)
+    finally:
+        tracemalloc.stop()
+    assert late[0] - early[0] < 100_000
+    assert late[1] <= early[1]
+
+
+def test_a_vanished_node_is_missed_for_the_stated_time(tmp_path):
+    import fleetcheck as api
+
+    report = api.run(load_spec(write_spec(tmp_path, GOOD)), local=True)
+    (node,) = report.nodes
+    absent = replace(node, findings=(Finding("node.missing", message=""),))
+    memory = NodeMemory(remember=100)
+    memory.note(report, now=0)
+    memory.note(replace(report, groups=(), nodes=()), now=500)
+    for now in (1000, 1050):
+        assert memory.expected(now) == {node.name: "all"}
+        memory.note(replace(report, nodes=(absent,)), now)
+    assert memory.expected(1101) == {}
+
+
+def test_a_port_in_use_is_exit_2(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        listen = f"127.0.0.1:{taken.getsockname()[1]}"
+        ran = fleetcheck("serve", write_spec(tmp_path, GOOD), "--local", "--listen", listen)
+    assert ran.code == 2
+    assert f"cannot listen on {listen}" in ran.stderr
