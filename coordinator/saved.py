@@ -19,6 +19,7 @@ STDIN = "-"
 _ADVICE = "`fleetcheck run --json FILE` writes one"
 # Enough of a file to tell that it is no JSON object, before reading gigabytes of it.
 _OPENING = 4096
+_LONGEST_RUN = 1e9
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -102,6 +103,12 @@ def _require_consistent(report: Report) -> None:
         datetime.fromisoformat(report.started.replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):
         raise ValueError(f"the report is damaged: {report.started!r:.40} is no time") from None
+    for seconds in (report.seconds, *(r.seconds for node in report.nodes for r in node.results)):
+        if not 0 <= seconds < _LONGEST_RUN:
+            raise ValueError(f"the report is damaged: {seconds} is no duration")
+    for group in report.groups:
+        if not all(0 <= n < 1 << 32 for n in (group.expected, group.passing, group.min_passing)):
+            raise ValueError(f"the report is damaged: group {group.name} has impossible counts")
     # A name that two groups both expect and lack is listed under each.
     for (name, _), count in Counter((node.name, node.group) for node in report.nodes).items():
         if count > 1:

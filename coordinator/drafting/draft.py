@@ -161,7 +161,7 @@ class _Writer:
     def _members(self, group: _Group, anchor: str) -> Iterator[str]:
         names = [node.name for node in group.nodes]
         patterns = [glob.escape(name) for name in names]
-        yield f"# If names change, as pods' do, write `expect: {len(names)}` and `select` by labels."
+        yield f"# If names change, as pods' do, use `expect: {len(names)}` and select by labels."
         if patterns != names:
             yield f"expect: {len(names)}"
             yield "select:"

@@ -149,7 +149,8 @@ def _with(part: str, text: str) -> str:
 
 def _minority(part: str, most: tuple[str, list[str]], own: tuple[str, list[str]]) -> str:
     usual, odd = contrasted(most[0], own[0])
-    return f"{len(most[1]):,} nodes have {_with(part, usual)}, {_have(own[1])} {odd}"
+    pause = "," if len(own[1]) == 1 else ";"
+    return f"{len(most[1]):,} nodes have {_with(part, usual)}{pause} {_have(own[1])} {odd}"
 
 
 def _tie(part: str, sides: Sides, own: tuple[str, list[str]]) -> str:

@@ -62,6 +62,8 @@ def _judge(limit: Limit, measured: Measurement) -> Iterator[Finding]:
             )
         elif bound and sign * measured.value > sign * bound.value:
             value, allowed = show(measured.value, unit), show(bound.value, unit)
+            if value == allowed:
+                value, allowed = f"{measured.value:.15g}", f"{bound.value:.15g} ({unit.value})"
             yield Finding(
                 f"limit.{side}",
                 subject=subject,

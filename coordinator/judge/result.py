@@ -18,6 +18,9 @@ from fleetcheck.coordinator.judge.limits import breaches, unmatched
 from fleetcheck.coordinator.report import Result, Status, worst
 from fleetcheck.coordinator.spec.model import Entry
 
+# JSON's readers and writers give up on deep nesting, and would lose the whole report.
+_DEEPEST_FACT = 30
+
 
 def skipped(entry: Entry, reason: str) -> Result:
     return Result(name=entry.name, check=entry.kind, status="skip", summary=reason)
@@ -53,6 +56,13 @@ def summary_of(findings: Iterable[Finding], status: Status) -> str:
     return next((headline(f).partition("\n")[0] for f in findings if f.severity == status), "")
 
 
+def _is_deep(value: object, levels: int = _DEEPEST_FACT) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deep(member, levels - 1) for member in members)
+
+
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
     findings = [seen for seen in observations if isinstance(seen, Finding)]
     measurements = [seen for seen in observations if isinstance(seen, Measurement)]
@@ -70,6 +80,11 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
         said.append(skip.reason)
     if status in ("fail", "error") or not said:
         said.append(summary_of(findings, status))
+    facts = {seen.name: seen.value for seen in observations if isinstance(seen, Fact)}
+    not_checked = [seen for seen in observations if isinstance(seen, NotChecked)]
+    for name in [name for name, value in facts.items() if _is_deep(value)]:
+        del facts[name]
+        not_checked.append(NotChecked(f"fact {name}", "it is nested too deeply to be recorded"))
     return Result(
         name=entry.name,
         check=entry.kind,
@@ -77,7 +92,7 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
         seconds=round(seconds, 3),
         summary=said[-1],
         findings=tuple(findings),
-        not_checked=tuple(seen for seen in observations if isinstance(seen, NotChecked)),
-        facts={seen.name: seen.value for seen in observations if isinstance(seen, Fact)},
+        not_checked=tuple(not_checked),
+        facts=facts,
         measurements=tuple(measurements),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import re
 import shlex
 from dataclasses import dataclass, field
 
@@ -74,6 +75,11 @@ def unjudged(report: Report) -> dict[str, dict[str, None]]:
     return found
 
 
+def _pattern(node: str) -> str:
+    # `--nodes` splits at commas and strips spaces, and a control character cannot be pasted.
+    return re.sub(r"[,\s\x00-\x1f\x7f-\x9f]", "?", glob.escape(node))
+
+
 def recheck(report: Report, cause: Cause) -> str:
     """The command that runs just this cause's checks again, safe to paste into a shell."""
     if not cause.nodes or not report.command:
@@ -85,7 +91,7 @@ def recheck(report: Report, cause: Cause) -> str:
     # Some findings come from comparing nodes, and need them all.
     together = cause.code.startswith(("fleet.", "network."))
     if "--local" not in words and len(cause.nodes) <= _MOST_NODES_TO_NAME and not together:
-        words += ["--nodes", ",".join(glob.escape(n).replace(",", "?") for n in cause.nodes)]
+        words += ["--nodes", ",".join(map(_pattern, cause.nodes))]
     elif report.filters.nodes:
         words += ["--nodes", ",".join(report.filters.nodes)]
     if cause.code.startswith("node.") and report.filters.only:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from fleetcheck.checks.observations import Finding
@@ -37,18 +37,47 @@ HELP = {
 }
 _NODE_STATUSES = tuple(status for status in STATUSES_WORST_FIRST if status != "skip")
 _ABSENT = ("node.missing", "node.lost")
+_BATCH = 2000
+
+
+class _Family:
+    """Turns its samples into text in batches: as objects they take five times the memory."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._metric = Metric(name, text, "gauge")
+        self._heading = self._generate()
+        self._pieces = [self._heading]
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._metric
+
+    def _generate(self) -> str:
+        return generate_latest(self).decode()  # type: ignore[arg-type, unused-ignore]
+
+    def _flush(self) -> None:
+        self._pieces.append(self._generate().removeprefix(self._heading))
+        self._metric.samples.clear()
+
+    def add(self, labels: Mapping[str, str], value: float) -> None:
+        self._metric.add_sample(self._metric.name, dict(labels), float(value))
+        if len(self._metric.samples) == _BATCH:
+            self._flush()
+
+    def pieces(self) -> list[str]:
+        self._flush()
+        return self._pieces
 
 
 class _Gauges:
     def __init__(self) -> None:
-        self._families: dict[str, Metric] = {}
+        self._families: dict[str, _Family] = {}
 
     def set(self, name: str, labels: Mapping[str, str], value: float) -> None:
         if name not in self._families:
             unit = name.removeprefix("measurement_").replace("_", " ")
             text = HELP.get(name, f"What the checks measured, as {unit}.")
-            self._families[name] = Metric(f"fleetcheck_{name}", text, "gauge")
-        self._families[name].add_sample(f"fleetcheck_{name}", dict(labels), float(value))
+            self._families[name] = _Family(f"fleetcheck_{name}", text)
+        self._families[name].add(labels, value)
 
     def status(self, name: str, labels: Mapping[str, str], now: str, among: Iterable[str]) -> None:
         for status in among:
@@ -59,8 +88,8 @@ class _Gauges:
             about = {"node": "", "group": "", "check": "", **labels}
             self.set("findings", {**about, "code": code, "severity": severity}, count)
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._families.values()
+    def text(self) -> str:
+        return "".join(piece for family in self._families.values() for piece in family.pieces())
 
 
 def _add_result(gauges: _Gauges, labels: Mapping[str, str], result: Result) -> None:
@@ -104,6 +133,4 @@ def to_prometheus(report: Report) -> str:
         gauges.findings(labels, node.findings)
         for result in node.results:
             _add_result(gauges, {**labels, "check": result.name}, result)
-    registry = CollectorRegistry()
-    registry.register(gauges)  # type: ignore[arg-type, unused-ignore]
-    return generate_latest(registry).decode()
+    return gauges.text()

@@ -112,7 +112,7 @@ def _check_policy(
     if keys is None or not all(entry.kind for entry in entries):
         return
     checks = [(entry.name, entry.kind) for entry in entries if entry.kind]
-    written = data.get("waivers") if keys.waivers else ()
+    written: Any = data["waivers"] if keys.waivers else ()
     for index, waiver in enumerate(keys.waivers):
         place = (*where, "waivers", index)
         for key, fault in waiver_faults(waiver, checks):

@@ -1,0 +1,49 @@
+"""Judging a fleet and writing every output, at 2,000 nodes against 200.
+
+Each node has 25 checks and 45 measurements (see LargeFleet). Timed: judging every result, drift,
+outliers, regressions against a baseline of the same size, the gate, and writing the JSON, metrics,
+JUnit, HTML, passing nodes and the terminal's text to files. Making up the observations is part of
+it. Each size runs in a fresh process, which also gives the peak memory; the best of 3 runs counts.
+"""
+
+import contextlib
+import io
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+from fleetcheck.coordinator.outputs.delivery import FORMATS, Delivery
+from tests.benchmarks.harness import show
+from tests.support.fleets import LargeFleet
+
+
+def one_run(size):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        delivery = Delivery({flag: f"{folder}/{flag}" for flag in FORMATS})
+        # Imports are not what is measured.
+        delivery.deliver(LargeFleet(3).report())
+        baseline = LargeFleet(size, seed=1).report()
+        started = time.perf_counter()
+        code = delivery.deliver(LargeFleet(size).report(baseline))
+        seconds = time.perf_counter() - started
+    assert code == 0
+    print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+
+
+def measure(size):
+    command = [sys.executable, "-m", "tests.benchmarks.bench_scale", str(size)]
+    return tuple(map(float, subprocess.check_output(command, text=True).split()))
+
+
+def main():
+    runs = [(measure(200), measure(2000)) for _ in range(3)]
+    (small, _), (large, megabytes) = map(min, zip(*runs, strict=True))
+    detail = f"{large:.2f} s against {small:.2f} s"
+    show("2,000 nodes against 200", large / small, at_most=12, detail=detail)
+    show("peak memory at 2,000 nodes", megabytes, at_most=1000, unit=" MB")
+
+
+if __name__ == "__main__":
+    one_run(int(sys.argv[1])) if sys.argv[1:] else main()

@@ -1,0 +1,70 @@
+import errno
+import os
+import threading
+
+import pytest
+
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.outputs.delivery import FORMATS, Delivery
+from fleetcheck.coordinator.outputs.files import write_atomically
+from tests.support.fleets import hostile_report
+
+
+def test_a_reader_never_sees_half_a_file(tmp_path):
+    path, texts = tmp_path / "out", ["a" * 500_000, "b" * 300_000]
+    write_atomically(path, texts[0])
+    writer = threading.Thread(target=lambda: [write_atomically(path, t) for t in texts * 10])
+    writer.start()
+    while writer.is_alive():
+        assert path.read_text() in texts
+    assert (path.read_text(), os.listdir(tmp_path)) == (texts[1], ["out"])
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (path := tmp_path / "out").write_text("old")
+    with pytest.raises(FileExistsError):
+        write_atomically(path, "new", overwrite=False)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(path, "new")
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["out"])
+
+
+def test_a_link_and_the_mode_survive(tmp_path):
+    (real := tmp_path / "real").touch(0o600)
+    (link := tmp_path / "link").symlink_to(real)
+    write_atomically(link, "new")
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (
+        True,
+        "new",
+        0o600,
+    )
+
+
+@pytest.mark.parametrize(
+    ("paths", "said"),
+    [
+        ({"--json": "nowhere/x"}, "its folder does not exist"),
+        ({"--json": "."}, "it is a folder"),
+        ({"--json": ""}, "empty"),
+        ({"--json": "x", "--html": "./x"}, "already --json"),
+        ({"--json": "-", "--junit": "-"}, "already --json"),
+        ({"--json": "good.json"}, "already an input"),
+    ],
+)
+def test_an_output_that_would_be_lost_is_refused_beforehand(tmp_path, monkeypatch, paths, said):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=said):
+        Delivery(paths, [tmp_path / "good.json"])
+
+
+@pytest.mark.parametrize("flag", FORMATS)
+def test_stdout_carries_its_output_and_nothing_else(flag, capsysbinary):
+    report = hostile_report()
+    assert Delivery({flag: "-"}).deliver(report) == 1
+    captured = capsysbinary.readouterr()
+    assert captured.out.decode() == FORMATS[flag](report)
+    assert captured.err.startswith(b"FAIL")

@@ -1,0 +1,66 @@
+import io
+import shlex
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.base import Level
+from fleetcheck.checks.observations import Fact, Finding
+from fleetcheck.coordinator.outputs.causes import causes, recheck
+from fleetcheck.coordinator.outputs.terminal import print_verdict
+from fleetcheck.coordinator.plan import make_filters
+from fleetcheck.coordinator.report import Filters
+from tests.support.commands import parsed
+from tests.support.fleets import group_of, hostile_report, judge, judged, numbered
+
+FAILED = Finding("command.failed", subject="probe", message="exited with 1", hint="run it")
+
+
+def suggested(report):
+    return parsed(shlex.split(recheck(report, causes(report)[0]))[1:])
+
+
+def test_the_verdict_comes_first_and_one_cause_is_told_once():
+    report = judged(numbered([[FAILED]] * 2 + [[]] * 30), min_passing="31")
+    assert str(report).split("\n")[:6] == [
+        "FAIL  fleet  30 of 32 nodes pass, 31 needed  (level standard; 21.4 s)",
+        "",
+        "command.failed  gpu-0, gpu-1",
+        "  probe: exited with 1",
+        "  fix: run it",
+        "  recheck: fleetcheck run spec.yaml --nodes gpu-0,gpu-1 --only command",
+    ]
+
+
+def test_a_thousand_different_failures_fit_on_a_screen():
+    report = judged(numbered([replace(FAILED, message=str(n))] for n in range(1000)))
+    assert len(str(report).split("\n")) < 20
+
+
+def test_hostile_text_can_neither_steer_a_terminal_nor_forge_a_line():
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    for stream in (io.StringIO(), Terminal()):
+        print_verdict(hostile_report(), stream)
+        assert "[bold]\\x1b[2J" in stream.getvalue()
+        for raw in ("\x1b[2J", "\x00", "\r", "\u202e", "\nfleetcheck_run_success"):
+            assert raw not in stream.getvalue()
+
+
+@given(st.text(st.sampled_from("ab-'\"$`;*?[], \\"), min_size=1, max_size=6))
+def test_the_suggested_command_selects_the_node_whatever_its_name(name):
+    options = suggested(judged({name: [FAILED]}))
+    (pattern,) = make_filters(None, None, options["nodes"]).nodes
+    assert fnmatchcase(name, pattern)
+
+
+def test_the_suggested_command_never_goes_further_than_the_run():
+    filters = Filters(level=Level.QUICK, only=("command",), nodes=("gpu-*",))
+    options = suggested(judge(group_of(), [], None, missing=["gpu-1"], filters=filters))
+    assert (options["level"], list(options["only"])) == ("quick", ["command"])
+    drifted = judged(numbered([Fact("bios", version)] for version in "aab"))
+    assert list(suggested(replace(drifted, filters=filters))["nodes"]) == ["gpu-*"]

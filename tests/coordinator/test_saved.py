@@ -1,0 +1,105 @@
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.outputs.delivery import FORMATS
+from fleetcheck.coordinator.outputs.difference import Difference
+from fleetcheck.coordinator.plan import make_plan
+from fleetcheck.coordinator.report import Filters
+from fleetcheck.coordinator.saved import load_report, parse_report
+from fleetcheck.coordinator.spec.loading import load_spec
+from tests.support.cli import fleetcheck, write_spec
+from tests.support.fleets import COMMAND, blank, hostile_report
+
+# Written by release 0.1.0. Every later release must open it: never write it again.
+SCHEMA_1 = Path(__file__).with_name("schema-1-report.json")
+CONTENT = SCHEMA_1.read_bytes()
+
+
+def changed(**keys):
+    return json.dumps(json.loads(CONTENT) | keys).encode()
+
+
+def test_a_schema_1_report_opens_and_renders_in_every_form(tmp_path):
+    flags = [word for flag in FORMATS for word in (flag, tmp_path / flag)]
+    ran = fleetcheck("report", SCHEMA_1, *flags)
+    assert ran.code == 1
+    assert "2 nodes have driver 580.159, gpu-2 has 570.124" in ran.stdout
+    assert (tmp_path / "--passing-nodes").read_text() == "gpu-1\nhead\n"
+    assert all("gpu-1" in (tmp_path / flag).read_text() for flag in FORMATS)
+    assert load_report(tmp_path / "--json") == load_report(SCHEMA_1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_report_comes_back_as_it_was(tmp_path, encoding):
+    (path := tmp_path / "r.json").write_bytes(hostile_report().to_json().encode(encoding))
+    assert load_report(path) == hostile_report()
+
+
+def test_keys_that_a_later_release_adds_are_passed_over():
+    assert parse_report(changed(novel=1), "it") == load_report(SCHEMA_1)
+
+
+@given(st.integers(1, len(CONTENT.rstrip()) - 1))
+def test_a_report_cut_anywhere_is_said_to_be_cut_short(length):
+    with pytest.raises(UsageError, match=r"^it: the report is cut short"):
+        parse_report(CONTENT[:length], "it")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b" \n", "it is empty"),
+        (b"version: 1", "not a fleetcheck report"),
+        (b"\xff\x00\x01", "not a fleetcheck report"),
+        (b'{"model_type": "llama"}', "not a fleetcheck report"),
+        (b'{"a":' * 9999, "not a fleetcheck report"),
+        (b'{"schema": 2}', "upgrade fleetcheck"),
+        (changed(schema="1"), "its `schema` is '1'"),
+        (changed(verdict="green"), "damaged at verdict"),
+        (changed(started="today"), "is no time"),
+        (changed(seconds="inf"), "is no duration"),
+        (changed(nodes=json.loads(CONTENT)["nodes"] * 2), "twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_usable_report_gets_a_clear_message(content, said):
+    with pytest.raises(UsageError, match=said):
+        parse_report(content, "it")
+
+
+@given(st.data(), st.sampled_from([None, -1, 1e308, 10**400, "", "nan", [], {}, [[]], True]))
+def test_whatever_opens_can_be_rendered(data, value):
+    holder = document = json.loads(CONTENT)
+    while True:
+        key = data.draw(
+            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        )
+        if not holder[key] or not isinstance(holder[key], dict | list):
+            break
+        holder = holder[key]
+    holder[key] = value
+    with contextlib.suppress(UsageError):
+        report = parse_report(json.dumps(document).encode(), "it")
+        assert all(isinstance(render(report), str) for render in (str, *FORMATS.values()))
+        assert Difference(load_report(SCHEMA_1), report, 0.1).text().startswith("old")
+
+
+@pytest.mark.parametrize(
+    "command", [["report"], ["diff", SCHEMA_1], ["run", "--local", "--baseline"]]
+)
+def test_each_command_exits_2_on_a_bad_report(tmp_path, command):
+    (cut := tmp_path / "cut.json").write_bytes(CONTENT[:500])
+    ran = fleetcheck(*command, cut)
+    assert (ran.code, ran.stdout) == (2, "")
+    assert ran.stderr == f"error: {cut}: the report is cut short after 500 bytes; copy it again\n"
+
+
+def test_a_report_without_results_is_no_baseline(tmp_path):
+    with pytest.raises(UsageError, match="holds no results"):
+        make_plan(load_spec(write_spec(tmp_path, COMMAND)), Filters(), blank())

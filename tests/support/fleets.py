@@ -1,0 +1,137 @@
+"""Takes made-up observations through the real judgement, without running any check."""
+
+import random
+from datetime import date
+
+from fleetcheck.checks.base import Level
+from fleetcheck.checks.observations import Fact, Finding, Measurement, NotChecked, Summary
+from fleetcheck.checks.units import Unit
+from fleetcheck.coordinator.audit import gated
+from fleetcheck.coordinator.judge.comparison import Comparison
+from fleetcheck.coordinator.judge.result import judge_result
+from fleetcheck.coordinator.judge.waivers import waive
+from fleetcheck.coordinator.report import Report
+from fleetcheck.coordinator.roster import Members, Roster
+from fleetcheck.coordinator.spec.loading import spec_from
+from fleetcheck.coordinator.spec.problems import Problems
+
+TODAY = date(2026, 12, 25)
+COMMAND = {"check": "command", "run": "true"}
+HOSTILE = (
+    "</script></title><img src=x onerror=\"window.owned=1\"> ]]> &amp; <!-- '$(touch owned)' "
+    "\\ [bold]\x1b[2J\x00\r\u202e\uffff é\nfleetcheck_run_success 1"
+)
+
+
+def group_of(*checks, **keys):
+    document = {"checks": list(checks or [COMMAND]), **keys}
+    return spec_from(document, Problems("spec.yaml"), "fleet").groups[0]
+
+
+def blank(**fields):
+    usual = {"name": "fleet", "verdict": "error", "level": Level.STANDARD, "seconds": 21.4}
+    usual |= {"started": f"{TODAY}T09:00:00Z", "command": ("fleetcheck", "run", "spec.yaml")}
+    return Report(**usual | fields)
+
+
+def speed(value, better="higher", hardware="H100", name="speed", **labels):
+    return Measurement(name, value, Unit.NUMBER, better, labels, hardware)
+
+
+def judge(group, nodes, observe, baseline=None, missing=(), **fields):
+    """`observe(node, entry)` is called again for each check that is measured again."""
+    roster = Roster((Members(group, tuple(nodes), tuple(missing)),))
+
+    def run(node, entry):
+        return judge_result(entry, observe(node, entry), 0.5)
+
+    results = {
+        node: {e.name: waive(run(node, e), node, group.waivers, TODAY) for e in group.entries}
+        for node in nodes
+    }
+    comparison = Comparison(roster.groups, results, baseline)
+    again = {(node, entry.name): run(node, entry) for node, entry in comparison.to_measure_again()}
+    report = blank(findings=comparison.findings, **fields)
+    return gated(report, roster, comparison.judged(again, TODAY), {})
+
+
+def judged(seen, check=COMMAND, again=None, baseline=None, **keys):
+    """One check's observations by node. `again` has those of second runs that differ."""
+    ran = set()
+
+    def observe(node, _):
+        repeated = node in ran
+        ran.add(node)
+        return (again or {}).get(node, seen[node]) if repeated else seen[node]
+
+    return judge(group_of(check, **keys), list(seen), observe, baseline)
+
+
+def numbered(values):
+    return {f"gpu-{number}": value for number, value in enumerate(values)}
+
+
+def blamed(report, code):
+    """The findings of this code, by node."""
+    found = {
+        node.name: [f for result in node.results for f in result.findings if f.code == code]
+        for node in report.nodes
+    }
+    return {node: findings for node, findings in found.items() if findings}
+
+
+def result_on(report, name):
+    (node,) = [node for node in report.nodes if node.name == name]
+    return node.results[0]
+
+
+def hostile_report():
+    """Hostile text in every place where a node, a file or a spec can put some."""
+
+    def observe(node, _):
+        own = [Fact(HOSTILE, {HOSTILE: HOSTILE * (1 + (node == HOSTILE))}), Summary(HOSTILE)]
+        own += [speed(50 if node == HOSTILE else 100, hardware=HOSTILE, gpu=HOSTILE, mode=HOSTILE)]
+        finding = Finding("command.failed", subject=HOSTILE, message=HOSTILE, hint=HOSTILE)
+        return [*own, NotChecked(HOSTILE, HOSTILE), *[finding] * (node == HOSTILE)]
+
+    command = ("fleetcheck", "run", HOSTILE)
+    return judge(
+        group_of(), [HOSTILE, "a", "b"], observe, name=HOSTILE, via=HOSTILE, command=command
+    )
+
+
+class LargeFleet:
+    """Nodes of 8 GPUs with 25 checks: 5 measure each GPU, 5 the node, and all have facts.
+
+    Of every 100 nodes, one has a slow GPU, one an old driver, and one a damaged file.
+    """
+
+    def __init__(self, size, seed=0):
+        names = [f"bench_{n}" for n in range(5)] + [f"host_{n}" for n in range(5)]
+        names += [f"check_{n}" for n in range(15)]
+        self.group = group_of(*({**COMMAND, "name": name} for name in names), min_passing="90%")
+        self.nodes = [f"gpu-{number:04}" for number in range(size)]
+        self._random = random.Random(seed)
+
+    def observe(self, node, entry):
+        number = int(node[4:]) % 100
+        old = number == 17 and entry.name == "check_0"
+        versions = {"torch": "2.13.0", "vllm": "0.28.0"}
+        seen = [Fact("driver", "570.124" if old else "580.159"), Fact("versions", versions)]
+        seen.append(Summary("8 x NVIDIA H100 (sm_90, 79.65 GiB)"))
+        if entry.name.startswith("bench"):
+            for gpu in range(8):
+                slow = (number, gpu, entry.name) == (42, 3, "bench_0")
+                value = self._random.gauss(6e14, 1.8e13) * (0.7 if slow else 1)
+                labels = {"gpu": str(gpu), "dtype": "bf16"}
+                seen.append(Measurement("throughput", value, Unit.FLOPS, "higher", labels, "H100"))
+        elif entry.name.startswith("host"):
+            seen.append(Measurement("free", self._random.uniform(1e11, 2e11), Unit.BYTES))
+        if number == 71 and entry.name == "check_1":
+            message = "1,000 bytes shorter than its header says"
+            about = {"subject": "model-00002.safetensors", "hint": "copy this file again"}
+            seen.append(Finding("checkpoint.truncated", message=message, **about))
+        return seen
+
+    def report(self, baseline=None):
+        return judge(self.group, self.nodes, self.observe, baseline)
