@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import TypeGuard
 
 from fleetcheck.checks.base import Check
 
@@ -31,5 +32,5 @@ def builtin_kind(name: str) -> type[Check]:
     return next(m for m in members if is_kind(m) and getattr(m, "kind", None) == name)
 
 
-def is_kind(value: object) -> bool:
+def is_kind(value: object) -> TypeGuard[type[Check]]:
     return isinstance(value, type) and issubclass(value, Check) and value is not Check

@@ -17,11 +17,12 @@ _Entries = list[dict[str, Any]]
 
 
 def _host_checks() -> _Entries:
-    passive = ("gpus", "gpu_health", "kernel_log")
     active = ("gemm", "memory", "transfer", "collective", "kernels", "burn", "network")
     return [
         {"check": "paths", "writable": ["/tmp"]},
-        *({"check": kind, "when_absent": "skip"} for kind in passive),
+        {"check": "gpus", "when_absent": "skip"},
+        {"check": "gpu_health", "when_absent": "skip"},
+        {"check": "kernel_log", "when_absent": "skip"},
         {"check": "compute", "needs": ["gpus"]},
         *({"check": kind, "needs": ["compute"]} for kind in active),
     ]

@@ -55,6 +55,7 @@ class DrivenFleet:
         self._address = address
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._closing = threading.Event()
+        self._head_lost: UnreachableError | None = None
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would break.
         short = "/tmp" if os.access("/tmp", os.W_OK) else None
         self._home = Workspace(Path(tempfile.mkdtemp(prefix=PREFIX, dir=short)))
@@ -83,7 +84,6 @@ class DrivenFleet:
             raise
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        threading.Thread(target=self._watch_head, daemon=True).start()
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:
         # If the driver is gone, the listener says so.
@@ -96,13 +96,15 @@ class DrivenFleet:
             news += self._news.get(timeout=POLL_SECONDS)
             while True:
                 news += self._news.get_nowait()
-        return news
+        return news + (
+            self._all_lost(f"the head was lost: {self._head_lost}") if self._head_lost else []
+        )
 
     def close(self) -> None:
-        self._closing.set()
         with contextlib.suppress(ConnectionError):
             self._pipe.send(None)
-        self._listener.join(_CLOSE_SECONDS)
+        # Without a head the driver can still close the agents, but then it blocks.
+        self._listener.join(_CLOSE_SECONDS / 4 if self._head_lost else _CLOSE_SECONDS)
         self._end_driver()
 
     def _connect(self, settings: Settings, stop: threading.Event) -> tuple[str, Sequence[Node]]:
@@ -113,7 +115,10 @@ class DrivenFleet:
             # Meanwhile the driver imports Ray.
             seconds = _START_SECONDS if require_answer(self._address) else _UNPROVEN_START_SECONDS
             self._pipe.send((self._address, settings))
+            threading.Thread(target=self._watch_head, daemon=True).start()
             while not self._pipe.poll(POLL_SECONDS):
+                if self._head_lost:
+                    raise self._head_lost
                 if stop.is_set() or time.monotonic() - began > seconds:
                     why = "interrupted" if stop.is_set() else f"no answer in {seconds:.0f} s"
                     raise UnreachableError(f"could not {doing}: {why}")
@@ -130,10 +135,10 @@ class DrivenFleet:
                 if news := self._pipe.recv():
                     self._news.put(news)
         self._kill_driver()
-        self._report_all_lost("the connection to the cluster ended; its head may be lost")
+        self._news.put(self._all_lost("the connection to the cluster ended; its head may be lost"))
 
-    def _report_all_lost(self, reason: str) -> None:
-        self._news.put([(node.name, Lost(reason)) for node in self.nodes if node.alive])
+    def _all_lost(self, reason: str) -> News:
+        return [(node.name, Lost(reason)) for node in self.nodes if node.alive]
 
     def _watch_head(self) -> None:
         """Agents outlive their head by up to a minute, in which nothing new can start."""
@@ -141,7 +146,7 @@ class DrivenFleet:
             while not self._closing.wait(2):
                 require_answer(self._address)
         except UnreachableError as error:
-            self._report_all_lost(f"the head was lost: {error}")
+            self._head_lost = error
 
     def _kill_driver(self) -> None:
         if self._driver.returncode is None:
@@ -149,6 +154,7 @@ class DrivenFleet:
                 os.killpg(self._driver.pid, signal.SIGKILL)
 
     def _end_driver(self) -> None:
+        self._closing.set()
         self._kill_driver()
         self._driver.wait()
         self._pipe.close()

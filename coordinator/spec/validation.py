@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -48,7 +48,7 @@ def build(
     """Returns None if it cannot be built. `also` lists more keys to suggest for a misspelt one."""
     prepared = _prepare(form, data, where, problems, tuple(also))
     try:
-        built: T = adapter(form).validate_python(prepared)
+        built: T = adapter(cast(type, form)).validate_python(prepared)
     except ValidationError as error:
         told: set[Where] = set()
         for detail in error.errors():
@@ -127,7 +127,13 @@ def _reword(place: Where, detail: ErrorDetails) -> str:
     if kind in ("literal_error", "enum"):
         choices = [word.strip("' ") for word in context["expected"].replace(" or ", ",").split(",")]
         return f"{label} cannot be {given!r}{did_you_mean(str(given), choices)}"
-    shown = {dict: "a mapping", list: "a list"}.get(type(given), repr(given))
+    shown = (
+        "a mapping"
+        if isinstance(given, dict)
+        else "a list"
+        if isinstance(given, list)
+        else repr(given)
+    )
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         return f"{label} must be {expected}, not {shown}"
     return f"{label}: {detail['msg']}"

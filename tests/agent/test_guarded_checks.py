@@ -9,7 +9,18 @@ from tests.support.cli import Running, codes, run_local, write_spec
 from tests.support.cluster import is_running, wait_until
 from tests.support.kinds import own_kind
 
-WAYS = ["segfault", "exit_quietly", "raise", "import", "hang_at_exit", "flood_output", "flood_findings", "leave_a_daemon", "measure_nan", "say_odd_things"]
+WAYS = [
+    "segfault",
+    "exit_quietly",
+    "raise",
+    "import",
+    "hang_at_exit",
+    "flood_output",
+    "flood_findings",
+    "leave_a_daemon",
+    "measure_nan",
+    "say_odd_things",
+]
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,8 @@ def test_nodes_killed_frozen_and_cut_off_mid_check(tmp_path, namespace):
             raylet.kill()
             asleep = frozen.processes()
             frozen.signal(signal.SIGSTOP, asleep)
-            rules = "table ip cut { chain in { type filter hook input priority 0; ip daddr 127.0.0.3 drop; }; }"
+            chain = "type filter hook input priority 0; ip daddr 127.0.0.3 drop;"
+            rules = f"table ip cut {{ chain in {{ {chain} }}; }}"
             subprocess.run([*namespace, nft, rules], check=True)
             (tmp_path / "go").touch()
             ran = running.finish()
@@ -111,5 +112,6 @@ def test_ending_the_coordinator_leaves_no_process_or_reservation(cluster, tmp_pa
         assert (ran.code, ran.report["partial"]) == (3, True)
         assert ran.result("first", "gpu-2")["status"] == "pass"
     all_end(pids)
-    free = "import ray, time; ray.init()\nwhile ray.available_resources().get('GPU') != 2: time.sleep(0.1)"
+    free = "import ray, time; ray.init()\n"
+    free += "while ray.available_resources().get('GPU') != 2: time.sleep(0.1)"
     subprocess.run([sys.executable, "-c", free], env=cluster.env, check=True, timeout=90)

@@ -1,0 +1,52 @@
+"""The manual's examples work, and its generated parts are current."""
+
+import importlib.util
+import re
+
+import pytest
+
+from fleetcheck import load_spec
+from tests.support.cli import codes, fleetcheck
+from tests.support.needs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_reference_is_current():
+    script = importlib.util.spec_from_file_location("script", ROOT / "scripts/write_reference.py")
+    module = importlib.util.module_from_spec(script)
+    script.loader.exec_module(module)
+    for path, text in module.pages().items():
+        assert path.read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_example_spec_is_valid(tmp_path):
+    (tmp_path / "spec.yaml").write_text(blocks("spec.md", "yaml")[0])
+    assert (
+        load_spec(tmp_path / "spec.yaml", variables={"MODEL_PATH": "/m"}).name
+        == "blackwell-rollout"
+    )
+
+
+def test_the_example_kind_passes_and_fails(tmp_path):
+    (tmp_path / "site_checks.py").write_text(blocks("writing-a-check.md", "python")[0])
+    (spec,) = blocks("writing-a-check.md", "yaml")
+    (tmp_path / "spec.yaml").write_text(
+        spec + spec.replace("256", "10000000000\n    name: greedy")[8:]
+    )
+    ran = fleetcheck("run", tmp_path / "spec.yaml", "--local", "--json", "-")
+    assert [codes(result) for result in ran.node()["results"]] == [[], ["open_files.low"]]
