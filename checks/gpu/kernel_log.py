@@ -18,7 +18,6 @@ from fleetcheck.checks.hardware.log_source import KMSG, is_ring_buffer, read_lin
 from fleetcheck.checks.hardware.log_stamps import parse_stamp
 from fleetcheck.checks.observations import (
     Finding,
-    FindingError,
     Measurement,
     NotChecked,
     Observation,
@@ -28,6 +27,7 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Parsed, Unit, counted, parse_seconds
 
+_READ_ERRORS = (OSError, EOFError, zlib.error)
 _GRANT_ACCESS = (
     "run as root, join the group adm or systemd-journal, or set `sysctl kernel.dmesg_restrict=0`; "
     "a container needs `--device /dev/kmsg --cap-add SYSLOG`, or the host's log file as `path`"
@@ -72,6 +72,8 @@ class KernelLog(Check):
     """Xids to pass over."""
     when_absent: Literal["read", "skip"] = "read"
     """What to do on a node with no GPU at all."""
+    when_unreadable: Literal["error", "skip"] = "error"
+    """What to do if the log cannot be read. Either way the result says how to grant access."""
 
     def __post_init__(self) -> None:
         listed = [*set(self.fail_xids), *set(self.warn_xids), *set(self.ignore_xids)]
@@ -87,7 +89,11 @@ class KernelLog(Check):
                 return
         yield Step(f"read {self.path}")
         now = time.time()
-        scan, boot = self._read(host, now)
+        try:
+            scan, boot = self._read(host, now)
+        except _READ_ERRORS as error:
+            yield self._unreadable(error)
+            return
         yield from self._gaps(scan, now, boot)
         counts = {"fail": 0, "warn": 0, "ignore": 0}
         for fault, seen in scan.faults.items():
@@ -111,23 +117,26 @@ class KernelLog(Check):
     def _read(self, host: Host, now: float) -> tuple[Scan, float]:
         try:
             return _scan(self.path, now)
-        except (OSError, EOFError, zlib.error) as error:
+        except _READ_ERRORS:
             journal = host.scratch / "journal"
             if self.path == KMSG and save_journal(journal):
                 return _scan(journal, now)
-            raise FindingError(self._unreadable(error)) from None
+            raise
 
-    def _unreadable(self, error: Exception) -> Finding:
+    def _unreadable(self, error: Exception) -> Finding | Skipped:
         hint = "set `path` to /dev/kmsg, or to text saved from `dmesg` or `journalctl -k`"
         if self.path == KMSG:
             hint = _GRANT_ACCESS
         elif getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
             hint = "grant this user read access; the group adm usually has it under /var/log"
+        message = f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        if self.when_unreadable == "skip":
+            return Skipped(f"{self.path} {message}; {hint}")
         return Finding(
             "kernel_log.unreadable",
             severity="error",
             subject=str(self.path),
-            message=f"cannot be read: {getattr(error, 'strerror', None) or error}",
+            message=message,
             hint=hint,
         )
 

@@ -198,3 +198,17 @@ def test_a_damaged_time_never_hides_a_fault_from_since_all(read, form, place, no
     before, _, after = forms(0, "\1")[form].replace("\\u0001", "\1").partition("\1")
     line = before[:place] + noise + before[place + 3 :] + " kernel " + xid(48) + after
     assert read(line, since="all").status == "fail"
+
+
+def test_an_unreadable_log_can_be_skipped_with_how_to_grant_access(tmp_path, monkeypatch):
+    def closed(path):
+        raise PermissionError(1, "Operation not permitted")
+
+    (tmp_path / "log").write_text(xid(48))
+    assert observe(KernelLog(path=tmp_path / "log", when_unreadable="skip")).status == "fail"
+    monkeypatch.setattr(kernel_log, "read_lines", closed)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    seen = observe(KernelLog(when_unreadable="skip"))
+    assert seen.status == "skip"
+    assert "Operation not permitted" in seen.summary
+    assert "dmesg_restrict=0" in seen.summary
