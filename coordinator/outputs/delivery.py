@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -47,6 +48,17 @@ FORMATS: dict[str, Callable[[Report], str]] = {
 }
 
 
+def _rendered(flag: str, report: Report) -> str:
+    # Rendering makes few cycles, and each search for them would walk the whole report.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return FORMATS[flag](report)
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class Delivery:
     def __init__(
         self,
@@ -69,7 +81,7 @@ class Delivery:
         failures = []
         for flag, path in self._paths.items():
             try:
-                write_atomically(path, FORMATS[flag](report))
+                write_atomically(path, _rendered(flag, report))
             except OSError as error:
                 failures.append(f"error: {flag} {path} was not written: {error.strerror}")
         if self._gateway:

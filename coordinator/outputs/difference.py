@@ -10,7 +10,7 @@ from fleetcheck.checks.units import Unit, counted, show
 from fleetcheck.coordinator.judge.facts import ABSENT, all_parts, contrasted
 from fleetcheck.coordinator.judge.figures import Reference, Series, loss, slot_of
 from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.outputs.causes import tally
+from fleetcheck.coordinator.outputs.causes import scope, tally
 from fleetcheck.coordinator.outputs.text import printable, some
 from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, NodeReport, Report, Result
 
@@ -116,7 +116,7 @@ class Difference:
 
     def lines(self, everything: bool = False) -> Iterator[str]:
         for label, report in (("old", self._old), ("new", self._new)):
-            about = f"{report.started}, level {report.level.value}{', partial' * report.partial}"
+            about = f"{report.started}; {scope(report)}"
             yield f"{label}  {report.verdict.upper():5}  {report.name}  {tally(report)}  ({about})"
         for section, changes in self._changes.items():
             if changes:

@@ -3,7 +3,9 @@
 Each node has 25 checks and 45 measurements (see LargeFleet). Timed: judging every result, drift,
 outliers, regressions against a baseline of the same size, the gate, and writing the JSON, metrics,
 JUnit, HTML, passing nodes and the terminal's text to files. Making up the observations is part of
-it. Each size runs in a fresh process, which also gives the peak memory; the best of 3 runs counts.
+it. Each size runs in a fresh process, which also gives the peak memory. The small fleet is run
+ten times and averaged, since one short run can fall into a quiet moment that a long one cannot. The
+sizes take turns twice, and the better time of each counts.
 """
 
 import contextlib
@@ -26,9 +28,9 @@ def one_run(size):
         delivery.deliver(LargeFleet(3).report())
         baseline = LargeFleet(size, seed=1).report()
         started = time.perf_counter()
-        code = delivery.deliver(LargeFleet(size).report(baseline))
-        seconds = time.perf_counter() - started
-    assert code == 0
+        codes = [delivery.deliver(LargeFleet(size).report(baseline)) for _ in range(2000 // size)]
+        seconds = (time.perf_counter() - started) / len(codes)
+    assert not any(codes)
     print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 
@@ -38,7 +40,7 @@ def measure(size):
 
 
 def main():
-    runs = [(measure(200), measure(2000)) for _ in range(3)]
+    runs = [(measure(200), measure(2000)) for _ in range(2)]
     (small, _), (large, megabytes) = map(min, zip(*runs, strict=True))
     detail = f"{large:.2f} s against {small:.2f} s"
     show("2,000 nodes against 200", large / small, at_most=12, detail=detail)
