@@ -33,4 +33,5 @@ def builtin_kind(name: str) -> type[Check]:
 
 
 def is_kind(value: object) -> TypeGuard[type[Check]]:
-    return isinstance(value, type) and issubclass(value, Check) and value is not Check
+    # Not issubclass: in Python 3.10 `list[int]` counts as a type, and makes it raise.
+    return isinstance(value, type) and Check in value.__mro__[1:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import textwrap
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -78,4 +79,6 @@ class JobClient:
         except futures.TimeoutError:
             raise UnreachableError(f"{self._url} did not answer in {seconds:.0f} s") from None
         except Exception as error:
-            raise UnreachableError(f"the Jobs API at {self._url}: {error}") from None
+            # The server answers with its whole traceback.
+            said = textwrap.shorten(str(error), 500)
+            raise UnreachableError(f"the Jobs API at {self._url}: {said}") from None

@@ -35,10 +35,10 @@ assert sum(ray.get([actor.reply.remote() for actor in actors])) == 8
 
 def fan_out(cluster, folder):
     spec = write_spec(folder, {"check": "command", "run": ["true"]}, expect=NODES)
-    options = {"env": {**os.environ, **cluster.env}, "check": True, "capture_output": True}
+    options = {"env": {**os.environ, **cluster.env}, "capture_output": True}
     ours, bare = best_seconds(
-        lambda: subprocess.run([*COMMAND, "run", spec], **options),
-        lambda: subprocess.run([sys.executable, "-c", BARE], **options),
+        lambda: subprocess.run([*COMMAND, "run", spec], check=True, **options),
+        lambda: subprocess.run([sys.executable, "-c", BARE], check=True, **options),
     )
     detail = f"{ours:.2f} s against {bare:.2f} s"
     show(f"one check on {NODES} nodes / bare Ray", ours / bare, at_most=1.5, detail=detail)
