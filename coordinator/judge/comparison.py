@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 
 from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.coordinator.garbage import uncollected
 from fleetcheck.coordinator.judge.blame import blame, needs_second_run
 from fleetcheck.coordinator.judge.drift import drift
 from fleetcheck.coordinator.judge.figures import Suspect
@@ -43,6 +44,7 @@ class _Case:
 
 
 class Comparison:
+    @uncollected()
     def __init__(
         self, groups: Sequence[Members], results: Results, baseline: Report | None = None
     ) -> None:

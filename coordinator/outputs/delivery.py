@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.garbage import uncollected
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.pushgateway import Gateway
 from fleetcheck.coordinator.outputs.terminal import print_verdict
@@ -48,17 +48,6 @@ FORMATS: dict[str, Callable[[Report], str]] = {
 }
 
 
-def _rendered(flag: str, report: Report) -> str:
-    # Rendering makes few cycles, and each search for them would walk the whole report.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return FORMATS[flag](report)
-    finally:
-        if collecting:
-            gc.enable()
-
-
 class Delivery:
     def __init__(
         self,
@@ -81,7 +70,8 @@ class Delivery:
         failures = []
         for flag, path in self._paths.items():
             try:
-                write_atomically(path, _rendered(flag, report))
+                with uncollected():
+                    write_atomically(path, FORMATS[flag](report))
             except OSError as error:
                 failures.append(f"error: {flag} {path} was not written: {error.strerror}")
         if self._gateway:

@@ -5,7 +5,8 @@ outliers, regressions against a baseline of the same size, the gate, and writing
 JUnit, HTML, passing nodes and the terminal's text to files. Making up the observations is part of
 it. Each size runs in a fresh process, which also gives the peak memory. The small fleet is run
 ten times and averaged, since one short run can fall into a quiet moment that a long one cannot. The
-sizes take turns twice, and the better time of each counts.
+sizes take turns twice, and the better of each counts. The times are CPU time: the work has one thread,
+and other load on the machine would swamp the ratio.
 """
 
 import contextlib
@@ -27,9 +28,9 @@ def one_run(size):
         # Imports are not what is measured.
         delivery.deliver(LargeFleet(3).report())
         baseline = LargeFleet(size, seed=1).report()
-        started = time.perf_counter()
+        started = time.process_time()
         codes = [delivery.deliver(LargeFleet(size).report(baseline)) for _ in range(2000 // size)]
-        seconds = (time.perf_counter() - started) / len(codes)
+        seconds = (time.process_time() - started) / len(codes)
     assert not any(codes)
     print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
