@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ WORKLOAD_CODES = {
 }
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
 _NO_KERNEL = ("no kernel image", "invalid device function")
+_TAKEN = "busy or unavailable"
+_OF_THE_RUNTIME = re.compile(r"\b(CUDA|HIP) error|(CU|HIP)BLAS_STATUS")
 
 
 def random_words(count: int, seed: int) -> Any:
@@ -70,6 +73,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
 
 
+def is_device_error(error: BaseException) -> bool:
+    """Whether it comes from the GPU's runtime, not from the library or model that called it."""
+    of_the_device = is_out_of_memory(error) or _OF_THE_RUNTIME.search(str(error))
+    return isinstance(error, (RuntimeError, MemoryError)) and bool(of_the_device)
+
+
+def is_crowded_out(error: BaseException) -> bool:
+    """Whether other work, not a fault, may have kept this from running."""
+    return is_out_of_memory(error) or _TAKEN in str(error)
+
+
 def failure(device: Device, error: BaseException) -> Finding:
     text = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
     if is_out_of_memory(error):
@@ -78,7 +92,15 @@ def failure(device: Device, error: BaseException) -> Finding:
             severity="error",
             subject=device.subject,
             message=f"the work did not fit: {text}",
-            hint="free some of its memory, or set a smaller `size`",
+            hint="free some of its memory, or ask for smaller work",
+        )
+    if _TAKEN in text:
+        return Finding(
+            "device.busy",
+            severity="error",
+            subject=device.subject,
+            message=f"should accept this check's work, but says: {text}",
+            hint="a GPU in exclusive mode cannot be shared; if it is idle, see `kernel_log`",
         )
     return Finding(
         "device.failed",

@@ -11,7 +11,13 @@ from functools import partial
 
 from fleetcheck.checks.base import Host, Level
 from fleetcheck.checks.compute.devices import ComputingCheck, Device, describe_devices
-from fleetcheck.checks.compute.product import Dtype, precision_of, require_matrix, sized_product
+from fleetcheck.checks.compute.product import (
+    Dtype,
+    lacks_type,
+    precision_of,
+    require_matrix,
+    sized_product,
+)
 from fleetcheck.checks.compute.sustained import Load, decay
 from fleetcheck.checks.compute.watching import watching
 from fleetcheck.checks.compute.workload import (
@@ -48,6 +54,7 @@ class Burn(ComputingCheck):
         "burn.hang": "A device stopped finishing its work.",
         "burn.throttled": "Heat or the power supply held the clocks down.",
         "burn.decay": "The speed fell by more than `max_decay`.",
+        "burn.unsupported": "The device cannot multiply in `dtype`.",
         "burn.ecc": "Uncorrectable memory errors occurred under load.",
     }
 
@@ -92,9 +99,19 @@ class Burn(ComputingCheck):
         for load, readings in zip(loads, watched, strict=True):
             yield from self._judge_work(load)
             yield from _judge_readings(load.product.device, readings)
-        yield Summary(f"{describe_devices(devices)} for {show(self.duration, Unit.SECONDS)}")
+        if loaded := [load.product.device for load in loads]:
+            yield Summary(f"{describe_devices(loaded)} for {show(self.duration, Unit.SECONDS)}")
 
     def _prepare(self, loads: list[Load], dtype: Dtype, device: Device) -> Iterator[Observation]:
+        if lacks_type(device, dtype):
+            yield Finding(
+                "burn.unsupported",
+                severity="error",
+                subject=device.subject,
+                message=f"{dtype} was asked for, but it has no such arithmetic",
+                hint="set another `dtype`",
+            )
+            return
         yield Step(f"verify a first product on {device.subject}")
         load = Load(sized_product(device, dtype, self.size), self.duration)
         load.prepare()

@@ -17,7 +17,8 @@ from fleetcheck.checks.compute.all_reduce import (
     run_ranks,
     usual_size,
 )
-from fleetcheck.checks.compute.devices import DEVICE_CODES, Device
+from fleetcheck.checks.compute.devices import Device
+from fleetcheck.checks.compute.workload import WORKLOAD_CODES, failure, is_crowded_out
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
 from fleetcheck.checks.units import Unit, show
 
@@ -36,7 +37,7 @@ class Collective(AllReduceCheck):
     kind = "collective"
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it, by `ranks`."}
     codes = {
-        **DEVICE_CODES,
+        **WORKLOAD_CODES,
         "collective.wrong_result": "The sums are wrong.",
         "collective.hang": "The all-reduce does not finish.",
         "collective.p2p_hang": "It hangs with peer-to-peer copies, and works without them.",
@@ -132,6 +133,8 @@ def _failure(outcome: Outcome, device: Device, where: str) -> Finding:
             message=f"after an all-reduce, {outcome.text}",
             hint="take the node out of service; `transfer` and `memory` can name the GPU",
         )
+    if is_crowded_out(error := RuntimeError(outcome.text)):
+        return failure(device, error)
     return Finding(
         "collective.failed",
         subject=device.subject,

@@ -67,8 +67,8 @@ class GpuHealth(ReadingCheck):
             except NvmlError as error:
                 yield lost(gpu.subject, error)
         for gpu, health in read.items():
-            like = [sum(h.nvlinks.values()) for other, h in read.items() if other.name == gpu.name]
-            yield from rules.judge_nvlink(gpu, health, max(like))
+            like = [h for other, h in read.items() if other.name == gpu.name]
+            yield from rules.judge_nvlink(gpu, health, [sum(h.nvlinks.values()) for h in like])
         if read:
             yield Fact("ecc", [health.ecc for health in read.values()])
             degrees = [sensor.celsius for health in read.values() for sensor in health.sensors]
@@ -80,6 +80,7 @@ def _report(gpu: Gpu, health: Health) -> Iterator[Observation]:
     yield from _readings(gpu, health)
     yield from rules.judge_memory(gpu, health)
     yield from rules.judge_recovery(gpu, health)
+    yield from rules.judge_fabric(gpu, health)
     yield from rules.judge_temperature(gpu, health)
     yield from rules.judge_replays(gpu, health, time.clock_gettime(time.CLOCK_BOOTTIME))
     yield from rules.judge_slowdown(gpu, _lasting_reasons(gpu, health))

@@ -19,7 +19,7 @@ from fleetcheck.checks.compute.all_reduce import (
     usual_size,
 )
 from fleetcheck.checks.compute.devices import DEVICE_CODES, Device
-from fleetcheck.checks.compute.workload import require_positive
+from fleetcheck.checks.compute.workload import is_crowded_out, require_positive
 from fleetcheck.checks.hardware.interfaces import interface_of
 from fleetcheck.checks.observations import (
     Fact,
@@ -131,6 +131,8 @@ class Network(AllReduceCheck):
         subject, stage = f"link to {partner}", STAGES[outcome.stage]
         if outcome.end == "unlike":
             return _not_started(subject, outcome.text, "group like nodes, or set `device: cpu`")
+        if is_crowded_out(RuntimeError(outcome.text)):
+            return _not_started(subject, outcome.text, "drain the node, or set a smaller `size`")
         if outcome.stage == "start":
             why = outcome.text or f"it took over {show(START_SECONDS, Unit.SECONDS)}"
             return _not_started("torch", f"did not start: {why}", "see the `imports` check")

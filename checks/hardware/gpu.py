@@ -36,8 +36,9 @@ class Gpu:
     mig: bool = False
     # MIG instances, or AMD's compute partitions. 1 for an undivided GPU.
     partitions: int = 1
-    # AMD: the PCI device's folder in sysfs, and the ids by which KFD knows the partitions.
+    # The PCI device's folder in sysfs.
     folder: Path | None = None
+    # AMD: the ids by which KFD knows the partitions.
     kfd_ids: tuple[int, ...] = ()
 
     @property
@@ -56,7 +57,7 @@ class Holder:
     pid: int
     name: str
     memory_bytes: int | None
-    # It has a CUDA or ROCm context, not just a graphics one.
+    # It uses CUDA or ROCm, and does not draw.
     computes: bool
 
     def __str__(self) -> str:

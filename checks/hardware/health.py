@@ -95,7 +95,10 @@ def _plausible_limit(celsius: float | None) -> float | None:
 
 
 def _nvidia_sensors(card: Card, health: Health) -> None:
-    if (celsius := card.get("Temperature", 0)) is not None:
+    # CUDA 14 drops the first call; older drivers lack the second.
+    if (celsius := card.get("Temperature", 0)) is None:
+        celsius = card.get("TemperatureV", 0)
+    if celsius is not None:
         limit = _plausible_limit(card.get("TemperatureThreshold", _SLOWDOWN_THRESHOLD))
         health.sensors.append(Sensor("gpu", celsius, limit))
     health.margin = card.get("MarginTemperature")

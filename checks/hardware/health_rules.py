@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from fleetcheck.checks.hardware.gpu import Gpu
 from fleetcheck.checks.hardware.health import HARDWARE_SLOWDOWNS, IDLE, SOFTWARE_THERMAL, Health
@@ -27,12 +28,19 @@ _RECOVERY_ACTIONS = {
     2: "a reboot of the node",
     3: "a drain of its peer-to-peer traffic",
     4: "a drain and a reset",
+    5: "a recovery of its IMEX domain",
+    6: "a reset of its bus",
+    7: "a reboot of the system",
 }
 # An NVIDIA GPU can retire 64 pages.
 _MOST_RETIRED_PAGES = 60
 # Healthy links replay a few packets as they train.
 _REPLAYS_ALLOWED = 1000
 _REPLAYS_A_MINUTE = 8
+# The models whose NVLinks are built into the board that holds them.
+_ON_A_BASEBOARD = re.compile(r"SXM|H100 \d+GB HBM3|\b(H20|H200|H800|G?B[23]00)$")
+# The bridges of an H100 PCIe or NVL reach only so many of its 18 links.
+_BRIDGED_LINKS = 12
 _COOLING = "check the fans, the airflow and the inlet temperature"
 _RESET = "drain the node, then reset the GPU or reboot"
 
@@ -112,16 +120,32 @@ def judge_replays(gpu: Gpu, health: Health, uptime: float) -> Iterator[Finding]:
         yield _finding(gpu, "pcie_replays", "warn", message, hint)
 
 
-def judge_nvlink(gpu: Gpu, health: Health, most_up: int) -> Iterator[Finding]:
-    """`most_up` is the count of the node's best GPU of this model."""
-    up = sum(health.nvlinks.values())
+def judge_nvlink(gpu: Gpu, health: Health, like: Sequence[int]) -> Iterator[Finding]:
+    """`like` has the links that are up on each of the node's GPUs of this model, this one too."""
+    up, most_up = sum(health.nvlinks.values()), max(like)
     down = ", ".join(str(link) for link, is_up in health.nvlinks.items() if not is_up)
-    # With none up, it is a card without a bridge. MIG turns NVLink off.
-    if down and most_up and not gpu.mig:
-        peer = f"; a like GPU here has {most_up}" if up < most_up else ""
-        message = f"{up} of {len(health.nvlinks)} NVLinks are up (down: {down}){peer}"
-        hint = f"unless it is wired that way, {_RESET}, and check the bridges or the baseboard"
-        yield _finding(gpu, "nvlink", "fail" if 0 < up < most_up else "warn", message, hint)
+    # A card may lack a bridge; a guest that has one GPU of a baseboard gets none of its links.
+    wired = len(like) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name))
+    complete = up == most_up and (not down or (up == _BRIDGED_LINKS and _is_hopper_card(gpu)))
+    # MIG turns NVLink off.
+    if complete or gpu.mig or not (wired or (most_up and health.nvlinks)):
+        return
+    message = "none of its NVLinks is up"
+    if up:
+        message = f"{up} of {len(health.nvlinks)} NVLinks are up" + (down and f" (down: {down})")
+    if up < most_up:
+        message += f"; a like GPU here has {most_up}"
+    hint = f"unless it is wired that way, {_RESET}, and check the bridges or the baseboard"
+    yield _finding(
+        gpu, "nvlink", "fail" if up < most_up and (up or wired) else "warn", message, hint
+    )
+
+
+def _is_hopper_card(gpu: Gpu) -> bool:
+    return gpu.arch == "sm_90" and not _ON_A_BASEBOARD.search(gpu.name)
+
+
+def judge_fabric(gpu: Gpu, health: Health) -> Iterator[Finding]:
     hint = "check that nvidia-fabricmanager runs, in the driver's version"
     if health.fabric_error:
         message = (

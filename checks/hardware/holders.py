@@ -17,6 +17,11 @@ _MIB = 1 << 20
 # Below these lie an idle MPS server or a remote desktop, and a compositor or a browser.
 _COMPUTE_WORK = 256 * _MIB
 _GRAPHICS_WORK = 1024 * _MIB
+# With several large screens, these alone take gigabytes.
+_DISPLAY_SERVERS = (
+    *("X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "plasmashell"),
+    *("cinnamon", "cosmic-comp", "Hyprland", "sway"),
+)
 # Memory that no visible process accounts for is work above a tenth of the GPU's, within these.
 _UNSEEN_WORK = (1536 * _MIB, 4096 * _MIB)
 
@@ -46,6 +51,8 @@ def why_busy(gpu: Gpu, holders: list[Holder]) -> str | None:
 
 
 def _works(holder: Holder) -> bool:
+    if holder.name in _DISPLAY_SERVERS:
+        return False
     if holder.memory_bytes is None:
         return holder.computes
     return holder.memory_bytes >= (_COMPUTE_WORK if holder.computes else _GRAPHICS_WORK)

@@ -14,6 +14,8 @@ from fleetcheck.checks.hardware.sysfs import SYSFS, children
 DRIVERS = {"nvidia": "nvidia", "amd": "amdgpu"}
 _PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub", "pciback")
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
+# containerd and enroot leave no such file.
+_CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Inventory:
 def read_inventory(sysfs: Path = SYSFS) -> Inventory:
     """Ask NVML, amdgpu and the PCI bus. A missing or broken driver is recorded, not raised."""
     inventory = Inventory()
-    counted = _add_nvidia(inventory)
+    counted = _add_nvidia(inventory, sysfs)
     inventory.gpus += amdgpu.read_gpus(sysfs, first_index=counted)
     shown = {gpu.address for gpu in inventory.gpus}
     # Without an address, a GPU may be any of its vendor's on the bus.
@@ -65,14 +67,14 @@ def read_inventory(sysfs: Path = SYSFS) -> Inventory:
     return inventory
 
 
-def _add_nvidia(inventory: Inventory) -> int:
+def _add_nvidia(inventory: Inventory, sysfs: Path) -> int:
     count = 0
     try:
         with nvml.open_nvml() as library:
             count = library.count()
             for index in range(count):
                 try:
-                    inventory.gpus.append(nvml.read_gpu(library, index))
+                    inventory.gpus.append(nvml.read_gpu(library, index, sysfs))
                 except nvml.NvmlError as error:
                     # NVML counts the GPUs that this process may not open, too.
                     if error.code != nvml.NO_PERMISSION:
@@ -97,5 +99,5 @@ def _is_withheld(device: PciGpu, inventory: Inventory, sysfs: Path) -> bool:
 
 
 def _in_container(root: Path) -> bool:
-    in_pod = root == SYSFS.parent and "KUBERNETES_SERVICE_HOST" in os.environ
-    return in_pod or any(os.path.exists(root / mark) for mark in _CONTAINER_MARKS)
+    told = root == SYSFS.parent and any(name in os.environ for name in _CONTAINER_VARIABLES)
+    return told or any(os.path.exists(root / mark) for mark in _CONTAINER_MARKS)

@@ -25,7 +25,10 @@ FUNCTION_NOT_FOUND = 13
 GPU_IS_LOST = 15
 RESET_REQUIRED = 16
 VERSION_MISMATCH = 18
+NO_DATA = 21
+VGPU_ECC_NOT_SUPPORTED = 22
 ARGUMENT_VERSION_MISMATCH = 25
+DEPRECATED = 26
 UNKNOWN = 999
 
 # This GPU or this driver has no such thing, which is no fault.
@@ -34,7 +37,10 @@ _ABSENT = (
     NOT_SUPPORTED,
     NOT_FOUND,
     FUNCTION_NOT_FOUND,
+    NO_DATA,
+    VGPU_ECC_NOT_SUPPORTED,
     ARGUMENT_VERSION_MISMATCH,
+    DEPRECATED,
 )
 # The GPU itself is out of order, whatever was asked.
 _FATAL = (INSUFFICIENT_POWER, IRQ_ISSUE, GPU_IS_LOST, RESET_REQUIRED)
@@ -112,7 +118,7 @@ def open_nvml() -> Iterator[Nvml]:
             _call(binding, "nvmlShutdown")
 
 
-def read_gpu(nvml: Nvml, index: int) -> Gpu:
+def read_gpu(nvml: Nvml, index: int, sysfs: Path) -> Gpu:
     """Raises NvmlError if the GPU does not answer."""
     card = nvml.card(index)
     name, pci = card.get("Name"), card.get("PciInfo")
@@ -139,6 +145,7 @@ def read_gpu(nvml: Nvml, index: int) -> Gpu:
         vbios=card.get("VbiosVersion"),
         mig=mig,
         partitions=_mig_instances(card) if mig else 1,
+        folder=sysfs / "bus/pci/devices" / address if address else None,
     )
 
 
@@ -157,7 +164,8 @@ def read_holders(gpu: Gpu, proc: Path) -> list[Holder]:
         for kind in ("Graphics", "Compute"):
             for process in card.get(f"{kind}RunningProcesses") or ():
                 name = read_text(proc / str(process.pid) / "comm")
-                found[process.pid] = Holder(
-                    process.pid, name, process.usedGpuMemory, computes=kind == "Compute"
-                )
+                memory = process.usedGpuMemory
+                # Browsers and remote desktops are on both lists, for their video codecs.
+                computes = kind == "Compute" and (process.pid not in found or memory is None)
+                found[process.pid] = Holder(process.pid, name, memory, computes)
     return list(found.values())

@@ -56,7 +56,14 @@ def _nvidia_link(gpu: Gpu) -> LinkState | None:
         numbers = [card.get(name) for name in names]
         if not all(numbers):
             return None
-        return LinkState(Link(*numbers[:2]), Link(*numbers[2:]), card.get("PcieReplayCounter"))
+        replays = card.get("PcieReplayCounter")
+    current, best = Link(*numbers[:2]), Link(*numbers[2:])
+    # NVML gives the card's own lanes, whatever the slot has.
+    slot = _port_link(gpu.folder.resolve().parent, "max") if gpu.folder else None
+    # A hypervisor's made-up port may claim fewer than are in use.
+    if slot and current.width <= slot.width < best.width:
+        best = Link(best.generation, slot.width)
+    return LinkState(current, best, replays)
 
 
 def _amd_links(folder: Path) -> tuple[Link | None, Link | None]:

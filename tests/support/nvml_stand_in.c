@@ -92,6 +92,7 @@ GET(MemoryInfo_v2, Memory2 *out) {
 }
 
 GET(MigDeviceHandleByIndex, uint i, intptr_t *out) { ASK("MigDevice.%u", i) *out = 99; return OK; }
+GET(TemperatureV, int *out) { ASK("TemperatureV") out[2] = a.number[0]; return OK; }
 GET(MarginTemperature, int *out) { ASK("MarginTemperature") out[1] = a.number[0]; return OK; }
 GET(RemappedRows, uint *corrected, uint *uncorrected, uint *pending, uint *failed) {
     ASK("RemappedRows")

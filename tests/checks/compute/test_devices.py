@@ -101,15 +101,27 @@ def test_gpus_that_ray_gave_away(cuda):
         (0, {"ComputeProcesses": (77, -1)}, "error"),
         (5 * GIB, {"GraphicsProcesses": (77, 5 * GIB)}, "error"),
         (860 * MIB, {"GraphicsProcesses": (77, 410 * MIB, 78, 450 * MIB)}, "pass"),
+        (GIB, {"GraphicsProcesses": (77, 390 * MIB), "ComputeProcesses": (77, 390 * MIB)}, "pass"),
+        (GIB, {"GraphicsProcesses": (77, GIB), "ComputeProcesses": (77, GIB)}, "error"),
         (30 * MIB, {"ComputeProcesses": (77, 30 * MIB)}, "pass"),
         (9 * GIB, {"ComputeProcesses": (os.getpid(), 9 * GIB)}, "pass"),
     ],
-    ids=["another container", "unknown size", "vulkan", "desktop", "mps", "ourselves"],
+    ids=[
+        *("another container", "unknown size", "vulkan", "desktop"),
+        *("remote desktop", "vulkan server", "mps", "ourselves"),
+    ],
 )
 def test_what_counts_as_busy(cuda, used, answers, status):
     cuda.nvidia(1)
     cuda.nvml.answer(0, {"MemoryInfo_v2": memory(96 * GIB, used), **answers})
     assert choose()[0] == status
+
+
+def test_a_display_server_with_large_screens_is_no_work(cuda):
+    cuda.nvidia(1)
+    cuda.nvml.answer(0, {"GraphicsProcesses": (77, 2 * GIB)})
+    cuda.tree.write(cuda.tree.root, {"proc/77/comm": "Xorg"})
+    assert choose()[0] == "pass"
 
 
 def test_the_previous_check_gets_time_to_leave(cuda, sabotage, monkeypatch):

@@ -116,3 +116,20 @@ def test_a_gpu_that_slows_down_fails(cuda, sabotage):
 def test_a_cold_start_or_a_stall_is_no_decay():
     assert decay([300, *[100] * 16, 5, 100, 5]) == 0
     assert decay([100, 50]) is None
+
+
+def test_a_type_that_the_gpu_lacks_is_no_fault_of_the_gpu(cuda):
+    cuda.nvidia(1)
+    cuda.listed[0].major = 8
+    seen = run(dtype="fp8")
+    assert (seen.status, seen.codes, seen.summary) == ("error", ["burn.unsupported"], "")
+
+
+def test_a_gpu_in_exclusive_mode_is_busy_not_broken(cuda, sabotage):
+    def refuse(*_):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    cuda.nvidia(1)
+    sabotage(torch, "mm", refuse)
+    seen = run(when_busy="share")
+    assert (seen.status, seen.codes) == ("error", ["device.busy"])

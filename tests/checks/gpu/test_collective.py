@@ -92,3 +92,9 @@ def test_mig_is_skipped_with_the_reason(cuda):
     cuda.nvml.answer(1, {"MigMode": (1, 1)})
     seen = run(device="auto")
     assert (seen.status, seen.summary) == ("skip", "NCCL does not run across MIG instances")
+
+
+def test_a_rank_without_room_is_no_fault_of_the_node(outcomes):
+    outcomes(Outcome("failed", "connect", 1, "OutOfMemoryError: CUDA out of memory."))
+    seen = run()
+    assert (seen.status, seen.codes) == ("error", ["device.out_of_memory"])

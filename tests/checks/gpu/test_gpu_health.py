@@ -59,6 +59,7 @@ def test_a_fault_is_pinned_on_its_gpu(nvml, look, answers, status, code):
         {"TemperatureThreshold.1": 0},
         {"TemperatureThreshold.1": -2},
         {"RemappedRows": "!4"},
+        {"PowerUsage": "!21", "EccMode": "!22", "RetiredPages.0": "!26"},
         links(0, 0, 0, 0),
         dict.fromkeys(set(blackwell(0)) - {"Name"}),
     ],
@@ -82,6 +83,41 @@ def test_a_gpu_with_fewer_links_up_than_its_like_fails(nvml, look):
     found = look().finding("gpu_health.nvlink")
     assert found.severity == "fail"
     assert "2 of 3 NVLinks are up (down: 1)" in found.message
+
+
+def hopper(index, name, *states):
+    return blackwell(index, Name=name, CudaComputeCapability=(9, 0), **links(*states))
+
+
+@pytest.mark.parametrize(
+    ("name", "ups", "status"),
+    [
+        ("NVIDIA H100 NVL", (12, 12), "pass"),
+        ("NVIDIA H100 NVL", (0, 0), "pass"),
+        ("NVIDIA H100 NVL", (8, 8), "warn"),
+        ("NVIDIA H100 NVL", (12, 12, 0), "warn"),
+        ("NVIDIA H100 80GB HBM3", (18, 18), "pass"),
+        ("NVIDIA H100 80GB HBM3", (0,), "pass"),
+        ("NVIDIA H100 80GB HBM3", (12, 12), "warn"),
+        ("NVIDIA H100 80GB HBM3", (0, 0), "warn"),
+        ("NVIDIA H100 80GB HBM3", (18, 0), "fail"),
+        ("NVIDIA H200", (18, 0), "fail"),
+    ],
+)
+def test_links_that_are_down_by_design_or_not(nvml, look, name, ups, status):
+    nvml.install(*(hopper(i, name, *[1] * up, *[0] * (18 - up)) for i, up in enumerate(ups)))
+    assert look().status == status
+
+
+def test_a_baseboards_gpu_that_shows_no_links_at_all(nvml, look):
+    nvml.install(hopper(0, "NVIDIA H200", 1, 1), hopper(1, "NVIDIA H200"))
+    found = look().finding("gpu_health.nvlink")
+    assert found.message == "none of its NVLinks is up; a like GPU here has 2"
+
+
+def test_a_driver_without_the_old_temperature_call(nvml, look):
+    nvml.install(blackwell(0, **{"Temperature.0": "!13", "TemperatureV": 61}))
+    assert look().value("temperature") == 61
 
 
 def test_a_slowdown_that_only_flickers_is_none(nvml, look, sabotage):

@@ -126,6 +126,14 @@ def test_a_container_with_some_of_the_gpus_is_healthy(server, nvml, tree, look):
     assert "gpus.missing" in look().codes
 
 
+def test_a_container_that_only_its_environment_shows(server, nvml, tree, look, monkeypatch):
+    nvml.install(blackwell(0), blackwell(1))
+    tree.write(tree.root, {"dev/nvidia0": "", "dev/nvidia1": ""})
+    monkeypatch.setattr("fleetcheck.checks.hardware.inventory.SYSFS", tree.path)
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "0,1")
+    assert look(count=2).status == "pass"
+
+
 def test_a_gpu_that_kfd_keeps_from_this_cgroup_is_left_out(tree, look, monkeypatch):
     tree.amd("0000:03:00.0")
     tree.amd("0000:04:00.0")

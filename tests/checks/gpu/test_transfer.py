@@ -83,6 +83,18 @@ def test_the_link_under_load(cuda, generation, width, status):
     assert run().status == status
 
 
+@pytest.mark.parametrize(
+    ("lanes", "used", "status"), [(4, 4, "pass"), (16, 4, "warn"), (1, 4, "warn")]
+)
+def test_a_card_is_held_to_the_lanes_of_its_slot(cuda, lanes, used, status):
+    port = {"pci_class": "0x060400", "max_link_speed": "32.0 GT/s", "max_link_width": lanes}
+    cuda.tree.pci("0000:a0:01.1", "1022:1483", **port)
+    cuda.tree.pci("0000:a1:00.0", driver="nvidia", under="0000:a0:01.1")
+    cuda.nvidia(1)
+    cuda.nvml.answer(0, {"CurrPcieLinkWidth": used})
+    assert run().status == status
+
+
 def test_half_the_lanes_of_a_like_gpu_is_a_warning(cuda):
     cuda.nvidia(2)
     cuda.nvml.answer(1, {"CurrPcieLinkWidth": 8})
