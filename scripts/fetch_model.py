@@ -6,13 +6,13 @@ fleetcheck itself never downloads a model: it judges the copy that a node has.
 from __future__ import annotations
 
 import os
-import re
 import sys
 from pathlib import Path
 
 from huggingface_hub import constants, list_repo_files, snapshot_download
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>[^:]+))?(:(?P<quant>\w+))?")
+from fleetcheck.checks.formats.locate import gguf_models, parse_hub_id, with_quantization
+
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 
@@ -20,24 +20,24 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 def _patterns(files: list[str], quant: str | None) -> list[str]:
     if not quant and any(name.endswith(".safetensors") for name in files):
         return [*_SMALL_FILES, "*.safetensors"]
-    ggufs = [name for name in files if name.endswith(".gguf")]
-    wanted = (quant or "Q4_K_M").lower()
-    if ggufs:
-        return [name for name in ggufs if wanted in name.lower()] or ggufs[: len(ggufs) == 1]
+    if models := gguf_models(files):
+        only = list(models) if len(models) == 1 and not quant else []
+        chosen = only or with_quantization(models, quant or "Q4_K_M")
+        return [part for model in chosen for part in models[model]]
     return [*_SMALL_FILES, "pytorch_model*.bin"]
 
 
 def fetch(model: str) -> None:
-    hub_id = _HUB_ID.fullmatch(model)
+    hub_id = parse_hub_id(model)
     if os.path.lexists(model) or not hub_id:
         return
     # Only a finished download leaves this mark, so one that was cut short is taken up again.
     mark = Path(sys.prefix, "fetched", model.replace("/", "--"))
-    cached = Path(constants.HF_HUB_CACHE, f"models--{hub_id['repo'].replace('/', '--')}")
+    cached = Path(constants.HF_HUB_CACHE, f"models--{hub_id.repo.replace('/', '--')}")
     if mark.exists() and cached.exists():
         return
-    repo, revision = hub_id["repo"], hub_id["revision"]
-    patterns = _patterns(list_repo_files(repo, revision=revision), hub_id["quant"])
+    repo, revision, quant = hub_id
+    patterns = _patterns(list_repo_files(repo, revision=revision), quant)
     snapshot_download(
         repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetcheck.checks.formats.faults import refusal
 from fleetcheck.checks.formats.files import inaccessible, list_files
@@ -15,7 +17,38 @@ _HUB_ID = re.compile(
     r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>[\w.-]+))?",
     re.ASCII,
 )
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin", ".pth", ".onnx")
+
+
+class HubId(NamedTuple):
+    repo: str
+    revision: str | None
+    quant: str | None
+
+
+def parse_hub_id(text: str) -> HubId | None:
+    """Split `repo[@revision][:QUANT]`. None for what can only be a path, such as a file's name."""
+    match = _HUB_ID.fullmatch(text)
+    if match is None or match["repo"].lower().endswith(_FILE_SUFFIXES):
+        return None
+    return HubId(*match.groups())
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group the GGUFs among these names, without projectors, under their first parts."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():
+            models.setdefault(first_part(name), []).append(name)
+    return models
+
+
+def with_quantization(models: Iterable[str], quant: str) -> list[str]:
+    """Pick the names that carry this tag. Q4_K does not match Q4_K_M, nor F16 match BF16."""
+    tagged = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
+    matches = [name for name in models if tagged.search(name)]
+    # Publishers put `UD-Q4_K_M` beside `Q4_K_M`.
+    return [name for name in matches if f"ud-{quant}".lower() not in name.lower()] or matches
 
 
 def locate(model: Path | str) -> Path:
@@ -28,9 +61,9 @@ def locate(model: Path | str) -> Path:
     try:
         path.stat()
     except OSError as error:
-        hub_id = _HUB_ID.fullmatch(str(model))
-        if hub_id and not os.path.islink(path) and not hub_id["repo"].endswith(_FILE_SUFFIXES):
-            return _from_cache(hub_id["repo"], hub_id["revision"], hub_id["quant"], str(model))
+        hub_id = parse_hub_id(str(model))
+        if hub_id and not os.path.islink(path):
+            return _from_cache(*hub_id, str(model))
         raise FindingError(inaccessible(path, str(path), error)) from error
     if path.name.startswith("models--") and os.path.isdir(path / "snapshots"):
         return _snapshot(path, None, str(path)).absolute()
@@ -96,19 +129,8 @@ def _snapshot(root: Path, revision: str | None, subject: str) -> Path:
 
 
 def _quantized_file(snapshot: Path, quant: str, subject: str) -> Path:
-    models = sorted(
-        {
-            first_part(name)
-            for name in list_files(snapshot)
-            if name.lower().endswith(".gguf") and "mmproj" not in name.lower()
-        }
-    )
-    # Q4_K must not match Q4_K_M, nor F16 match BF16.
-    tagged = re.compile(rf"(^|[-._/]){re.escape(quant)}([-./]|$)", re.IGNORECASE)
-    matches = [name for name in models if tagged.search(name)]
-    if len(matches) > 1:
-        # Publishers put `UD-Q4_K_M` beside `Q4_K_M`.
-        matches = [name for name in matches if f"ud-{quant}".lower() not in name.lower()] or matches
+    models = gguf_models(list_files(snapshot))
+    matches = with_quantization(models, quant)
     if len(matches) > 1:
         message = f"{quant} matches {', '.join(matches)}"
         raise refusal("ambiguous", subject, message, "give more of the file's name, or its path")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.formats.layout import format_of
+from fleetcheck.checks.formats.locate import parse_hub_id
 from fleetcheck.checks.ggml.export import Request, export_gguf, without_vocabulary
 from fleetcheck.checks.ggml.install import find_install
 from fleetcheck.checks.ggml.text_form import write_text
@@ -28,8 +27,6 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.text import printable
 
 _TRUE = ("1", "ON", "YES", "TRUE")
-# Only OWNER/NAME goes to the hub, so that a mistyped file name stays on this machine.
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?(?::([\w.-]+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -66,12 +63,12 @@ def export_operations(order: Order) -> tuple[Export, str]:
 def _find(order: Order, scratch: Path) -> GgufModel | TransformersModel:
     local = os.path.lexists(os.path.expanduser(order.model))
     offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in _TRUE
-    hub_id = _HUB_ID.fullmatch(order.model)
-    if hub_id and not (local or offline or format_of(hub_id[1])):
+    hub_id = parse_hub_id(order.model)
+    # Only OWNER/NAME goes to the hub, so that a mistyped file name stays on this machine.
+    if hub_id and "/" in hub_id.repo and not (local or offline):
         from fleetcheck.coordinator.operations.hub import fetch_description
 
-        repo, revision, quant = hub_id.groups()
-        return fetch_description(repo, revision, quant, scratch, prefer_gguf=not order.portable)
+        return fetch_description(*hub_id, scratch, prefer_gguf=not order.portable)
     source = identify_source(order.model)
     if not isinstance(source, (GgufModel, TransformersModel)):
         raise UsageError(f"{order.model} is neither a GGUF nor a transformers folder")

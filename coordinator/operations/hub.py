@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from posixpath import basename
 from typing import BinaryIO, cast
 
 from fleetcheck.checks.formats.gguf_header import read_gguf
 from fleetcheck.checks.formats.layout import format_of
-from fleetcheck.checks.formats.shard_names import first_part
+from fleetcheck.checks.formats.locate import gguf_models, with_quantization
 from fleetcheck.checks.operations.sources import (
     DEFAULT_QUANT,
     GgufModel,
@@ -46,17 +45,14 @@ def fetch_description(
 
 
 def _parts_of(names: list[str], quant: str, repo: str) -> list[str]:
-    """One quantization's files, in order. Q4_K is not Q4_K_M, nor is UD-Q4_K_M if both exist."""
-    ggufs = sorted(n for n in names if format_of(n) == "gguf" and "mmproj" not in n.lower())
-    models = list(dict.fromkeys(map(first_part, ggufs)))
-    tag = rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)"
-    for pattern in (f"(?<!ud-){tag}", tag):
-        found = [name for name in models if re.search(pattern, name, re.IGNORECASE)]
-        if len(found) == 1:
-            return [name for name in ggufs if first_part(name) == found[0]]
-        if found:
-            raise UsageError(f"{quant} matches {some(found)} in {repo}: give more of the name")
-    held = some(models, 40) or "no GGUF"
+    """One quantization's files, in order."""
+    models = gguf_models(names)
+    found = with_quantization(models, quant)
+    if len(found) == 1:
+        return models[found[0]]
+    if found:
+        raise UsageError(f"{quant} matches {some(found)} in {repo}: give more of the name")
+    held = some(list(models), 40) or "no GGUF"
     raise UsageError(f"{repo} has no {quant} file; it has {held}\nfix: name one as {repo}:QUANT")
 
 

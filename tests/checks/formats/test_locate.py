@@ -1,6 +1,6 @@
 import pytest
 
-from fleetcheck.checks.formats.locate import hub_cache, locate, locate_folder
+from fleetcheck.checks.formats.locate import hub_cache, locate, locate_folder, parse_hub_id
 from fleetcheck.checks.observations import FindingError
 from tests.support.checkpoints.trees import Symlink, write_tree
 from tests.support.needs import SMOL_LM, hub_model
@@ -89,3 +89,17 @@ def test_the_cache_follows_the_hub_library_s_variables(monkeypatch):
 def test_it_finds_what_the_hub_library_downloaded():
     downloaded = hub_model()
     assert locate(SMOL_LM) == downloaded
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("gpt2", ("gpt2", None, None)),
+        ("org/m@refs/pr/1:UD-Q4_K_M", ("org/m", "refs/pr/1", "UD-Q4_K_M")),
+        ("models/m.GGUF", None),
+        ("/models/m", None),
+        ("a/b/c", None),
+    ],
+)
+def test_hub_ids_are_told_from_paths(text, parts):
+    assert parse_hub_id(text) == parts
