@@ -19,6 +19,9 @@ def adapter_faults(settings: Settings, sets: Sequence[WeightSet]) -> Iterator[Fi
     uniform = settings.get("peft_type") == "LORA" and not (
         settings.get("rank_pattern") or settings.get("target_parameters")
     )
+    if shapes and settings.get("peft_type") == "LORA" and not any("lora" in n for n in shapes):
+        message = f"holds no LoRA matrix, but {ADAPTER_CONFIG} says that it is a LoRA adapter"
+        yield fault("missing_tensor", sets[0].name, message, "save the adapter again")
     for name, shape in shapes.items():
         match = _HALF.fullmatch(name)
         if match is None:

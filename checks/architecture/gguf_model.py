@@ -5,9 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from fleetcheck.checks.architecture.gguf_tables import KNOWN, Hyperparameters, needed_tensors
+from fleetcheck.checks.architecture.gguf_tables import (
+    KNOWN,
+    Hyperparameters,
+    needed_keys,
+    needed_tensors,
+)
 from fleetcheck.checks.formats.faults import shortened
 from fleetcheck.checks.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.formats.gguf_values import Unread
@@ -24,7 +30,9 @@ MAX_BLOCKS = 4096
 EMBEDDING = "token_embd.weight"
 _CONVERT = "the conversion went wrong: convert the model again, or take another publisher's file"
 _IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")
-_CORE = re.compile(r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_gate_inp)\.weight")
+_CORE = re.compile(
+    r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_(gate_inp|norm))\.weight"
+)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -48,6 +56,8 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
     whole = bool(blocks and model.number("embedding_length") and has_tokenizer)
     tabled = whole and model.architecture in KNOWN
     findings = list(_vocabulary(metadata, shapes, name, exact=tabled))
+    if has_tokenizer and any(key.startswith("blk.") for key in shapes):
+        findings += _absent_keys(model, name)
     if whole:
         findings += _absent_blocks(model, shapes, name)
     if tabled:
@@ -57,8 +67,11 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
             f"which tensors {model.architecture} needs; its blocks were held against each other"
         )
         yield NotChecked(name, reason)
+        if whole and not model.is_draft:
+            findings += _absent_ends(shapes, name)
     if not model.blocks_differ:
         findings += _against_peers(shapes, name)
+        findings += _odd_shapes(shapes, name) if whole else ()
     # The table and the peers may blame the same tensor.
     unique: dict[tuple[str, str], Finding] = {}
     for finding in findings:
@@ -86,10 +99,31 @@ def _vocabulary(
         rows = shapes[key][0] if len(shapes.get(key, ())) == 2 else len(tokens)
         if rows < len(tokens) or (exact and rows != len(tokens)):
             yield finding(key, f"has {counted(rows, 'row')}, but {listed}")
+        elif rows > len(tokens):
+            message = f"has {counted(rows, 'row')}, but {listed}; llama.cpp expects as many"
+            yield replace(finding(key, message), severity="warn")
     for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
         values = metadata.get(key)
         if isinstance(values, (list, Unread)) and len(values) < len(tokens):
             yield finding(key, f"has {counted(len(values), 'value')}, but {listed}")
+
+
+def _absent_keys(model: Hyperparameters, name: str) -> Iterator[Finding]:
+    for key in needed_keys(model):
+        if key not in model.metadata:
+            message = f"is not in {name}, and llama.cpp loads no such model without it"
+            yield Finding("checkpoint.bad_header", subject=key, message=message, hint=_CONVERT)
+
+
+def _absent_ends(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Whatever its architecture, a language model embeds, and norms last if its blocks do first."""
+    outer = [key for key in shapes if not key.startswith("blk.")]
+    if "blk.0.attn_norm.weight" not in shapes:
+        return
+    if not any("embd" in key and "norm" not in key for key in outer):
+        yield _missing(EMBEDDING, f"is not in {name}, which has a tokenizer")
+    if not any("norm" in key for key in outer):
+        yield _missing("output_norm.weight", f"is not in {name}, which has no other final norm")
 
 
 def _absent_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
@@ -172,3 +206,21 @@ def _against_peers(shapes: Shapes, name: str) -> Iterator[Finding]:
                             f"is not in {name}, though {counted(peers, 'other block')} have it"
                         )
                         yield _missing(f"{prefix}{number}.{part}", message)
+
+
+def _odd_shapes(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Find an inner block's matrix whose shape differs from one that all other blocks share."""
+    parts: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    numbers = set()
+    for key, shape in shapes.items():
+        if match := re.fullmatch(r"blk\.([0-9]{1,6})\.(.+)", key):
+            numbers.add(int(match[1]))
+            if _CORE.fullmatch(match[2]):
+                parts[match[2]][key] = shape
+    for held in parts.values():
+        ((usual, peers),) = Counter(held.values()).most_common(1)
+        if 1 < peers == len(held) - 1 == len(numbers) - 1:
+            key = next(key for key, shape in held.items() if shape != usual)
+            if min(numbers) < int(key.split(".")[1]) < max(numbers):
+                message = f"is {list(held[key])} in {name}, but {list(usual)} in every other block"
+                yield Finding("checkpoint.wrong_shape", subject=key, message=message, hint=_CONVERT)

@@ -59,11 +59,29 @@ class Hyperparameters:
         return (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0)
 
     @property
+    def is_draft(self) -> bool:
+        """A model for speculative decoding may borrow its target's embedding and head."""
+        named = self.architecture.startswith(("eagle", "dflash"))
+        return named or any(".target_" in key for key in self.metadata)
+
+    @property
     def blocks_differ(self) -> bool:
         """Whether the file says that its blocks are not all alike."""
         keys = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
         varied = any(isinstance(v, list) and v[1:] != v[:-1] for v in map(self.value, keys))
         return varied or bool(self.number("attention.shared_kv_layers"))
+
+
+def needed_keys(model: Hyperparameters) -> Iterator[str]:
+    """List the metadata that llama.cpp needs of a language model."""
+    yield "general.architecture"
+    if model.architecture in KNOWN:
+        sizes = ("block_count", "embedding_length", "context_length")
+        for key in (*sizes, "attention.layer_norm_rms_epsilon"):
+            yield f"{model.architecture}.{key}"
+        yield "tokenizer.ggml.model"
+        if model.metadata.get("tokenizer.ggml.model") == "gpt2":
+            yield "tokenizer.ggml.merges"
 
 
 def needed_tensors(model: Hyperparameters, held: Collection[str]) -> Iterator[tuple[str, Expected]]:

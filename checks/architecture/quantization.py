@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fleetcheck.checks.architecture.companions import REQUANTIZE, is_companion, unlike_peers
 from fleetcheck.checks.architecture.config import Part, Settings, nested_items
 from fleetcheck.checks.architecture.faults import fault
 from fleetcheck.checks.architecture.loading import Shape
@@ -16,7 +17,6 @@ from fleetcheck.checks.formats.faults import shortened
 from fleetcheck.checks.formats.tensors import Tensor
 from fleetcheck.checks.observations import Finding
 
-_REQUANTIZE = "the weights and quantization_config disagree: copy or quantize the model again"
 _PLAIN_TYPES = {"F16", "BF16", "F32", "F64"}
 _SIDE_FILES = {
     "quantize_config.json": "gptq",
@@ -54,7 +54,7 @@ class _Module:
     plain: Plain
 
     def blame(self, part: str, message: str) -> None:
-        self.plain.findings.append(fault("quantization", self.named(part), message, _REQUANTIZE))
+        self.plain.findings.append(fault("quantization", self.named(part), message, REQUANTIZE))
 
     def named(self, part: str) -> str:
         return f"{self.name}.{part}" if self.name else part
@@ -73,19 +73,12 @@ class _Module:
         self.plain.quantized.add(self.named(part))
         if shape is None:
             self.plain.unsure.add(self.named(part))
-        for companion in [name for name in self.parts if _is_companion(name, part)]:
+        for companion in [name for name in self.parts if is_companion(name, part)]:
             del self.parts[companion]
 
     def matrix(self, part: str) -> tuple[int, int] | None:
         shape = self.parts[part].shape if part in self.parts else ()
         return (shape[0], shape[1]) if len(shape) == 2 else None
-
-
-def _is_companion(name: str, weight: str) -> bool:
-    if weight != "weight":
-        return name.startswith(weight) and not name.endswith("bias")
-    marks = ("weight", "scale", "zero", "g_idx", "SCB", "biases")
-    return any(mark in name for mark in marks)
 
 
 def _squeezed(shape: Shape) -> Shape:
@@ -126,16 +119,29 @@ def without_quantization(tensors: Iterable[Tensor], scheme: Settings) -> Plain:
             name, part = match.groups()
         modules[name][part] = tensor
     restore = _METHODS.get(plain.method, _other) if scheme else _undeclared
+    odd = list(unlike_peers(modules)) if scheme else []
     for name, parts in modules.items():
         restore(_Module(name, parts, scheme, plain))
         plain.shapes.update((tensor.name, tensor.shape) for tensor in parts.values())
+    blamed = {finding.subject.rpartition(".")[0] for finding in plain.findings}
+    plain.findings += [f for f in odd if f.subject.rpartition(".")[0] not in blamed]
     if not scheme and plain.quantized:
         message = f"has no quantization_config, but {shortened(min(plain.quantized))} is quantized"
-        plain.findings = [fault("quantization", "config.json", message, _REQUANTIZE)]
-    elif plain.method in ("fp8", "gptq", "awq") and not plain.quantized:
+        plain.findings = [fault("quantization", "config.json", message, REQUANTIZE)]
+    elif _promises_quantized(plain.method, scheme) and not plain.quantized:
         message = f"declares {plain.method} quantization, but no tensor is quantized"
-        plain.findings.append(fault("quantization", "config.json", message, _REQUANTIZE))
+        plain.findings.append(fault("quantization", "config.json", message, REQUANTIZE))
     return plain
+
+
+def _promises_quantized(method: str, scheme: Settings) -> bool:
+    # compressed-tensors also describes dense weights, and a cache that alone is quantized.
+    groups = _mapping(scheme.get("config_groups")).values()
+    packed = "quantized" in str(scheme.get("format")) and any(
+        _mapping(group).get("weights") for group in groups
+    )
+    compressed = packed and scheme.get("quantization_status") == "compressed"
+    return compressed or method in ("fp8", "gptq", "awq")
 
 
 def _undeclared(module: _Module) -> None:
@@ -160,6 +166,8 @@ def _gptq(module: _Module) -> None:
     module.require("qweight")
     if not (bits and packed and usual and uniform and module.parts["qweight"].dtype == "I32"):
         module.require("scales")
+        if usual and scheme.get("zero_point", True):
+            module.require("qzeros")
         module.stands_for(None)
         return
     rows, columns = packed
@@ -226,6 +234,8 @@ def _compressed(module: _Module) -> None:
         module.require("weight_scale", shape=_scale_shape(shape, weights))
     if weights.get("symmetric") is False:
         module.require("weight_zero_point")
+    if weights.get("actorder") == "group":
+        module.require("weight_g_idx")
     if weights.get("strategy") == "tensor_group":
         module.require("weight_global_scale")
     if inputs.get("dynamic") is False:
@@ -264,6 +274,7 @@ def _bitsandbytes(module: _Module) -> None:
     elif module.parts.keys() & {"weight.absmax", "weight.quant_map"}:
         for part in ("weight", "weight.absmax", "weight.quant_map"):
             module.require(part)
+        module.require(*(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")))
         module.stands_for(None)
 
 
@@ -287,6 +298,7 @@ _METHODS: dict[str, Callable[[_Module], None]] = {
     "gptq": _gptq,
     "awq": _gptq,
     "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed,
     "bitsandbytes": _bitsandbytes,
     "mxfp4": _mxfp4,

@@ -46,9 +46,9 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
     try:
         return Skeleton(_build(model_class, config), certain)
     except Exception as error:
-        about_settings = (ValueError, KeyError, ZeroDivisionError, AssertionError)
-        negative = "negative dimension" in str(error)
-        if certain and (negative or isinstance(error, about_settings)):
+        about_settings = (ValueError, TypeError, KeyError, ZeroDivisionError, AssertionError)
+        impossible = "negative dimension" in str(error) or "overflowed" in str(error)
+        if certain and (impossible or isinstance(error, about_settings)):
             raise FindingError(refused_config(part.prefix + "config.json", error)) from error
         reason = f"{model_class.__name__} cannot be built without weights: {explained(error)}"
         raise CannotJudgeError(reason) from error

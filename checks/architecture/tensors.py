@@ -197,5 +197,5 @@ class TensorJudge:
         return {
             layer: keys
             for layer, keys in sorted(layers.items())
-            if len(keys) > 3 and all(_pattern(key) in known for key in keys)
+            if len(keys) > 3 and (not built or all(_pattern(key) in known for key in keys))
         }

@@ -9,9 +9,8 @@ from typing import Any
 
 from fleetcheck.checks.architecture.config import Part, remote_classes
 from fleetcheck.checks.architecture.faults import explained, fault, needs_remote_code
+from fleetcheck.checks.architecture.tokenizer_files import inspect_file, lost_merges
 from fleetcheck.checks.formats.faults import COPY_AGAIN, shortened
-from fleetcheck.checks.formats.files import opened
-from fleetcheck.checks.formats.wrong_file import HEAD_BYTES, diagnose
 from fleetcheck.checks.observations import Finding, FindingError
 from fleetcheck.checks.units import counted
 
@@ -41,9 +40,11 @@ def judge_tokenizer(part: Part, rows: int | None) -> Generator[Finding, None, in
     try:
         settings = [part.read(name, "model.bad_tokenizer") for name in _SETTINGS if part.has(name)]
         if "tokenizer.json" not in files:
-            # These load even when they are empty, or a pointer.
+            # These load even when they are empty, a pointer, or cut short.
             for name in {"merges.txt", "vocab.txt"}.intersection(files):
-                _inspect(part, name)
+                inspect_file(part, name)
+            if set(_PAIR) <= set(files):
+                yield from lost_merges(part, json.dumps(settings, ensure_ascii=False))
         tokenizer = _load(part, files, subject, settings[0] if settings else {})
         vocabulary, ids = _exercise(tokenizer, files, subject)
     except FindingError as error:
@@ -78,24 +79,16 @@ def _load(part: Part, files: list[str], subject: str, settings: Mapping[str, Any
         # transformers' own message seldom says which file is at fault.
         paired = files[0] in _PAIR and "merges" in str(error)
         for name in _PAIR if paired else files:
-            _inspect(part, name)
+            inspect_file(part, name)
         if isinstance(error, ImportError) or isinstance(error.__context__, ImportError):
             message = f"needs a library that this interpreter lacks: {explained(error)}"
             hint = "install that library, or set `python` to the serving interpreter"
             raise FindingError(fault("bad_tokenizer", subject, message, hint, "error")) from error
+        if "Merges text file" in str(error):
+            subject = part.prefix + "merges.txt"
         message = f"AutoTokenizer cannot load it: {explained(error)}"
         hint = f"{_FETCH}, or upgrade transformers and tokenizers"
         raise FindingError(fault("bad_tokenizer", subject, message, hint)) from error
-
-
-def _inspect(part: Part, name: str) -> None:
-    if name.endswith(".json"):
-        part.read(name, "model.bad_tokenizer")
-        return
-    with opened(part.folder / name, part.prefix + name) as (stream, size):
-        wrong = diagnose(stream.read(HEAD_BYTES), size, part.prefix + name, "a vocabulary")
-    if wrong and not wrong.message.startswith("is text"):
-        raise FindingError(wrong)
 
 
 def _exercise(tokenizer: Any, files: list[str], subject: str) -> tuple[dict[str, int], list[int]]:
@@ -134,7 +127,7 @@ def _template_faults(part: Part, tokenizer: Any) -> Iterator[Finding]:
     file = "chat_template.jinja" if part.has("chat_template.jinja") else _SETTINGS[0]
     try:
         if file != _SETTINGS[0]:
-            _inspect(part, file)
+            inspect_file(part, file)
         if getattr(tokenizer, "chat_template", None):
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except FindingError as error:

@@ -73,7 +73,8 @@ def judge_model(
     learned.quantization = plain.method
     seen: list[Finding | NotChecked] = list(plain.findings)
     if not plain.understood:
-        seen.append(NotChecked("quantization", f"the companions that {plain.method} needs"))
+        reason = f"which companions its method ({plain.method}) needs; layers were compared"
+        seen.append(NotChecked("quantization", reason))
     if skeleton is not None:
         seen += TensorJudge(part, settings, skeleton, plain).judge()
         learned.tensors = len(weights.tensors)

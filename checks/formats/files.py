@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import json
 import os
 import stat
@@ -16,6 +17,8 @@ from fleetcheck.checks.formats.wrong_file import HEAD_BYTES, diagnose
 from fleetcheck.checks.observations import Finding, FindingError
 
 MAX_JSON_BYTES = 100_000_000
+# A tensor takes about eight commas and brackets. Parsing many more would take gigabytes.
+MAX_JSON_MARKS = 4_000_000
 MAX_DEPTH = 4
 MAX_FILES = 100_000
 
@@ -67,19 +70,38 @@ def read_json(path: Path, name: str, code: str) -> dict[str, Any]:
             raise malformed(f"has {size:,} bytes; the limit is {MAX_JSON_BYTES:,}")
         data = stream.read(size)
     try:
-        value = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
+        value = parse_json(data)
+    except ValueError as error:
         is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
         wrong = None if is_json else diagnose(data[:HEAD_BYTES], size, name, "JSON")
-        raise (FindingError(wrong) if wrong else malformed(json_problem(error))) from error
+        raise (FindingError(wrong) if wrong else malformed(str(error))) from error
     if not isinstance(value, dict):
         raise malformed(f"holds a JSON {type(value).__name__}, not an object")
     return value
 
 
-def json_problem(error: Exception) -> str:
-    reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-    return f"is not valid JSON: {reason}"
+def parse_json(data: bytes) -> Any:
+    """Parse in bounded memory. The text of a ValueError can follow the file's name."""
+    if len(data) > MAX_JSON_MARKS and sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
+        raise ValueError(f"has more than {MAX_JSON_MARKS:,} commas and brackets")
+    try:
+        with collector_paused():
+            return json.loads(data.decode())
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(f"is not valid JSON: {reason}") from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A parsed header is many objects without cycles; tracing them costs a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def list_files(folder: Path) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -10,7 +9,7 @@ from operator import itemgetter
 from typing import Any, BinaryIO
 
 from fleetcheck.checks.formats.faults import fault, refusal, shortened
-from fleetcheck.checks.formats.files import json_problem
+from fleetcheck.checks.formats.files import parse_json
 from fleetcheck.checks.formats.tensors import Header, Tensor
 from fleetcheck.checks.formats.wrong_file import HEAD_BYTES, diagnose
 from fleetcheck.checks.observations import Finding, FindingError
@@ -18,8 +17,6 @@ from fleetcheck.checks.units import counted
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 64
-# A tensor takes about eight commas and brackets. Parsing many more would take gigabytes.
-MAX_JSON_MARKS = 4_000_000
 # Past this many, a file's faulty entries are not looked at one by one.
 _MAX_FINDINGS = 200
 
@@ -85,13 +82,10 @@ def _entries(stream: BinaryIO, length: int, name: str) -> dict[str, Any]:
     data = stream.read(length)
     if len(data) < length:
         raise refusal("truncated", name, "shrank while its header was being read")
-    if length > MAX_JSON_MARKS and sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
-        message = f"its header has more than {MAX_JSON_MARKS:,} commas and brackets"
-        raise refusal("bad_header", name, message)
     try:
-        entries = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
-        raise refusal("bad_header", name, f"its header {json_problem(error)}") from error
+        entries = parse_json(data)
+    except ValueError as error:
+        raise refusal("bad_header", name, f"its header {error}") from error
     if not isinstance(entries, dict):
         raise refusal("bad_header", name, "its header is not a JSON object")
     return entries

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from fleetcheck.checks.formats.faults import fault, refusal, shortened
-from fleetcheck.checks.formats.files import opened, read_json
+from fleetcheck.checks.formats.files import collector_paused, opened, read_json
 from fleetcheck.checks.formats.gguf_header import read_gguf
 from fleetcheck.checks.formats.layout import FileSet, Format
 from fleetcheck.checks.formats.opaque import read_onnx, read_pickle
@@ -65,20 +63,8 @@ def read_header(stream: BinaryIO, size: int, name: str, kind: Format) -> Header:
 
 def read_weight_file(path: Path, name: str, kind: Format) -> WeightFile:
     """Read one file's header, or raise a FindingError."""
-    with opened(path, name) as (stream, size), _collector_paused():
+    with opened(path, name) as (stream, size), collector_paused():
         return WeightFile(path=path, name=name, **vars(read_header(stream, size, name, kind)))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A parsed header is many objects without cycles; tracing them costs a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:

@@ -15,12 +15,14 @@ from fleetcheck.checks.architecture.skeleton import architecture_of
 from fleetcheck.checks.architecture.tokenizer import has_tokenizer, judge_tokenizer
 from fleetcheck.checks.architecture.transformers_model import Learned, judge_model
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.formats import faults as file_faults
 from fleetcheck.checks.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.formats.faults import READ_CODES, shortened
 from fleetcheck.checks.formats.locate import locate, locate_folder
 from fleetcheck.checks.formats.weight_sets import WeightSet
 from fleetcheck.checks.observations import (
     Fact,
+    Finding,
     FindingError,
     NotChecked,
     Observation,
@@ -118,6 +120,7 @@ class Model(Check):
             if settings and not settings.keys() & _TRANSFORMERS_KEYS:
                 yield from self._foreign("its config.json is not one of transformers")
             else:
+                yield from _misplaced(settings, own, sets)
                 yield from self._transformers(part, settings, own)
         else:
             yield from self._foreign("there is no config.json to hold these files against")
@@ -184,3 +187,22 @@ class Model(Check):
             found = "no model_type" if actual is None else f"the type {shortened(actual, 80)!r}"
             hint = "check that the path leads to the right model, or correct `model_type`"
             yield fault("wrong_type", subject, f"has {found}, {self.model_type!r} expected", hint)
+
+
+def _misplaced(
+    settings: Settings, own: Sequence[WeightSet], sets: Sequence[WeightSet]
+) -> Iterator[Finding]:
+    """Find weights that are whole, but that from_pretrained would not come upon."""
+    if sets and not own and not any(weights.format in ("gguf", "onnx") for weights in sets):
+        yield file_faults.fault(
+            "missing",
+            "model.safetensors",
+            f"does not exist, nor do shards beside config.json; loaders pass over {sets[0].name}",
+            "finish the download, or give the path of the folder that holds the weights",
+            "fail" if architecture_of(settings) else "warn",
+        )
+    names = [weights.name for weights in own]
+    if names and all(name.startswith("model-") and name.endswith(".safetensors") for name in names):
+        message = "does not exist: vLLM reads the shards without it, but transformers cannot"
+        hint = "copy it from the model's source"
+        yield file_faults.fault("missing", "model.safetensors.index.json", message, hint, "warn")

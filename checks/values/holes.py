@@ -48,10 +48,11 @@ class HoleJudge:
             self._patterned.update(end.tensor.name for end in run.ends)
         elif rows and all(end.place != "pattern" for end in run.ends):
             self._doubtful.setdefault(rows[0].name, run)
-        for tensor in dict.fromkeys(rows):
-            if not roles.is_table(tensor) and not roles.may_be_all_zero(tensor):
-                zero_bytes = self._zero_rows.get(tensor.name, 0)
-                self._zero_rows[tensor.name] = zero_bytes + run.overlap(tensor)
+        pruned = [t for t in rows if not roles.is_table(t) and not roles.may_be_all_zero(t)]
+        idle = [t for t in run.tensors if roles.is_output_projection(t) and run.overlap(t) >= PAGE]
+        for tensor in dict.fromkeys(pruned + idle):
+            zero_bytes = self._zero_rows.get(tensor.name, 0)
+            self._zero_rows[tensor.name] = zero_bytes + run.overlap(tensor)
 
     def finish(self) -> Iterator[Observation]:
         for name, run in self._doubtful.items():

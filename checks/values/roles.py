@@ -18,6 +18,7 @@ _VOCABULARY = re.compile(
     r"|(token_embd|output|shared)\.weight"
 )
 _TABLE = re.compile(r"emb|wpe|codebook|lm_head|predictions\.decoder")
+_OUTPUT = re.compile(r"((o|out|down|c)_proj|attn_output|ffn_down)\.(q?weight|weight_packed)$")
 # Training starts these at zero, so that a new branch changes nothing; some stay there.
 _STARTS_AT_ZERO = re.compile(
     r"lora|adapter|controlnet|zero|bias|norm|modulation|emb|token|pos|cache|g_idx|router|mm_input"
@@ -60,6 +61,11 @@ def is_vocabulary(tensor: Tensor) -> bool:
 def is_table(tensor: Tensor) -> bool:
     """Rows are looked up one by one, so unused rows may be zero."""
     return is_vocabulary(tensor) or bool(_TABLE.search(tensor.name))
+
+
+def is_output_projection(tensor: Tensor) -> bool:
+    """When it is all zeros, its layer does nothing."""
+    return bool(_OUTPUT.search(tensor.name))
 
 
 def may_be_all_zero(tensor: Tensor) -> bool:

@@ -106,6 +106,33 @@ def test_an_unknown_architecture_s_blocks_are_held_against_each_other(tmp_path):
         ]
 
 
+@pytest.mark.parametrize("gone", ["token_embd.weight", "output_norm.weight"])
+def test_any_language_model_needs_its_two_ends_unless_it_is_a_draft(tmp_path, gone):
+    assert [f.subject for f in judge(tmp_path, without(llama(), gone), "novel").findings] == [gone]
+    assert judge(tmp_path, without(llama(), gone), "eagle3").findings == []
+
+
+def test_an_unknown_architecture_s_shapes_are_held_against_each_other(tmp_path):
+    odd = judge(tmp_path, llama() | {"blk.1.ffn_up.weight": filled(64, HIDDEN)}, "novel")
+    assert odd.finding("checkpoint.wrong_shape").subject == "blk.1.ffn_up.weight"
+    wide_first = llama() | {"blk.0.ffn_up.weight": filled(64, HIDDEN)}
+    assert judge(tmp_path, wide_first, "novel").findings == []
+    assert judge(tmp_path, llama(), "novel", VOCAB - 4).status == "warn"
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["general.architecture", "llama.block_count", "llama.context_length", "tokenizer.ggml.merges"],
+)
+def test_a_needed_key_is_named(tmp_path, key):
+    def describe(writer):
+        describe_llama(writer)
+        del writer.kv_data[0][key]
+
+    seen = check_files(tmp_path, gguf_files(llama(), describe))
+    assert seen.finding("checkpoint.bad_header").subject == key
+
+
 @cache
 def header():
     return parse_gguf(gguf_files(llama())[GGUF_FILE])

@@ -26,7 +26,7 @@ SCHEMES = {
     "int4": (INT4, q.packed_int4_layout, ["weight_scale", "weight_shape", "weight_packed"]),
     "int8": (INT8, q.static_int8_layout, ["weight_scale", "input_scale", "weight"]),
     "nvfp4": (NVFP4, q.nvfp4_layout, ["weight_scale", "weight_global_scale"]),
-    "nf4": (q.BNB_CONFIG, q.nf4_layout, ["weight.absmax", "weight.quant_map"]),
+    "nf4": (q.BNB_CONFIG, q.nf4_layout, ["weight.absmax", "weight.quant_state.bitsandbytes__nf4"]),
 }
 
 
@@ -63,6 +63,33 @@ def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme
     )
 
 
+@pytest.mark.parametrize(
+    ("scheme", "config", "part", "status"),
+    [
+        ("int8", {"quant_method": "modelopt"}, "weight_scale", "fail"),
+        ("int8", {"quant_method": "fbgemm_fp8"}, "weight_scale", "fail"),
+        ("awq", {"w_bit": 4}, "scales", "fail"),
+        ("gptq", q.GPTQ_CONFIG | {"dynamic": {"-:lm_head": {}}}, "qzeros", "fail"),
+        ("gptq", q.GPTQ_CONFIG, "g_idx", "warn"),
+    ],
+)
+def test_a_companion_that_like_layers_have_is_missed(tmp_path, scheme, config, part, status):
+    assert judge(tmp_path, scheme, quantization_config=config).findings == []
+    weights = without(quantized(scheme), f"{LAYER}.{part}")
+    seen = judge(tmp_path, scheme, weights, quantization_config=config)
+    assert [(f.severity, f.subject) for f in seen.findings] == [(status, f"{LAYER}.{part}")]
+
+
+def test_compressed_tensors_must_hold_what_its_config_promises(tmp_path):
+    done = INT4 | {"quantization_status": "compressed"}
+    plain = judge(tmp_path, "int4", llama_weights(), quantization_config=done)
+    assert "no tensor is quantized" in plain.finding("model.quantization").message
+    dense = done | {"format": "dense"}
+    assert judge(tmp_path, "int4", llama_weights(), quantization_config=dense).findings == []
+    ordered = q.compressed_config("pack-quantized", num_bits=4, actorder="group")
+    assert f"{LAYER}.weight_g_idx" in said(judge(tmp_path, "int4", quantization_config=ordered))
+
+
 @pytest.mark.parametrize("scheme", ["fp8", "gptq"])
 def test_config_and_weights_must_agree_on_being_quantized(tmp_path, scheme):
     undeclared = judge(tmp_path, scheme, quantization_config=None)
@@ -88,7 +115,7 @@ def test_an_unknown_method_is_not_checked_but_plain_tensors_still_are(tmp_path):
     novel = {"quantization_config": {"quant_method": "novel"}}
     seen = check_model(tmp_path, checkpoint(weights, **novel))
     assert seen.findings == []
-    assert "the companions that novel needs" in [part.reason for part in seen.not_checked]
+    assert "its method (novel) needs" in seen.not_checked[0].reason
     gone = "model.layers.1.input_layernorm.weight"
     assert gone in said(check_model(tmp_path, checkpoint(without(weights, gone), **novel)))
 

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models
 
+from fleetcheck.checks.architecture.config import Part
+from fleetcheck.checks.architecture.tokenizer_files import lost_merges
 from tests.support.checkpoints.judging import check_model, edited, said
 from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
-from tests.support.needs import hub_model
+from tests.support.needs import SMOL_LM, hub_model
 
 SETTINGS = "tokenizer_config.json"
 
@@ -38,6 +40,7 @@ def with_added(token, special):
         ),
         (SETTINGS, b"", "is empty"),
         ("chat_template.jinja", b"{% for m in messages %}", "its chat template does not compile"),
+        ("chat_template.jinja", b"{{ messages }}" + bytes(99), "should be text, but has a run of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -74,8 +77,18 @@ def test_the_older_pair_of_files_passes_only_whole(tmp_path):
     files = edited(files, SETTINGS, tokenizer_class="GPT2Tokenizer", unk_token="</s>")
     assert check_model(tmp_path / "whole", files).findings == []
     assert "merges.txt: is empty" in said(check_model(tmp_path / "a", files | {"merges.txt": b""}))
+    lines = merges.splitlines(keepends=True)
+    for kept, status in ((100, "fail"), (len(lines) - 2, "warn")):
+        cut = check_model(tmp_path / "b", files | {"merges.txt": "".join(lines[:kept]).encode()})
+        assert cut.status == status
+        assert f"merges.txt: ends after {kept} lines" in said(cut)
     for gone in ("merges.txt", "vocab.json"):
         assert f"{gone}: does not exist" in said(check_model(tmp_path / gone, without(files, gone)))
+
+
+@pytest.mark.parametrize("repo", [SMOL_LM, "distilbert/distilgpt2", "openai/whisper-tiny"])
+def test_real_merges_make_all_of_their_tokens(repo):
+    assert list(lost_merges(Part(hub_model(repo)), "")) == []
 
 
 def test_a_real_model_with_a_far_smaller_tokenizer_warns(tmp_path):

@@ -251,3 +251,50 @@ def test_the_checkpoint_s_code_runs_only_when_it_is_trusted(tmp_path):
     assert "OwnForCausalLM" in ran.result()["findings"][0]["message"]
     assert mark.exists()
     assert not (tmp_path / "home/modules").exists()
+
+
+@pytest.mark.parametrize(
+    "elsewhere", ["original/consolidated.safetensors", "2_Dense/x.safetensors"]
+)
+def test_weights_in_a_subfolder_do_not_stand_in_for_the_model_s_own(tmp_path, elsewhere):
+    files = without(base(), INDEX, *SHARDS) | {elsewhere: pack(weights())}
+    seen = check_model(tmp_path, files)
+    assert seen.status == "fail"
+    assert elsewhere in seen.finding("checkpoint.missing").message
+
+
+def test_a_model_exported_to_onnx_needs_no_other_weights(tmp_path):
+    files = without(base(), INDEX, *SHARDS) | {"onnx/model.onnx": b"\x08\x07\x12\xff\xfe"}
+    assert check_model(tmp_path, files).findings == []
+
+
+def test_shards_without_their_index_warn(tmp_path):
+    seen = check_model(tmp_path, without(base(), INDEX))
+    assert [(f.severity, f.subject) for f in seen.findings] == [("warn", INDEX)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vocab_size": 10**18},
+        {"vocab_size": 10**30},
+        {"num_hidden_layers": 0},
+        {"rope_parameters": {"rope_type": "linear", "factor": "two", "rope_theta": 1e4}},
+    ],
+)
+def test_settings_that_make_no_model_fail(tmp_path, settings):
+    assert check_model(tmp_path, edited(base(), **settings)).status == "fail"
+
+
+@pytest.mark.parametrize("name", [CONFIG, INDEX])
+def test_json_that_would_take_gigabytes_is_not_parsed(tmp_path, name):
+    seen = check_model(tmp_path, base() | {name: b'{"a": [' + b"[]," * 2_000_000 + b"[]]}"})
+    assert f"{name}: has more than 4,000,000 commas and brackets" in said(seen)
+
+
+def test_a_lora_adapter_without_its_matrices_fails(tmp_path):
+    files = {
+        "adapter_config.json": to_json({"peft_type": "LORA", "r": 8}),
+        "adapter_model.safetensors": pack({"score.weight": torch.ones(2, 2)}),
+    }
+    assert "holds no LoRA matrix" in said(check_model(tmp_path, files))

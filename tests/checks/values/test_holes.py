@@ -85,9 +85,10 @@ def test_healthy_zeros_pass(tmp_path, case, data_start):
         assert scan(path).findings == []
 
 
-def test_pruned_rows_are_reported_as_not_checked(tmp_path):
-    (part,) = scan(model(tmp_path, HEALTHY["pruned rows"]())).not_checked
-    assert UP in part.reason
+@pytest.mark.parametrize(("case", "name"), [("pruned rows", UP), ("identity layer", "down_proj")])
+def test_zeros_that_may_be_meant_are_reported_as_not_checked(tmp_path, case, name):
+    (part,) = scan(model(tmp_path, HEALTHY[case]())).not_checked
+    assert name in part.reason
 
 
 VICTIMS = {
