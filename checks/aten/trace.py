@@ -14,15 +14,19 @@ import transformers
 
 from fleetcheck.checks.architecture.config import Part, load_config, read_settings
 from fleetcheck.checks.aten.recorder import Recorder
-from fleetcheck.checks.decoding.loading import NoDecoderError, read_blueprint
-from fleetcheck.checks.formats.faults import shortened
+from fleetcheck.checks.decoding.caches import CACHE_NAMES, cache_keyword, cache_of
+from fleetcheck.checks.decoding.errors import one_line
+from fleetcheck.checks.decoding.loading import (
+    DTYPE_KEY,
+    NoDecoderError,
+    read_blueprint,
+    saved_dtype,
+)
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.operations.faults import obstacle
 from fleetcheck.checks.operations.records import Export, Settings
 
 _USUAL_CONTEXT = 4096
-_DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def trace_model(
     subject = _read_subject(folder, name, trust_remote_code)
     text = subject.config.get_text_config()
     if dtype != "auto":
-        setattr(subject.config, _DTYPE, getattr(torch, dtype))
+        setattr(subject.config, DTYPE_KEY, getattr(torch, dtype))
     own = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _USUAL_CONTEXT
     context = settings.context or min(own, longest_context or own)
     failures = []
@@ -58,7 +62,7 @@ def trace_model(
         except ModuleNotFoundError:
             raise
         except Exception as error:
-            failures.append(f"{type(error).__name__}: {shortened(' '.join(str(error).split()))}")
+            failures.append(one_line(error))
     raise obstacle(
         "not_exported",
         name,
@@ -97,11 +101,11 @@ def _trace(subject: _Subject, name: str, sizes: Settings) -> Export:
     with recorder.graph("prompt"):
         output = model(**inputs)
     caveats = _caveats(subject.config)
-    cache = next((key for key in _CACHE_NAMES if subject.generates and key in output), None)
-    if not (cache and _lengthen(output[cache], length - prompt - 1, recorder)):
-        length = prompt + bool(cache)
-    if cache:
-        inputs.update({cache: output[cache], "input_ids": token})
+    cache = cache_of(output, CACHE_NAMES) if subject.generates else None
+    if not _lengthen(cache, length - prompt - 1, recorder):
+        length = prompt + (cache is not None)
+    if cache is not None:
+        inputs.update({cache_keyword(model): cache, "input_ids": token})
         if subject.config.is_encoder_decoder:
             inputs.update(input_ids=None, encoder_outputs=(output.encoder_last_hidden_state,))
         with recorder.graph("generation"):
@@ -122,11 +126,9 @@ def _trace(subject: _Subject, name: str, sizes: Settings) -> Export:
 def _weightless(subject: _Subject, recorder: Recorder) -> Any:
     """Build on the meta device, then pose as the CPU, where the model takes its serving paths."""
     config = copy.deepcopy(subject.config)
-    dtype = getattr(config, _DTYPE, None) or getattr(config.get_text_config(), _DTYPE, None)
-    dtype = dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
     with torch.device("meta"):
         model = subject.loader.from_config(
-            config, trust_remote_code=subject.trust_remote_code, **{_DTYPE: dtype}
+            config, trust_remote_code=subject.trust_remote_code, **{DTYPE_KEY: saved_dtype(config)}
         )
     for path, module in model.named_modules():
         for holder in (module._parameters, module._buffers, vars(module)):

@@ -115,7 +115,7 @@ def failure(device: Device, error: BaseException) -> Finding:
 @contextmanager
 def using(device: Device) -> Iterator[None]:
     """Make the device current, and give its memory back afterwards."""
-    if not device.is_gpu:
+    if device.name == "cpu":
         yield
         return
     import torch

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fleetcheck.checks.compute.devices import Device
+from fleetcheck.checks.compute.workload import is_device_error
 from fleetcheck.checks.decoding.errors import one_line
 from fleetcheck.checks.decoding.loading import Blueprint, NoDecoderError
 from fleetcheck.checks.decoding.logits import TOLERANCE, defect, worst_sequence
@@ -72,9 +73,9 @@ class Comparison:
             runs = [decode(self.model, batch, self.device) for batch in batches]
         except NoCacheError:
             raise NoDecoderError(f"{type(self.model).__name__} keeps no KV cache") from None
-        except torch.cuda.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_device_error(error):
+                raise
             yield self._step_failed(subject, error)
             return None
         logits = torch.cat([run.logits for run in runs])
@@ -87,16 +88,25 @@ class Comparison:
         return Decoded(logits, [seconds for run in runs for seconds in run.step_seconds])
 
     def _step_failed(self, subject: str, error: Exception) -> Finding:
-        whole = self.layers == self.blueprint.layers
+        excuse = self._excuse(error)
+        hint = "run `compute` and `graph_ops` here to find the operation that fails"
         return Finding(
             "batch_decode.step_failed",
-            # Some architectures do not work when cut short, which is no fault of the node.
-            severity="fail" if whole else "error",
+            severity="error" if excuse else "fail",
             subject=subject,
             message=one_line(error),
-            hint=("" if whole else f"it may need more than its first {self.layers} layers; else ")
-            + "run `compute` and `graph_ops` here to find the operation that fails",
+            hint=f"{excuse}; else {hint}" if excuse else hint,
         )
+
+    def _excuse(self, error: Exception) -> str | None:
+        """Why a step may fail here although the node would serve the model."""
+        if isinstance(error, ImportError):
+            return "install the library that it names"
+        if getattr(self.blueprint.config, "quantization_config", None):
+            return "transformers may lack kernels for this quantization, which a server brings"
+        if self.layers < self.blueprint.layers:
+            return f"it may need more than its first {self.layers} layers"
+        return None
 
     def _agrees(self, batched: Tensor, single: Tensor) -> Generator[Observation, None, bool]:
         sequence, distance = worst_sequence(batched, single, self.blueprint.routed)

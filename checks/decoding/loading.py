@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto
 from fleetcheck.checks.compute.devices import Device
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+DTYPE_KEY = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 
 
 class NoDecoderError(Exception):
@@ -51,9 +51,10 @@ class Blueprint:
         return 1 + max(map(types.index, types), default=0)
 
     def dtype_on(self, device: Device, asked: str) -> torch.dtype:
-        saved = getattr(self.config, _DTYPE, None) or getattr(self.text, _DTYPE, None)
-        dtype = getattr(torch, asked) if asked != "auto" else saved if device.is_gpu else None
-        return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+        if asked == "auto":
+            return saved_dtype(self.config) if device.is_gpu else torch.float32
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
 
     def parameters(self) -> tuple[int, list[int]]:
         """How many there are outside the decoder's layers, and in each layer."""
@@ -70,15 +71,14 @@ class Blueprint:
 
     def load(self, layers: int, dtype: torch.dtype, device: Device) -> tuple[Any, list[str]]:
         """Return the model, and the names of weights that the checkpoint lacks."""
-        # With accelerate, weights go straight to the GPU instead of through the host's memory.
-        direct = device.name != "cpu" and find_spec("accelerate") is not None
+        direct = loads_directly(device)
         model, report = self.loader.from_pretrained(
             self.folder,
             config=self._first(layers),
             local_files_only=True,
             trust_remote_code=self.trust_remote_code,
             output_loading_info=True,
-            **{_DTYPE: dtype},
+            **{DTYPE_KEY: dtype},
             **({"device_map": {"": device.name}} if direct else {}),
         )
         return (model if direct else model.to(device.name)).eval(), sorted(report["missing_keys"])
@@ -93,6 +93,17 @@ class Blueprint:
                     setattr(text, name, value[:layers])
             text.num_hidden_layers = layers
         return config
+
+
+def saved_dtype(config: Any) -> torch.dtype:
+    """The type that the config names, if it is a half-precision one; else float32."""
+    saved = getattr(config, DTYPE_KEY, None) or getattr(config.get_text_config(), DTYPE_KEY, None)
+    return next((half for half in (torch.float16, torch.bfloat16) if half == saved), torch.float32)
+
+
+def loads_directly(device: Device) -> bool:
+    """With accelerate, weights go straight to the GPU instead of through the host's memory."""
+    return device.is_gpu and find_spec("accelerate") is not None
 
 
 def read_blueprint(folder: Path, trust_remote_code: bool) -> Blueprint:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,9 @@ import torch
 from torch import Tensor
 
 from fleetcheck.checks.compute.devices import Device
+from fleetcheck.checks.decoding.caches import KV_CACHE_NAMES, cache_keyword, cache_of
 
 PROMPT_TOKENS = 16
-# transformers renamed it during version 5; models' own code keeps the old name.
-_CACHE_NAMES = ("cache", "past_key_values")
 
 
 class NoCacheError(Exception):
@@ -43,24 +41,16 @@ def seeded_tokens(sequences: int, steps: int, vocabulary: int) -> Tensor:
 def decode(model: Any, tokens: Tensor, device: Device) -> Decoded:
     """Read the prompts, then take one step for each further token, all sequences in one call."""
     tokens = tokens.to(device.name)
-    # `forward` swallows unknown keywords, so the wrong name would decode without the cache.
-    accepted = inspect.signature(model.forward).parameters
-    keyword = next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[-1])
+    keyword = cache_keyword(model)
     output = model(input_ids=tokens[:, :PROMPT_TOKENS], use_cache=True)
     logits, seconds = [], []
     for column in tokens.T[PROMPT_TOKENS:, :, None].contiguous():
-        cache = {keyword: _cache_of(output)}
+        if (cache := cache_of(output, KV_CACHE_NAMES)) is None:
+            raise NoCacheError
         device.synchronize()
         started = time.perf_counter()
-        output = model(input_ids=column, use_cache=True, **cache)
+        output = model(input_ids=column, use_cache=True, **{keyword: cache})
         device.synchronize()
         seconds.append(time.perf_counter() - started)
         logits.append(output.logits[:, -1])
     return Decoded(torch.stack(logits, dim=1).cpu(), seconds)
-
-
-def _cache_of(output: Any) -> Any:
-    for name in _CACHE_NAMES:
-        if (cache := getattr(output, name, None)) is not None:
-            return cache
-    raise NoCacheError

@@ -32,6 +32,8 @@ def layers_of(backend: str, arch: str | None) -> dict[str, Layer]:
     if backend == "eager":
         return eager.LAYERS
     if backend == "compile":
+        # Each device compiles anew, and torch refuses to compile one function more than 8 times.
+        torch.compiler.reset()
         return {name: _compiled(layer) for name, layer in eager.LAYERS.items()}
     if _NEVER_A_TARGET.fullmatch(arch or ""):
         raise NoTargetError(arch)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device, describe_devices
+from fleetcheck.checks.compute.devices import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.compute.workload import WORKLOAD_CODES, is_device_error, on_each
 from fleetcheck.checks.decoding.errors import one_line
 from fleetcheck.checks.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.formats.faults import READ_CODES
 from fleetcheck.checks.formats.files import read_json
+from fleetcheck.checks.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -61,7 +63,7 @@ class BatchDecode(ComputingCheck):
         "difference": "How far batched logits are from single ones, over their spread, by `batch`.",
     }
     codes = {
-        **DEVICE_CODES,
+        **WORKLOAD_CODES,
         **READ_CODES,
         "batch_decode.cannot_load": "transformers could not load the model.",
         "batch_decode.no_room": "The device has too little free memory, even for the first layer.",
@@ -128,24 +130,21 @@ class BatchDecode(ComputingCheck):
             raise _cannot_load(folder, error) from error
 
     def _check_model(self, host: Host, blueprint: Blueprint) -> Iterator[Observation]:
-        import torch
-
         devices = yield from self.devices(host)
         ran: list[int] = []
         speedups: list[dict[int, float]] = []
+
+        def check_on(device: Device) -> Iterator[Observation]:
+            if loaded := (yield from self._load(blueprint, device)):
+                ran.append(loaded[1])
+                yield Fact("layers", min(ran))
+                speedups.append((yield from self._compare(blueprint, device, *loaded)))
+
         for device in devices:
-            try:
-                loaded = yield from self._load(blueprint, device)
-                if loaded:
-                    ran.append(loaded[1])
-                    yield Fact("layers", min(ran))
-                    speedups.append((yield from self._compare(blueprint, device, *loaded)))
-            except torch.cuda.OutOfMemoryError:
-                yield _no_room(device, "ran out of memory")
+            yield from on_each([device], check_on)
+            # A model's reference cycles would keep its weights.
             if device.is_gpu:
-                loaded = None
                 gc.collect()
-                torch.cuda.empty_cache()
         if ran:
             yield from _conclude(blueprint, devices, min(ran), speedups)
 
@@ -153,8 +152,6 @@ class BatchDecode(ComputingCheck):
         self, blueprint: Blueprint, device: Device
     ) -> Generator[Observation, None, tuple[Any, int] | None]:
         """Return the model and the number of its layers."""
-        import torch
-
         from fleetcheck.checks.decoding.loading import NoDecoderError
 
         yield Step(f"load the model on {device.subject}")
@@ -162,9 +159,9 @@ class BatchDecode(ComputingCheck):
         try:
             layers, why = self._layers_for(blueprint, device, dtype.itemsize)
             model, missing = blueprint.load(layers, dtype, device) if layers else (None, [])
-        except torch.cuda.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_device_error(error):
+                raise
             # Servers bring kernels of their own for these; transformers needs further libraries.
             if getattr(blueprint.config, "quantization_config", None):
                 raise NoDecoderError(
@@ -189,10 +186,12 @@ class BatchDecode(ComputingCheck):
 
     def _layers_for(self, blueprint: Blueprint, device: Device, width: int) -> tuple[int, str]:
         """How many layers to run, and why no more."""
-        from fleetcheck.checks.decoding.loading import layers_that_fit
+        from fleetcheck.checks.decoding.loading import layers_that_fit, loads_directly
 
         fixed, each = blueprint.parameters()
         room = device.free_bytes() * (_GPU_SHARE if device.is_gpu else _CPU_SHARE)
+        if device.is_gpu and not loads_directly(device):
+            room = min(room, available_host_bytes() * _GPU_SHARE)
         layers = layers_that_fit(fixed, each, room / width)
         if layers and not device.is_gpu:
             room = min(room, _CPU_BYTES)

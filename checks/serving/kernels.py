@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device, describe_devices
+from fleetcheck.checks.compute.devices import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.compute.timing import median_seconds
+from fleetcheck.checks.compute.workload import WORKLOAD_CODES, on_each
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Unit
 
@@ -59,7 +60,7 @@ class Kernels(ComputingCheck):
         "error": "The largest difference from the reference over its largest value, by `kernel`.",
     }
     codes = {
-        **DEVICE_CODES,
+        **WORKLOAD_CODES,
         "kernels.compile_failed": "A kernel did not compile, or its first launch failed.",
         "kernels.wrong_result": "A kernel's result is not finite, or not the reference's.",
         "kernels.no_target": "`backend` is triton, and Triton cannot compile for this GPU.",
@@ -99,10 +100,13 @@ class Kernels(ComputingCheck):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(host.scratch / "inductor")
         devices = yield from self.devices(host)
         used: set[str] = set()
-        for device in devices:
+
+        def check_on(device: Device) -> Iterator[Observation]:
             used.add((yield from self._check_device(device)))
             yield Fact("backends", sorted(used))
-        if devices:
+
+        yield from on_each(devices, check_on)
+        if used:
             titles = " and ".join(_TITLES[backend] for backend in sorted(used))
             yield Summary(f"5 kernels through {titles} on {describe_devices(devices)}")
 
@@ -117,13 +121,8 @@ class Kernels(ComputingCheck):
 
     def _check_device(self, device: Device) -> Generator[Observation, None, str]:
         """Run every kernel on one device, and return the backend that did it."""
-        import torch
-
         from fleetcheck.checks.layers.backends import NoTargetError, layers_of
 
-        if device.name != "cpu":
-            # Triton launches on the current device, wherever the tensors are.
-            torch.cuda.set_device(device.name)
         backend, arch = self._backend_for(device), device.gpu.arch if device.gpu else None
         if backend == "interpreter":
             yield NotChecked("compiling and speed", "Triton's interpreter ran the kernels")

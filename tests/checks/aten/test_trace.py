@@ -111,3 +111,25 @@ def test_what_cannot_be_traced_is_an_error_with_the_cause(tmp_path, model_type, 
     with pytest.raises(FindingError, match=said) as raised:
         trace(write_config(tmp_path, model_type, **settings))
     assert raised.value.finding.severity == "error"
+
+
+OWN_CODE = """
+from transformers import LlamaForCausalLM
+
+class Own(LlamaForCausalLM):
+    def forward(self, input_ids, past_key_values=None, use_cache=True, **ignored):
+        return super().forward(input_ids, None, None, past_key_values, use_cache=use_cache)
+"""
+
+
+def test_a_models_own_code_gets_its_cache_under_the_old_name(tmp_path, monkeypatch):
+    folder = write_config(tmp_path / "own", auto_map={"AutoModelForCausalLM": "own.Own"})
+    (folder / "own.py").write_text(OWN_CODE)
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    # Loading such code would register it for every later model of this type.
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "register", lambda *_, **__: None)
+    export = trace(folder, Settings(context=48, ubatch=16), trust_remote_code=True)
+    assert [call["key"].shape[2] for call in attention(export)] == [16, 48]

@@ -145,6 +145,44 @@ def test_a_step_that_raises_fails_unless_the_model_was_cut_short(llama, monkeypa
     assert (check(llama).status, check(llama, layers=2).status) == ("fail", "error")
 
 
+def raising(error):
+    def spoil(*_):
+        raise error
+
+    return spoil
+
+
+def test_a_step_that_lacks_a_library_could_not_be_checked(llama, monkeypatch):
+    spoil_batches(monkeypatch, raising(ImportError("`kernels` is not installed")))
+    assert check(llama).status == "error"
+
+
+def test_a_device_error_fails_even_in_a_model_that_was_cut_short(llama, monkeypatch):
+    spoil_batches(monkeypatch, raising(RuntimeError("CUDA error: an illegal memory access")))
+    seen = check(llama, layers=2)
+    assert (seen.status, seen.codes) == ("fail", ["device.failed"])
+
+
+def test_a_broken_gpu_is_not_taken_for_a_missing_quantizer(llama, cuda, monkeypatch):
+    def load(*_):
+        raise RuntimeError(f"CUDA error: uncorrectable ECC error on {cuda.current}")
+
+    cuda.nvidia(2)
+    edit_config(llama, quantization_config={"quant_method": "fp8"})
+    monkeypatch.setattr(Blueprint, "load", load)
+    seen = check(llama, device="auto")
+    assert seen.codes == ["device.failed"] * 2
+    # Kernels such as Triton's launch on the current device, wherever the weights are.
+    assert [finding.message[-4:] for finding in seen.findings] == ["on 0", "on 1"]
+
+
+def test_weights_that_pass_through_the_host_must_fit_there(llama, cuda, monkeypatch):
+    cuda.nvidia(1)
+    monkeypatch.setattr("fleetcheck.checks.decoding.loading.find_spec", lambda name: None)
+    monkeypatch.setattr(batch_decode, "available_host_bytes", lambda: 1000)
+    assert check(llama, device="auto").codes == ["batch_decode.no_room"]
+
+
 @pytest.mark.parametrize(("value", "said"), [(torch.nan, "NaN"), (0, "same logit")])
 def test_damaged_weights_fail(llama, value, said):
     edit_weights(llama, lambda weights: weights["model.norm.weight"].fill_(value))

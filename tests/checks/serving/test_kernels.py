@@ -112,6 +112,19 @@ def test_a_bc250_says_so_and_verifies_torchs_own_operations(monkeypatch, backend
     assert timed(seen) == set(eager.LAYERS)
 
 
+def test_a_gpu_that_faults_while_timed_is_named_and_the_next_is_checked(cuda, monkeypatch):
+    def median_seconds(work, device, budget):
+        if cuda.current == 0:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return 0.001
+
+    cuda.nvidia(2)
+    monkeypatch.setattr(kernels, "median_seconds", median_seconds)
+    seen = observe(Kernels(backend="eager", **SMALL))
+    assert seen.finding("device.failed").subject == "GPU 0 (0000:a1:00.0)"
+    assert seen.value("run_time", gpu="1", kernel="add") == 0.001
+
+
 def test_the_installed_tritons_own_refusal_is_understood(monkeypatch, tmp_path):
     if not find_spec("triton"):
         lacking("triton is not installed")
