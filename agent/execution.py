@@ -29,9 +29,15 @@ ReserveGpus = Callable[[], contextlib.AbstractContextManager[bool]]
 _MAIN = Path(__file__).with_name("main.py")
 # Another audit's benchmark is waited for this long, or for the check's timeout if that is longer.
 LOCK_PATIENCE = 900.0
+# A monitor must not go blind, or raise an alarm, for as long as someone's burn-in runs.
+LIGHT_PATIENCE = 30.0
 _LOCK_RETRY = 0.02
 # These would show the agent's packages to another interpreter.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
+
+
+class _GoAhead(Exception):  # noqa: N818
+    """Ends the wait for the lock without it."""
 
 
 def _error(code: str, message: str, hint: str) -> Finding:
@@ -73,13 +79,18 @@ class Execution:
         task = self.task
         try:
             with contextlib.ExitStack() as stack:
+                lock = stack.enter_context(contextlib.ExitStack())
                 held = []
                 if not task.partner_holds_lock:
-                    held.append(stack.enter_context(machine_lock(task.alone, self._await_lock)))
+                    with contextlib.suppress(_GoAhead):
+                        held.append(lock.enter_context(machine_lock(task.alone, self._await_lock)))
                 # After the lock, so that another audit's reservation is not taken for a user's.
                 gpus_taken = task.uses_gpu and stack.enter_context(self._reserve_gpus())
                 started = time.monotonic()
-                self._supervise(held, gpus_taken)
+                process, redact = self._spawn(held, gpus_taken)
+                # The guard has its own hold on the lock, which ends even if this agent freezes.
+                lock.close()
+                self._supervise(process, redact)
                 return time.monotonic() - started
         except FindingError as error:
             self._emit(error.finding)
@@ -94,6 +105,8 @@ class Execution:
         waited = time.monotonic() - self._waiting_since
         if waited > 0.5:
             self._emit(Step("wait for another audit on this machine"))
+        if self.task.light and waited > LIGHT_PATIENCE:
+            raise _GoAhead
         if self._cancelled.wait(_LOCK_RETRY) or waited > max(LOCK_PATIENCE, self.task.timeout):
             message = f"another audit held this machine for {show(waited, Unit.SECONDS)}"
             raise FindingError(_error("check.locked_out", message, "run again when it is over"))
@@ -124,7 +137,7 @@ class Execution:
         job = {
             "check": self.task.check,
             "libraries": dict(settings.libraries),
-            "user_modules": dict(settings.user_modules),
+            "user_modules": dict(settings.user_modules) if self.task.users_kind else {},
             "host": {
                 "name": settings.node,
                 "scratch": str(scratch),
@@ -137,7 +150,7 @@ class Execution:
         path.write_bytes(pickle.dumps(job, protocol=4))
         return path
 
-    def _supervise(self, held: list[int], gpus_taken: bool) -> None:
+    def _spawn(self, held: list[int], gpus_taken: bool) -> tuple[Guarded, Callable[[str], str]]:
         python = self._python()
         env = self._environment(python)
         secrets = secret_values(os.environ) | secret_values(env)
@@ -152,6 +165,9 @@ class Execution:
         )
         if self._cancelled.is_set():
             process.stop()
+        return process, redact
+
+    def _supervise(self, process: Guarded, redact: Callable[[str], str]) -> None:
         step, done = "start", False
         for line in process.lines():
             if line == wire.DONE:

@@ -46,6 +46,10 @@ class Task:
     python: str | None = None
     alone: bool = False
     uses_gpu: bool = False
+    # Light enough to go ahead beside another audit's benchmark, if that takes long.
+    light: bool = False
+    # Only a user's own kind sees the user's modules.
+    users_kind: bool = False
     role: Mapping[str, Any] = field(default_factory=dict)
     # Its partner in a pair is on the same machine, and holds that machine's lock for both.
     partner_holds_lock: bool = False

@@ -44,8 +44,7 @@ def _observations(job: dict[str, Any]) -> Iterator[Observation]:
     step = "start"
     try:
         carried.use_copies(job["libraries"])
-        for name, location in job["user_modules"].items():
-            carried.import_from(Path(location), name)
+        sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
         for seen in pickle.loads(job["check"]).run(host):
             if not isinstance(seen, Observation):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -36,11 +35,8 @@ def carried(module: str) -> Any:
 def import_from(location: Path, name: str) -> None:
     """Import a package folder or a module file as `name`, leaving `sys.path` alone."""
     file = location / "__init__.py" if location.is_dir() else location
-    spec = spec_from_file_location(name, file) if file.exists() else None
-    if spec is None:
-        # A namespace package: a folder without an __init__.py.
-        spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [str(location)]
+    spec = spec_from_file_location(name, file)
+    assert spec
+    assert spec.loader
     sys.modules[name] = module = module_from_spec(spec)
-    if file.exists() and spec.loader:
-        spec.loader.exec_module(module)
+    spec.loader.exec_module(module)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.agent.protocol import Finished, Observed, Task, pack_check
+from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding, Observation, Step
 from fleetcheck.coordinator.fleet import Fleet, Lost
 from fleetcheck.coordinator.spec.model import Entry
@@ -69,6 +70,8 @@ class Dispatcher:
             python=entry.python,
             alone=entry.check.benchmark,
             uses_gpu=entry.check.uses_gpu(),
+            light=entry.check.level is Level.QUICK and not entry.check.benchmark,
+            users_kind=not type(entry.check).__module__.startswith("fleetcheck."),
             role=role or {},
             partner_holds_lock=partner_holds_lock,
         )

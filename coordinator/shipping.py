@@ -16,7 +16,7 @@ from fleetcheck.checks.carried import LIBRARIES
 PACKAGE = Path(fleetcheck.__file__).parent
 
 
-def module_location(name: str) -> str | None:
+def _module_location(name: str) -> str | None:
     """The folder of a top-level package or the file of a module, without importing it."""
     spec = find_spec(name)
     if spec is None:
@@ -25,7 +25,7 @@ def module_location(name: str) -> str | None:
 
 
 def library_locations() -> dict[str, str]:
-    return {name: location for name in LIBRARIES if (location := module_location(name))}
+    return {name: location for name in LIBRARIES if (location := _module_location(name))}
 
 
 def source_files(location: Path, pattern: str = "*") -> Iterator[tuple[Path, Path]]:

@@ -14,6 +14,7 @@ from fleetcheck.checks.observations import Fact, Finding, Measurement, Observati
 from fleetcheck.checks.system.programs import STDOUT_LIMIT, Finished, describe_exit, run_program
 
 _SHOWN = 120
+_SHELL_CANNOT_START = (126, 127)
 _FORM = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
 
 
@@ -50,15 +51,11 @@ class Command(Check):
         try:
             finished = run_program(argv, on_output=_echo)
         except OSError as error:
-            yield Finding(
-                "command.not_started",
-                severity="error",
-                subject=argv[0],
-                message=f"cannot be started: {error.strerror}",
-                hint="install it on the node, or give its full path",
-            )
+            yield _not_started(argv[0], str(error.strerror))
             return
-        if finished.code:
+        if isinstance(self.command, str) and finished.code in _SHELL_CANNOT_START:
+            yield _not_started(shown, finished.tail)
+        elif finished.code:
             message = f"{describe_exit(finished.code)}\n{finished.tail}".rstrip()
             hint = "run it on the node to see more"
             yield Finding("command.failed", subject=shown, message=message, hint=hint)
@@ -66,6 +63,16 @@ class Command(Check):
             yield Summary("exited with 0")
         if self.json:
             yield from _reported(finished, shown)
+
+
+def _not_started(subject: str, reason: str) -> Finding:
+    return Finding(
+        "command.not_started",
+        severity="error",
+        subject=subject,
+        message=f"cannot be started: {reason}",
+        hint="install it on the node, or give its full path",
+    )
 
 
 def _echo(chunk: bytes) -> None:

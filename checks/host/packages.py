@@ -52,7 +52,8 @@ class Packages(Check):
         "packages.missing": "Not installed, or only its metadata is left.",
         "packages.version": "The copy that would be imported has another version.",
         "packages.shadowed": "A folder that is no installed package is imported in its place.",
-        "packages.ambiguous": "One folder holds the metadata of several versions.",
+        "packages.ambiguous": "Its metadata gives no version, or several.",
+        "packages.overwritten": "Another package's files were installed over its own.",
     }
 
     require: dict[str, str | None]
@@ -64,6 +65,9 @@ class Packages(Check):
             raise ValueError("`require` lists no package")
         faults = [f"{name!r} is no package name" for name in self.require if not _is_name(name)]
         for name, wanted in self.require.items():
+            if wanted is not None and not wanted.strip():
+                # An empty variable must not switch a pin off.
+                faults.append(f'{name}: the version is empty; write "*" for any')
             try:
                 _specifier(wanted)
             except ValueError:
@@ -80,7 +84,9 @@ class Packages(Check):
             found = Lookup(python) if name == "python" else look_up(name)
             if found and found.imported and found.imported.version:
                 versions[name] = found.imported.version
-            yield from _judge(name, wanted, found)
+            # `python: 3.11` means any 3.11.
+            series = name == "python" and re.fullmatch(r"\d+(\.\d+)?", wanted or "")
+            yield from _judge(name, f"{wanted}.*" if series else wanted, found)
         yield Fact("versions", versions)
         yield Summary(f"{counted(len(self.require), 'package')} in {sys.executable}")
 
@@ -109,7 +115,17 @@ def _judge(name: str, wanted: str | None, found: Lookup | None) -> Iterator[Find
             f"which hides {hidden}",
             hint="take that folder off PYTHONPATH, or install it with pip",
         )
-    if found.ambiguous:
+    if found.overwritten_by:
+        message = f"the files that would be imported are those of {found.overwritten_by}"
+        hint = f"uninstall both, then: {install}"
+        yield Finding("packages.overwritten", subject=name, message=message, hint=hint)
+    elif copy.installed and not copy.version:
+        message = f"its metadata in {copy.location} has no version, as after a broken install"
+        hint = f"{install} --force-reinstall --no-deps"
+        yield Finding(
+            "packages.ambiguous", severity="error", subject=name, message=message, hint=hint
+        )
+    elif found.ambiguous:
         fits = [_allows(wanted, each.version) for each in (copy, *found.hidden)]
         yield Finding(
             "packages.ambiguous",

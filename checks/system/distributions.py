@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import json
 import os
 import re
+from base64 import urlsafe_b64encode
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+# Top-level names that many packages write to, so they say nothing of any one.
+_NOBODYS = {"tests", "test", "docs", "examples", "benchmarks", "scripts", "tools"}
+_NOBODYS |= {"nvidia", "cuda", "google", "azure", "backports"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,23 @@ class Lookup:
     hidden: tuple[Copy, ...] = ()
     # Several versions' metadata in one folder, so the true version is not known.
     ambiguous: bool = False
+    # Another package whose files were installed over this one's.
+    overwritten_by: str = ""
 
 
 def _root(distribution: metadata.Distribution) -> Path:
     return Path(os.path.realpath(str(distribution.locate_file(""))))
 
 
+def _version(distribution: metadata.Distribution) -> str:
+    text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
+    # An old egg-info is one file rather than a folder.
+    found = re.search(r"^Version: *(\S+)", text or distribution.read_text("") or "", re.MULTILINE)
+    return found[1] if found else ""
+
+
 def _copy(distribution: metadata.Distribution) -> Copy:
-    return Copy(distribution.version or "", str(_root(distribution)))
+    return Copy(_version(distribution), str(_root(distribution)))
 
 
 def _main_module(name: str, distribution: metadata.Distribution) -> str | None:
@@ -49,7 +64,7 @@ def _main_module(name: str, distribution: metadata.Distribution) -> str | None:
     matches = (re.fullmatch(r"([A-Za-z]\w*)(?:/__init__)?\.py", path) for path in paths)
     modules = {match[1] for match in matches if match}
     modules = modules or set((distribution.read_text("top_level.txt") or "").split())
-    modules -= {"tests", "test", "docs", "examples", "benchmarks", "scripts", "tools"}
+    modules -= _NOBODYS
     usual = re.sub(r"[-.]", "_", name).lower()
     named = [module for module in modules if module.lower() == usual]
     only = next(iter(modules)) if len(modules) == 1 else None
@@ -97,6 +112,22 @@ def _module_path(module: str) -> Path | None:
     return origin.parent if origin.name.startswith("__init__.") else origin
 
 
+def _records(distribution: metadata.Distribution, line_start: str) -> bool:
+    return f"\n{line_start}" in f"\n{distribution.read_text('RECORD') or ''}"
+
+
+def _overwriter(distribution: metadata.Distribution, module_at: Path) -> str:
+    """Packages such as onnxruntime and onnxruntime-gpu share a folder, and the later one wins."""
+    if not (module_at / "__init__.py").is_file():
+        return ""
+    digest = hashlib.sha256((module_at / "__init__.py").read_bytes()).digest()
+    entry = f"{module_at.name}/__init__.py,sha256={urlsafe_b64encode(digest).decode().rstrip('=')},"
+    if _records(distribution, entry):
+        return ""
+    neighbours = metadata.distributions(path=[str(module_at.parent)])
+    return next((f"{d.name} {d.version}" for d in neighbours if _records(d, entry)), "")
+
+
 def look_up(name: str) -> Lookup | None:
     """Imports nothing. Returns None if the package is not installed."""
     found = list(metadata.distributions(name=name))
@@ -104,14 +135,19 @@ def look_up(name: str) -> Lookup | None:
         return None
     chosen = found[0]
     if module := _main_module(name, chosen):
-        if find_spec(module) is None:
+        module_at = _module_path(module)
+        # A folder that has lost its files still imports, as an empty namespace package.
+        emptied = not module_at and _records(chosen, f"{module}/__init__.py,")
+        if emptied or find_spec(module) is None:
             return Lookup(None, (_copy(chosen),))
-        if module_at := _module_path(module):
+        if module_at:
             owner = next((each for each in found if _provides(each, module_at)), None)
             if owner is None:
                 bare = Copy(_declared_version(module_at), str(module_at), installed=False)
                 return Lookup(bare, (_copy(chosen),))
             chosen = owner
+            if other := _overwriter(chosen, module_at):
+                return Lookup(_copy(chosen), overwritten_by=other)
     imported = _copy(chosen)
     others = tuple(dict.fromkeys(c for c in map(_copy, found) if c.version != imported.version))
     return Lookup(imported, others, any(copy.location == imported.location for copy in others))

@@ -13,6 +13,7 @@ import typer
 
 from fleetcheck import __version__
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
+from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.report import EXIT_CODES
 
@@ -47,7 +48,7 @@ def _build(arguments: list[str]) -> typer.Typer:
 
 def _complain(error: Exception) -> None:
     for line in str(error).split("\n"):
-        print(f"error: {printable(line)}", file=sys.stderr)
+        log(f"error: {printable(line)}")
 
 
 def _exit_code() -> int:
@@ -63,7 +64,7 @@ def _exit_code() -> int:
         _complain(error)
     except Exception:
         # Python's own exit code would be 1, which here means that the fleet failed.
-        traceback.print_exc()
+        log(traceback.format_exc())
     return EXIT_CODES["error"]
 
 

@@ -12,8 +12,9 @@ from fleetcheck.coordinator.audit import Target
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.cluster.address import choose_address
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.monitor.loop import Monitor, log
+from fleetcheck.coordinator.monitor.loop import Monitor
 from fleetcheck.coordinator.monitor.server import serving
+from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.signals import stop_on
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.jobs.submission import audit_as_job
 from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.signals import stop_on
 
@@ -37,7 +37,7 @@ def _dashboard(given: str | None) -> str:
 
 
 def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+    log(printable(line))
 
 
 def submit(

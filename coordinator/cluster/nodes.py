@@ -11,8 +11,8 @@ from fleetcheck.coordinator.fleet import Node
 Row = Mapping[str, Any]
 
 _HEAD_RESOURCE = "node:__internal_head__"
-# Ray's NodeDeathInfo reasons: an expected termination, and the autoscaler's two drains.
-_DRAINED = (1, 3, 4)
+# Ray's reasons of death for a drain. Its "expected termination" is any SIGTERM, a reboot's too.
+_DRAINED = (3, 4)
 
 
 def _given_name(row: Row) -> str:
@@ -37,10 +37,14 @@ def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
             seen[given] += 1
         taken.add(name)
         named[name] = row
-    for row in table:
-        if not row["Alive"]:
-            named.setdefault(_given_name(row), row)
+    # The table has no times, and an earlier drain must not hide a later crash.
+    for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
+        named.setdefault(_given_name(row), row)
     return dict(sorted(named.items()))
+
+
+def _was_drained(row: Row) -> bool:
+    return not row["Alive"] and row.get("DeathReason") in _DRAINED
 
 
 def is_head(row: Row) -> bool:
@@ -54,5 +58,5 @@ def describe(name: str, row: Row) -> Node:
         labels=dict(row.get("Labels") or {}),
         head=is_head(row),
         alive=row["Alive"],
-        drained=not row["Alive"] and row.get("DeathReason") in _DRAINED,
+        drained=_was_drained(row),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from fleetcheck.coordinator.audit import Target, audit, blank_report, failed
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.monitor.memory import NodeMemory
 from fleetcheck.coordinator.monitor.pages import Pages
+from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.outputs.progress import LogProgress
 from fleetcheck.coordinator.outputs.terminal import plain_text
 from fleetcheck.coordinator.plan import Plan
@@ -20,12 +20,6 @@ from fleetcheck.coordinator.report import Report, Result
 from fleetcheck.coordinator.roster import MonitoredPlan
 
 _NAP = 0.05
-
-
-def log(text: str) -> None:
-    # A log on a full disk must not end the monitoring.
-    with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
 
 
 class _SlowRoundLog(LogProgress):

@@ -85,6 +85,7 @@ class _Converter:
         self._problems.lines.setdefault(where, node.start_mark.line + 1)
         if not node.tag.startswith(_STANDARD_TAG):
             self._problems.give_up_on(where, f"`{node.tag}` reads as a YAML tag; put it in quotes")
+            return None
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, (*where, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

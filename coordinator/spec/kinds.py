@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from fleetcheck.checks.base import Check
 from fleetcheck.checks.registry import builtin_kind, is_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
-from fleetcheck.coordinator.shipping import module_location
 
 
 def find_kind(name: str, folders: Sequence[Path] = ()) -> type[Check]:
@@ -26,7 +26,7 @@ def find_kind(name: str, folders: Sequence[Path] = ()) -> type[Check]:
     sys.path[:0] = map(str, folders)
     try:
         members = vars(import_module(module_name))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {module_name}: {type(error).__name__}: {error}") from None
     finally:
         sys.path[:] = search_path
@@ -53,12 +53,23 @@ def _require_usable(kind: type[Check], name: str) -> None:
 
 
 def code_to_carry(kind: type[Check]) -> dict[str, str]:
-    """The top-level module of a user's kind and where it is, so that it can travel to the nodes."""
+    """Where a user's kind is, and the modules beside it that are imported, to send to the nodes."""
     top = kind.__module__.partition(".")[0]
-    if top == "fleetcheck":
-        return {}
-    location = module_location(top)
+    home = _location(sys.modules[top])
     # An installed package may have compiled parts and dependencies; the node must have its own.
-    if location is None or {"site-packages", "dist-packages"} & set(Path(location).parts):
+    if top == "fleetcheck" or not home or {"site-packages", "dist-packages"} & set(home.parts):
         return {}
-    return {top: str(Path(location).absolute())}
+    loaded = {
+        name: _location(module) for name, module in list(sys.modules.items()) if "." not in name
+    }
+    return {
+        name: str(location)
+        for name, location in loaded.items()
+        if location and location.with_suffix("") == home.with_name(name) and name != "fleetcheck"
+    }
+
+
+def _location(module: ModuleType) -> Path | None:
+    spec = getattr(module, "__spec__", None)
+    found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    return Path(found).absolute() if found else None

@@ -1,10 +1,12 @@
 """A check that misbehaves costs that one check, and leaves nothing behind."""
 
 import signal
+import time
 
 import psutil
 import pytest
 
+from fleetcheck.agent.lock import machine_lock
 from tests.support.cli import Running, codes, run_local, write_spec
 from tests.support.cluster import is_running, wait_until
 from tests.support.kinds import own_kind
@@ -117,7 +119,9 @@ def test_the_deadline_holds_while_the_agent_is_frozen(tmp_path):
     with running:
         running.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: not is_running(check))
-        running.process.send_signal(signal.SIGCONT)
+        # It would wait here if the frozen agent still held the machine.
+        with machine_lock(alone=True, wait=lambda: time.sleep(0.05)):
+            running.process.send_signal(signal.SIGCONT)
         assert codes(running.finish().result("misbehave")) == ["check.timeout"]
 
 

@@ -96,3 +96,19 @@ def test_an_ascii_locale_changes_nothing(tmp_path):
     assert ran.code == 0, ran.stderr
     assert ran.result("écriture")["measurements"][0]["labels"] == {"path": str(folder)}
     assert ran.result("command")["facts"] == {"name": "größe"}
+
+
+def test_only_the_users_own_kind_sees_the_users_modules(tmp_path, bare_python):
+    (tmp_path / "site_helper.py").write_text("")
+    (tmp_path / "site_kind.py").write_text(
+        "import fleetcheck, site_helper\n"
+        "class Kind(fleetcheck.Check):\n"
+        "    kind = 'own'\n"
+        "    def run(self, host): yield fleetcheck.Summary('ran')\n"
+    )
+    imports = {"check": "imports", "names": ["site_kind"]}
+    ran = run_local(tmp_path, {"check": "site_kind:Kind"}, imports, python=bare_python)
+    assert (ran.result("own")["summary"], codes(ran.result("imports"))) == (
+        "ran",
+        ["imports.missing"],
+    )

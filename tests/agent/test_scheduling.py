@@ -1,6 +1,9 @@
 import itertools
 import os
 
+import fleetcheck
+from fleetcheck.agent import execution
+from fleetcheck.agent.lock import machine_lock
 from fleetcheck.agent.workspace import PREFIX, Workspace
 from tests.support.cli import Running, run_local, write_spec
 from tests.support.kinds import own_kind
@@ -49,3 +52,13 @@ def test_a_run_removes_what_a_killed_one_left_but_not_a_live_ones(tmp_path):
     Workspace(new).remove()
     assert list(tmp_path.iterdir()) == [live]
     in_use.remove()
+
+
+def test_behind_a_long_benchmark_quick_checks_go_ahead_and_others_give_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(execution, "LIGHT_PATIENCE", 0.1)
+    monkeypatch.setattr(execution, "LOCK_PATIENCE", 0.1)
+    heavy = {"check": "imports", "names": ["os"], "timeout": "1s"}
+    spec = fleetcheck.load_spec(write_spec(tmp_path, {"check": "command", "run": "true"}, heavy))
+    with machine_lock(alone=True, wait=lambda: None):
+        quick, standard = fleetcheck.run(spec, local=True).nodes[0].results
+    assert (quick.status, standard.findings[0].code) == ("pass", "check.locked_out")

@@ -90,3 +90,20 @@ def test_names_are_unique_and_a_restarted_host_appears_once():
         "gone": "4",
     }
     assert not describe("gone", named["gone"]).alive
+
+
+@pytest.mark.parametrize(
+    ("deaths", "drained"),
+    [
+        (["AUTOSCALER_DRAIN_IDLE"], True),
+        (["AUTOSCALER_DRAIN_PREEMPTED"], True),
+        (["EXPECTED_TERMINATION"], False),
+        (["AUTOSCALER_DRAIN_IDLE", "UNEXPECTED_TERMINATION"], False),
+    ],
+)
+def test_only_a_drain_excuses_a_death(deaths, drained):
+    from ray.core.generated.common_pb2 import NodeDeathInfo
+
+    reasons = map(NodeDeathInfo.Reason.Value, deaths)
+    table = [row("0", "a", alive=False) | {"DeathReason": reason} for reason in reasons]
+    assert describe("a", name_nodes(table)["a"]).drained == drained

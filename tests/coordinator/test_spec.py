@@ -215,3 +215,19 @@ def test_a_variables_value_is_never_expanded_again(value):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/specs/*.yaml")), ids=lambda p: p.name)
 def test_the_shipped_specs_are_valid(path):
     assert load_spec(path, variables={"MODEL_PATH": "/models/m"}).groups
+
+
+def test_a_module_that_exits_as_it_is_imported_is_a_problem(tmp_path, problems):
+    (tmp_path / "exits_at_once.py").write_text("raise SystemExit(0)")
+    assert problems("checks: [{check: 'exits_at_once:K'}]") == [
+        "1: cannot import exits_at_once: SystemExit: 0"
+    ]
+
+
+def test_the_modules_that_a_kind_imports_from_beside_it_travel_too(tmp_path, load):
+    (tmp_path / "beside_it.py").write_text("")
+    (tmp_path / "unrelated.py").write_text("")
+    (tmp_path / "travels.py").write_text(
+        "import beside_it, fleetcheck\nclass K(fleetcheck.Check):\n kind = 'k'\n def run(s, h): ..."
+    )
+    assert load("checks: [{check: 'travels:K'}]").user_modules.keys() == {"travels", "beside_it"}

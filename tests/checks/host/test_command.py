@@ -30,8 +30,9 @@ def test_a_list_never_meets_a_shell(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_missing_program_is_an_error():
-    assert observe(Command(command=("no-such-program",))).status == "error"
+@pytest.mark.parametrize("command", [("no-such-program",), "no-such-program"])
+def test_a_missing_program_is_an_error(command):
+    assert observe(Command(command=command)).status == "error"
 
 
 def test_it_does_not_wait_for_a_child_in_the_background():

@@ -113,3 +113,33 @@ def test_every_package_of_this_real_environment_passes_its_own_version():
 def test_every_bad_requirement_is_named_at_once():
     with pytest.raises(ValueError, match=r"'a>=1' is no package name.*b: 'latest'"):
         Packages(require={"a>=1": "", "b": "latest"})
+
+
+def test_a_broken_install_never_passes(tmp_path, check):
+    info = install(tmp_path / "first", "1.0")
+    (info / "METADATA").write_text("")
+    assert check("9.9").status == "error"
+    (tmp_path / "first/demo_lib/__init__.py").unlink()
+    assert check("1.0").codes == ["packages.missing"]
+
+
+def test_a_package_installed_over_another_is_caught_but_a_patch_is_not(tmp_path, check):
+    install(tmp_path / "first", "2.0", code="")
+    assert check("2.0").status == "pass"
+    other = tmp_path / "first/demo_cpu-1.0.dist-info"
+    other.mkdir()
+    (other / "METADATA").write_text("Name: demo-cpu\nVersion: 1.0\n")
+    of_nothing = "47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
+    (other / "RECORD").write_text(f"demo_lib/__init__.py,sha256={of_nothing},0\n")
+    assert "demo-cpu 1.0" in check("2.0").finding("packages.overwritten").message
+
+
+def test_a_python_series_takes_any_of_its_releases():
+    major, minor = sys.version_info[:2]
+    assert observe(Packages(require={"python": f"{major}.{minor}"})).status == "pass"
+    assert observe(Packages(require={"python": f"{major}.{minor + 1}"})).status == "fail"
+
+
+def test_an_empty_version_is_refused():
+    with pytest.raises(ValueError, match="the version is empty"):
+        Packages(require={"torch": ""})
