@@ -23,6 +23,7 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Parsed, Unit, counted
 
+TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
 # A kind that computes declares `codes = {**DEVICE_CODES, ...}`.
 DEVICE_CODES = {
     **BUSY_CODES,
@@ -107,7 +108,7 @@ def describe_devices(devices: list[Device]) -> str:
 
 
 def parse_device(written: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", str(written)):
+    if not TORCH_DEVICE.fullmatch(str(written)):
         raise ValueError(f"{written!r} is not auto, cpu, cuda or cuda:N (ROCm is `cuda` to torch)")
     return str(written)
 
@@ -142,6 +143,9 @@ class ComputingCheck(Check):
         chosen = yield from self._choose(seen, inventory)
         gpus = list(dict.fromkeys(device.gpu for device in chosen if device.gpu))
         idle = yield from idle_gpus(gpus, self.when_busy)
+        for device in chosen:
+            if device.gpu is None and self.when_busy != "share":
+                yield NotChecked(device.subject, "whether it is busy: only torch shows this GPU")
         return [device for device in chosen if device.gpu is None or device.gpu in idle]
 
     def judge_visible(self, seen: list[Device], inventory: Inventory) -> Iterator[Observation]:

@@ -26,12 +26,13 @@ from fleetcheck.checks.compute.workload import (
 )
 from fleetcheck.checks.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.hardware.pcie_link import read_link
-from fleetcheck.checks.observations import Finding, Observation, Step, Summary
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Seconds, Unit, show
 
 _LARGEST_BUFFER = 128 << 20
 # There are many more pairs than GPUs.
 _SHARE_FOR_A_PAIR = 0.25
+_TOO_MANY_PEERS = "peer mapping resources exhausted"
 _PEER_HINT = (
     "peer-to-peer copies are unsafe here: turn off ACS, or put the IOMMU in passthrough mode "
     "(iommu=pt); until then set NCCL_P2P_DISABLE=1"
@@ -124,15 +125,22 @@ class Transfer(ComputingCheck):
         words = self._words(*devices)
         source = copy_to(device, words)
         for peer in (other for other in devices if other != device):
-            yield Step(f"copy from {device.subject} to {peer.subject}")
+            pair = f"{device.subject} to {peer.subject}"
+            yield Step(f"copy from {pair}")
             # Inverted, so that what an earlier pair left in this memory cannot pass.
             target = copy_to(peer, ~words)
             copy = partial(target.copy_, source, non_blocking=True)
-            seconds = median_seconds(copy, peer, budget=self.duration * _SHARE_FOR_A_PAIR)
+            try:
+                seconds = median_seconds(copy, peer, budget=self.duration * _SHARE_FOR_A_PAIR)
+            except RuntimeError as error:
+                if _TOO_MANY_PEERS not in str(error):
+                    raise
+                yield NotChecked(pair, "CUDA lets a process give one GPU only eight PCIe peers")
+                continue
             if fault := describe_difference(target, words):
                 yield Finding(
                     "transfer.wrong_result",
-                    subject=f"{device.subject} to {peer.subject}",
+                    subject=pair,
                     message=f"after a copy between them, {fault}",
                     hint=_PEER_HINT,
                 )

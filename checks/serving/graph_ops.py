@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, Device
+from fleetcheck.checks.compute.devices import DEVICE_CODES, TORCH_DEVICE, ComputingCheck, Device
 from fleetcheck.checks.formats.faults import READ_CODES
 from fleetcheck.checks.ggml.devices import HOST_DEVICES, GgmlDevice, choose_devices, survey
 from fleetcheck.checks.ggml.export import Request, export_gguf
@@ -46,13 +46,12 @@ from fleetcheck.checks.units import Parsed, Seconds
 _LONGEST_CONTEXT = 4096
 # What `optional` turns into a skip.
 _EXCUSED = ("graph_ops.no_library", "graph_ops.unknown_layout", "graph_ops.not_exported")
-_TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
 _GGML_DEVICE = re.compile(r"CPU|BLAS|blas|[A-Za-z]{2,20}[0-9]{1,3}")
 
 
 def _parse_device(written: object) -> str:
     text = str(written)
-    if not (_TORCH_DEVICE.fullmatch(text) or _GGML_DEVICE.fullmatch(text)):
+    if not (TORCH_DEVICE.fullmatch(text) or _GGML_DEVICE.fullmatch(text)):
         raise ValueError(f"{written!r} is not auto, cpu, cuda, cuda:N or a ggml name like Vulkan0")
     return "cpu" if text == "CPU" else text
 
@@ -183,7 +182,7 @@ class GraphOps(ComputingCheck):
     ) -> Generator[Observation, None, list[Device]]:
         if install:
             return (yield from choose_devices(install, self.device, self.when_busy, host))
-        if _TORCH_DEVICE.fullmatch(self.device):
+        if TORCH_DEVICE.fullmatch(self.device):
             return (yield from self.devices(host))
         yield Finding(
             "device.unavailable",

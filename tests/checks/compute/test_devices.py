@@ -86,6 +86,14 @@ def test_a_busy_gpu_is_left_alone(cuda):
     assert choose(when_busy="share") == ("pass", {"cuda:0": "0", "cuda:1": "1"})
 
 
+def test_without_nvml_it_says_that_it_could_not_look_for_other_users(cuda):
+    cuda.nvidia(1)
+    cuda.nvml.answer("", {"Init": "!12"})
+    seen = observe(Choose())
+    assert seen.facts["chosen"] == {"cuda:0": "0"}
+    assert "whether it is busy" in seen.not_checked[0].reason
+
+
 def test_gpus_that_ray_gave_away(cuda):
     cuda.nvidia(1)
     assert choose(gpus_taken=True) == ("error", {})

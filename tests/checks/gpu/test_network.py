@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from fleetcheck.checks.base import Host
+from fleetcheck.checks.compute.all_reduce import Outcome
 from fleetcheck.checks.gpu.network import Network
 from fleetcheck.checks.observations import Fact
 from tests.support import rank_faults
@@ -63,3 +64,13 @@ def test_a_partner_that_refuses():
 
 def test_a_lone_node_skips():
     assert observe(side()).status == "skip"
+
+
+def test_a_side_without_room_does_not_blame_the_link(monkeypatch):
+    def run_ranks(*_, **__):
+        yield from ()
+        return Outcome("failed", "connect", 0, "OutOfMemoryError: CUDA out of memory.")
+
+    monkeypatch.setattr("fleetcheck.checks.gpu.network.run_ranks", run_ranks)
+    seen = observe(side(), role={"rank": 0, "partner": "b"})
+    assert (seen.status, seen.codes) == ("error", ["network.not_started"])

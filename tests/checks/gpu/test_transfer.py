@@ -61,6 +61,18 @@ def test_a_flipped_bit_is_pinned_on_its_route(cuda, sabotage, route, subject, sa
     assert said in found.message
 
 
+def test_more_gpus_than_cuda_has_peers_for_is_no_fault(cuda, sabotage):
+    def refuse(target, _, source):
+        if (gpu_of(source), gpu_of(target)) == (0, 1):
+            raise RuntimeError("CUDA error: peer mapping resources exhausted")
+
+    cuda.nvidia(3)
+    sabotage(torch.Tensor, "copy_", refuse)
+    seen = run()
+    assert (seen.status, len(seen.not_checked)) == ("pass", 1)
+    assert seen.value("bandwidth", gpu="0", peer="2") > 0
+
+
 def test_peer_copies_that_never_arrive(cuda, monkeypatch):
     def copy(target, source, **options):
         return target if None not in (gpu_of(target), gpu_of(source)) else real(target, source)
