@@ -5,8 +5,8 @@ outliers, regressions against a baseline of the same size, the gate, and writing
 JUnit, HTML, passing nodes and the terminal's text to files. Making up the observations is part of
 it. Each size runs in a fresh process, which also gives the peak memory. The small fleet is run
 ten times and averaged, since one short run can fall into a quiet moment that a long one cannot. The
-sizes take turns twice, and the better of each counts. The times are CPU time: the work has one thread,
-and other load on the machine would swamp the ratio.
+sizes take turns twice, and the better of each counts. The times are CPU time: the work has one
+thread, and other load on the machine would swamp the ratio.
 """
 
 import contextlib
