@@ -59,8 +59,7 @@ class TensorJudge:
                 yield from self._misshapen(key)
         yield from self._unexpected()
         if self._plain.unsure:
-            reason = f"their shapes, which {self._plain.method or 'quantization'} packing hides"
-            yield NotChecked(_listed(list(self._plain.unsure)), reason)
+            yield NotChecked(_listed(list(self._plain.unsure)), "their shapes, which packing hides")
 
     @cached_property
     def _loaded_like(self) -> dict[str, str]:
@@ -138,6 +137,12 @@ class TensorJudge:
     def _misshapen(self, key: str) -> Iterator[Finding]:
         names = self._load.sources.get(key) or [key]
         if self._plain.unsure.intersection(names):
+            # Packing hides the experts' shapes, but not their number.
+            actual, expected = self._load.mismatched.get(key, ((), ()))
+            if (bank := bank_of(names[0])) and len(expected) == 3 and actual[0] != expected[0]:
+                held = counted(actual[0], "expert")
+                message = f"holds {held} for {key}, but the config gives it {expected[0]:,}"
+                yield fault("wrong_shape", f"{bank}*", message)
             return
         if key in self._load.unfusable:
             shapes = sorted({self._plain.shapes.get(name, ()) for name in names})

@@ -78,7 +78,9 @@ class HoleJudge:
             return True
         several = sum("expert" not in tensor.name for tensor in emptied) > 1
         stops_inside = any(end.place != "tensor" for end in run.ends)
-        return (run.paged and (several or stops_inside)) or (run.is_tail and several)
+        if several:
+            return run.paged or run.is_tail or stops_inside
+        return run.paged and stops_inside
 
     def _judge_doubtful(self, run: Run) -> Iterator[Observation]:
         tensors = [end.tensor for end in run.ends if end.place == "row"]

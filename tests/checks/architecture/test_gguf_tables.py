@@ -4,7 +4,12 @@ import subprocess
 
 import pytest
 
-from fleetcheck.checks.architecture.gguf_tables import KNOWN, Hyperparameters, needed_tensors
+from fleetcheck.checks.architecture.gguf_tables import (
+    KNOWN,
+    Hyperparameters,
+    needed_keys,
+    needed_tensors,
+)
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, describe_llama, encode, gguf_files
 from tests.support.checkpoints.judging import check_files
 from tests.support.checkpoints.llama import FFN, VOCAB, noise
@@ -13,7 +18,7 @@ from tests.support.checkpoints.trees import without
 from tests.support.llama_cpp import program
 
 
-def describer(arch):
+def describer(arch, dropped=None):
     def describe(writer):
         describe_llama(writer)
         writer.add_block_count(2)
@@ -25,6 +30,7 @@ def describer(arch):
             writer.add_rope_dimension_sections([8, 12, 12, 0])
         if arch == "granite":
             writer.add_logit_scale(1.0)
+        writer.kv_data[0].pop(dropped, None)
 
     return describe
 
@@ -38,9 +44,10 @@ def tabled_tensors(arch):
     return {name: encode(noise(name, *shape), Quant.F32) for name, shape in shapes.items()}
 
 
-def verdicts(folder, arch, tensors):
+def verdicts(folder, arch, tensors, dropped=None):
     """Whether `checkpoint` passes the file, and whether llama.cpp generates from it."""
-    ours = check_files(folder, gguf_files(tensors, describer(arch), arch)).status == "pass"
+    files = gguf_files(tensors, describer(arch, dropped), arch)
+    ours = check_files(folder, files).status == "pass"
     command = [program("llama-simple"), "-m", folder / GGUF_FILE, "-n", "1", "-ngl", "0", "ba"]
     return ours, subprocess.run(command, capture_output=True, check=False).returncode == 0
 
@@ -55,3 +62,10 @@ def test_llama_cpp_needs_all_that_the_table_lists(tmp_path, arch):
     tensors = tabled_tensors(arch)
     for name in [name for name in tensors if not name.startswith("blk.1.")]:
         assert verdicts(tmp_path, arch, without(tensors, name)) == (False, False), name
+
+
+def test_llama_cpp_needs_every_key_that_is_asked_for(tmp_path):
+    tensors = tabled_tensors("llama")
+    whole = parse_gguf(gguf_files({}, describer("llama"))[GGUF_FILE])
+    for key in needed_keys(Hyperparameters(whole.metadata)):
+        assert verdicts(tmp_path, "llama", tensors, key) == (False, False), key

@@ -128,3 +128,13 @@ def test_fp8_experts_pass_until_one_lacks_its_scale(tmp_path):
     assert (whole.findings, whole.not_checked) == ([], [])
     scale = "model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"
     assert [f.subject for f in judged(tmp_path, without(weights, scale)).findings] == [scale]
+
+
+def test_packed_experts_are_counted_though_their_shapes_are_hidden(tmp_path):
+    weights = saved(tmp_path, "DeepseekV3ForCausalLM")
+    weights |= {k: t[:, ::2].to(torch.uint8) for k, t in weights.items() if ".experts." in k}
+    config = {CONFIG: (tmp_path / CONFIG).read_bytes()}
+    write_tree(tmp_path, edited(config, quantization_config={"quant_method": "novel"}))
+    assert judged(tmp_path, weights).findings == []
+    fewer = {key: t for key, t in weights.items() if ".experts.3." not in key}
+    assert "holds 3 experts" in said(judged(tmp_path, fewer))

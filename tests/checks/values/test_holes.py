@@ -134,6 +134,12 @@ def test_a_file_that_is_zero_from_a_tensor_onwards_fails(tmp_path):
     assert scan(model(tmp_path, tensors)).codes == ["weights.hole"]
 
 
+def test_a_hole_over_several_matrices_fails_though_it_starts_with_a_row(tmp_path):
+    tensors = {"a.weight": zeroed(MATRIX, np.s_[99:]), "b.weight": np.zeros((64, 64))}
+    tensors |= {"c.weight": np.zeros((64, 64)), "z.weight": MATRIX}
+    assert scan(model(tmp_path, tensors, 1320)).codes == ["weights.hole"]
+
+
 @pytest.mark.parametrize(("name", "status"), [(UP, "warn"), (EMBED, "fail")])
 def test_one_matrix_of_zeros(tmp_path, name, status):
     observed = scan(model(tmp_path, {"a.weight": MATRIX, name: np.zeros((64, 64)), "z": MATRIX}))
