@@ -34,6 +34,7 @@ benchmarks: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python -m fleetcheck.coordinator.schemas docs/schemas
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -12,6 +12,7 @@ from fleetcheck.agent.runner import Agent
 from fleetcheck.agent.workspace import Workspace
 
 POLL_SECONDS = 0.2
+EMBEDDED_VIA = "embedded Ray"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
@@ -22,6 +22,8 @@ class Plan:
     # A saved good run, and where it was read from, if from a file.
     baseline: Report | None = None
     baseline_file: str = ""
+    # For the monitor: the group of each node that earlier rounds saw.
+    remembered: Mapping[str, str] = field(default_factory=dict)
 
     def runs(self, entry: Entry) -> bool:
         return entry.level.depth <= self.level.depth

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -11,12 +11,6 @@ from fleetcheck.coordinator.fleet import Node
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.spec.keys import Selector
 from fleetcheck.coordinator.spec.model import Group
-
-
-@dataclass(frozen=True, kw_only=True)
-class MonitoredPlan(Plan):
-    # The group of each node that earlier rounds saw.
-    remembered: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,9 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
     dead = tuple(node.name for node in selected if not node.alive and not node.drained)
     named = list(group.expect) if isinstance(group.expect, tuple) else []
     accounted_for = {node.name for node in nodes if node.alive or node.drained}
-    remembered = plan.remembered if isinstance(plan, MonitoredPlan) else {}
-    named += [n for n, was in remembered.items() if was == group.name and n not in accounted_for]
+    named += [
+        n for n, was in plan.remembered.items() if was == group.name and n not in accounted_for
+    ]
     if wanted:
         named += [n.name for n in selected if not n.alive and (not n.drained or n.name in wanted)]
     absent = {name for name in named if _matches(name, wanted)}.difference(live)

@@ -28,6 +28,14 @@ class Watcher:
     def tick(self, running: Callable[[], Sequence[Job]]) -> None: ...
 
 
+def _why_unmet(need: Result) -> str:
+    if need.status == "skip":
+        # Down a chain of needs, the first reason is the one worth reading.
+        chained = need.summary.startswith("needs ")
+        return need.summary if chained else f"needs {need.name}, which was skipped: {need.summary}"
+    return f"needs {need.name}, which {'failed' if need.status == 'fail' else 'could not check'}"
+
+
 class Rounds:
     def __init__(
         self,
@@ -104,7 +112,7 @@ class Rounds:
             reason = f"left out: it runs from level {entry.level.value}"
             self._record(node, skipped(entry, reason))
         elif unmet := next((need for need in needs if need.status not in PASSING), None):
-            self._record(node, skipped(entry, f"needs {unmet.name}, which is {unmet.status}"))
+            self._record(node, skipped(entry, _why_unmet(unmet)))
         elif shared := self._once.get(once):
             self._record(node, shared)
         elif once not in self._once and not entry.check.paired:

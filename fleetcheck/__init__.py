@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetcheck.checks.base import Check, Host, Level
+    from fleetcheck.checks.base import Check, FactInfo, Host, Level
     from fleetcheck.checks.observations import (
         Fact,
         Finding,
@@ -31,6 +31,7 @@ __all__ = [
     "Bytes",
     "Check",
     "Fact",
+    "FactInfo",
     "Finding",
     "Host",
     "Level",

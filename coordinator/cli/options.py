@@ -97,6 +97,18 @@ Push = Annotated[
 ]
 
 
+def outputs(
+    json: Json, prom: Prom, junit: Junit, html: Html, passing_nodes: PassingNodes
+) -> dict[str, str | None]:
+    return {
+        "--json": json,
+        "--prom": prom,
+        "--junit": junit,
+        "--html": html,
+        "--passing-nodes": passing_nodes,
+    }
+
+
 def as_input(file: str | None) -> Path | None:
     return Path(file) if file else None
 

@@ -22,11 +22,5 @@ def report(
 ) -> None:
     """Render a saved report in any form. Exits as its run did, or 2 if it cannot be read."""
     saved = load_report(file)
-    outputs = {
-        "--json": json,
-        "--prom": prom,
-        "--junit": junit,
-        "--html": html,
-        "--passing-nodes": passing_nodes,
-    }
+    outputs = options.outputs(json, prom, junit, html, passing_nodes)
     raise Exit(Delivery(outputs, [options.as_input(file)], push).deliver(saved))

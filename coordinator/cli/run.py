@@ -34,13 +34,7 @@ def run(
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
     plan = options.plan_from(spec, model, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
-    outputs = {
-        "--json": json,
-        "--prom": prom,
-        "--junit": junit,
-        "--html": html,
-        "--passing-nodes": passing_nodes,
-    }
+    outputs = options.outputs(json, prom, junit, html, passing_nodes)
     delivery = Delivery(outputs, map(options.as_input, (spec, model, baseline)), push)
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         with progress(sys.stderr) as watcher:

@@ -60,13 +60,7 @@ def submit(
     """Run the audit as a Ray job, write its outputs here, and exit with its own code."""
     plan = options.plan_from(spec, model, level, only, nodes, max_parallel, baseline=baseline)
     url = _dashboard(address)
-    outputs = {
-        "--json": json,
-        "--prom": prom,
-        "--junit": junit,
-        "--html": html,
-        "--passing-nodes": passing_nodes,
-    }
+    outputs = options.outputs(json, prom, junit, html, passing_nodes)
     delivery = Delivery(outputs, [options.as_input(spec), options.as_input(baseline)], push)
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         raise typer.Exit(delivery.deliver(audit_as_job(plan, url, python, _say, stop)))

@@ -10,6 +10,7 @@ from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.outputs.text import printable, some
 from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.spec.keys import Selector
 from fleetcheck.coordinator.spec.model import Entry, Group
 
 
@@ -34,12 +35,16 @@ def _lines(plan: Plan) -> Iterator[str]:
             notes = ", ".join(_notes(entry)) if plan.runs(entry) else "skipped at this level"
             yield f"  {entry.name:{width}}  {entry.level.value:8}  {notes}"
             yield from _doubtful_limits(entry)
+        for waiver in group.waivers:
+            what = " ".join(filter(None, [waiver.check, waiver.code]))
+            where = some(waiver.nodes) if waiver.nodes else "every node"
+            yield f"  waived until {waiver.expires}: {what} on {where} ({waiver.reason})"
 
 
 def _selection(group: Group) -> str:
     select = group.select
     parts = [f"{label}={value}" for label, value in select.labels.items()]
-    parts += [f"named {some(select.nodes)}"] if select.nodes else []
+    parts += [f"named {some(select.nodes)}"] if select.nodes != Selector().nodes else []
     parts += [] if select.head is None else ["the head" if select.head else "not the head"]
     return ", ".join(parts) or "every node"
 

@@ -54,6 +54,7 @@ def _drive(coordinator: Connection) -> None:
 
     from fleetcheck.coordinator.cluster.address import EMBEDDED
     from fleetcheck.coordinator.cluster.ray_fleet import RayFleet
+    from fleetcheck.coordinator.fleet import EMBEDDED_VIA
     from fleetcheck.coordinator.shipping import pack
 
     address, settings = coordinator.recv()
@@ -68,7 +69,7 @@ def _drive(coordinator: Connection) -> None:
             # Now and then a healthy Ray Client server fails to start a session.
             ray.shutdown()
             ray.init(address, **options)
-        fleet = RayFleet(*packed, "embedded Ray" if embedded else f"Ray at {address}")
+        fleet = RayFleet(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
     except Exception as error:
         coordinator.send(f"{type(error).__name__}: {error}")
         return

@@ -19,7 +19,7 @@ from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 
 CODE = "fleet.outlier"
-_TOO_FEW = f"too few peers: it takes {LEAST_PEERS} nodes or GPUs of like hardware"
+TOO_FEW = f"too few peers: it takes {LEAST_PEERS} nodes or GPUs of like hardware"
 _TOO_WIDE = "beyond `tolerance`, but its peers vary too widely to blame it"
 
 
@@ -46,7 +46,7 @@ def outliers(
 def _judge_pool(pool: Pool, tolerance: float) -> Iterator[Suspect | tuple[str, str]]:
     values = values_of(pool)
     if len(values) < LEAST_PEERS:
-        yield from ((node, _TOO_FEW) for node in pool)
+        yield from ((node, TOO_FEW) for node in pool)
         return
     peers = "nodes" if len(values) == len(pool) else "GPUs"
     fleet = Reference.median_of(values, f"the median of {len(values):,} like {peers}")

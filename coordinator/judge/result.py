@@ -64,16 +64,15 @@ def _is_deep(value: object, levels: int = _DEEPEST_FACT) -> bool:
 
 
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
-    findings = [seen for seen in observations if isinstance(seen, Finding)]
+    findings = soften(entry, (seen for seen in observations if isinstance(seen, Finding)))
     measurements = [seen for seen in observations if isinstance(seen, Measurement)]
     skip = next((seen for seen in observations if isinstance(seen, Skipped)), None)
-    # A check that stopped early has said why; limits on what it never measured would be noise.
+    # Limits on what it never measured would be noise, unless the result would otherwise pass.
     complete = not skip and all(finding.severity == "warn" for finding in findings)
     for name, limits in entry.limits.items():
         for limit in limits:
-            findings += breaches(name, limit, measurements)
+            findings += soften(entry, breaches(name, limit, measurements))
             findings += unmatched(name, limit, measurements) if complete else ()
-    findings = soften(entry, findings)
     status = status_of(findings, "skip" if skip else "pass")
     said = [seen.text for seen in observations if isinstance(seen, Summary)]
     if skip:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit import Target, audit, blank_report, failed
@@ -17,7 +18,6 @@ from fleetcheck.coordinator.outputs.progress import LogProgress
 from fleetcheck.coordinator.outputs.terminal import plain_text
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report import Report, Result
-from fleetcheck.coordinator.roster import MonitoredPlan
 
 _NAP = 0.05
 
@@ -51,7 +51,7 @@ class Monitor:
                 time.sleep(min(_NAP, self._every))
 
     def round(self, stop: threading.Event) -> None:
-        plan = MonitoredPlan(**vars(self._plan), remembered=self._memory.expected(time.monotonic()))
+        plan = replace(self._plan, remembered=self._memory.expected(time.monotonic()))
         try:
             report = audit(plan, self._target, _SlowRoundLog(sys.stderr), stop)
         except UsageError as error:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 from fleetcheck.checks.observations import Finding, Severity
 from fleetcheck.checks.units import counted
+from fleetcheck.coordinator.judge.outliers import TOO_FEW
 from fleetcheck.coordinator.judge.result import headline
+from fleetcheck.coordinator.outputs.text import some
 from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, Report
 
 # Naming more nodes than this makes a command unreadable; it then rechecks them all.
@@ -65,14 +67,21 @@ def causes(report: Report) -> list[Cause]:
 
 
 def unjudged(report: Report) -> dict[str, dict[str, None]]:
-    """Each part that was not checked and why, with the nodes of which that is said."""
-    found: dict[str, dict[str, None]] = {}
+    """Each thing that was not checked, and on which nodes."""
+    notes: dict[str, dict[str, None]] = {}
     for node in report.nodes:
+        # A lone node would otherwise say this of every benchmark, and crowd out the rest.
+        peerless = []
         for result in node.results:
             for part in result.not_checked:
-                text = f"{result.name}: {part.subject}: {part.reason}"
-                found.setdefault(text, {})[node.name] = None
-    return found
+                if part.reason == TOO_FEW:
+                    peerless.append(result.name)
+                else:
+                    text = f"{result.name}: {part.subject}: {part.reason}"
+                    notes.setdefault(text, {})[node.name] = None
+        if peerless:
+            notes.setdefault(f"outliers in {some(peerless)}: {TOO_FEW}", {})[node.name] = None
+    return notes
 
 
 def _pattern(node: str) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.garbage import uncollected
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
-from fleetcheck.coordinator.outputs.pushgateway import Gateway
+from fleetcheck.coordinator.outputs.log import log
+from fleetcheck.coordinator.outputs.pushgateway import Gateway, instance_of
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.report import EXIT_CODES, Report
@@ -76,12 +77,12 @@ class Delivery:
                 failures.append(f"error: {flag} {path} was not written: {error.strerror}")
         if self._gateway:
             try:
-                self._gateway.push(report.name, _prometheus(report))
+                self._gateway.push(instance_of(report), _prometheus(report))
             except OSError as error:
                 failures.append(f"error: --push did not deliver: {printable(str(error))}")
-        # A reader that has gone, as after `| head -1`, changes nothing about the verdict.
-        with contextlib.suppress(BrokenPipeError):
+        # A reader that has gone, as after `| head -1`, changes nothing about the exit code.
+        with contextlib.suppress(OSError):
             print_verdict(report, sys.stderr if STDOUT in self._paths.values() else sys.stdout)
         for failure in failures:
-            print(failure, file=sys.stderr)
+            log(failure)
         return EXIT_CODES["error"] if failures else report.exit_code

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.dispatch import Job
+from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.outputs.text import printable
 from fleetcheck.coordinator.report import Result
 from fleetcheck.coordinator.rounds import Watcher
@@ -25,7 +26,9 @@ _LOG_SECONDS = 10.0
 def _doing(job: Job) -> str:
     step = job.step
     share = f" ({step.progress:.0%})" if step and step.progress is not None else ""
-    return printable(f"{job.node}  {job.entry.name}  {step.text if step else 'starting'}{share}")
+    return printable(
+        f"{job.node}  {job.entry.name}  {step.text if step else 'waiting to start'}{share}"
+    )
 
 
 class _Counting(Watcher):
@@ -56,20 +59,18 @@ class LogProgress(_Counting):
         super().__init__()
         self._stream = stream
 
-    def _say(self, text: str) -> None:
-        # A closed log must not end the audit.
-        with contextlib.suppress(OSError):
-            print(text, file=self._stream, flush=True)
-
     def result(self, node: str, result: Result) -> None:
         super().result(node, result)
         bad = self.statuses["fail"] + self.statuses["error"]
         if result.status in ("fail", "error") and bad <= _MOST_LOGGED:
-            self._say(printable(f"... {node}  {result.name}  {result.status}: {result.summary}"))
+            log(
+                printable(f"... {node}  {result.name}  {result.status}: {result.summary}"),
+                self._stream,
+            )
 
     def tick(self, running: Callable[[], Sequence[Job]]) -> None:
         if self.is_due(_LOG_SECONDS):
-            self._say("; ".join([f"... {self.count()}", *map(_doing, running()[:2])]))
+            log("; ".join([f"... {self.count()}", *map(_doing, running()[:2])]), self._stream)
 
 
 class LiveProgress(_Counting):
@@ -101,5 +102,11 @@ def progress(stream: TextIO) -> Iterator[Watcher]:
     from rich.live import Live
 
     console = Console(file=stream)
-    with Live(console=console, transient=True, redirect_stdout=False, refresh_per_second=8) as live:
+    live = Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    live.start()
+    try:
         yield LiveProgress(live)
+    finally:
+        # The terminal may be gone, as after a dropped SSH session; the report is still wanted.
+        with contextlib.suppress(OSError):
+            live.stop()

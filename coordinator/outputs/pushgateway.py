@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import base64
+import socket
 from urllib.parse import quote, unquote, urlsplit
 
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.fleet import EMBEDDED_VIA
+from fleetcheck.coordinator.report import Report
 
 _TIMEOUT = 15.0
+
+
+def instance_of(report: Report) -> str:
+    """A push replaces its instance, so audits that cover different things must not share one."""
+    filters = report.filters
+    parts = [report.name]
+    if "--local" in report.command or report.via == EMBEDDED_VIA:
+        parts.append(f"on {socket.gethostname()}")
+    parts += [f"level {filters.level.value}"] if filters.level else []
+    parts += [f"only {','.join(filters.only)}"] if filters.only else []
+    parts += [f"nodes {','.join(filters.nodes)}"] if filters.nodes else []
+    return " ".join(parts)
 
 
 class Gateway:

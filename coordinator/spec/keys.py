@@ -130,6 +130,8 @@ class CheckKeys(Process):
         super().__post_init__()
         if self.timeout == 0:
             raise ValueError("`timeout` must be above zero")
+        if empty := [name for name, limits in self.limits.items() if not limits]:
+            raise ValueError(f"`{empty[0]}` under `limits` lists no limit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +140,14 @@ class Selector(Strict):
 
     labels: dict[str, str] = field(default_factory=dict)
     """Ray labels that it must have."""
-    nodes: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ("*",)
     """Names or patterns such as `gpu-*`, of which it must match one."""
     head: bool | None = None
     """`false` leaves the head node out; `true` selects only it."""
+
+    def __post_init__(self) -> None:
+        if not self.nodes or not all(self.nodes):
+            raise ValueError("`nodes` is empty; leave it out to select every node")
 
 
 @dataclass(frozen=True, kw_only=True)

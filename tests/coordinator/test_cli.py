@@ -11,6 +11,7 @@ import pytest
 import fleetcheck as api
 from fleetcheck.checks.registry import kind_names
 from tests.support.cli import COMMAND, codes, fleetcheck, run_local, write_spec
+from tests.support.cluster import wait_until
 
 
 def command(name, run="true", **keys):
@@ -188,3 +189,32 @@ def test_help_lists_every_command():
 
 def test_the_public_names_all_resolve():
     assert all(getattr(api, name) for name in api.__all__)
+
+
+def test_softening_a_failure_does_not_excuse_a_limit_that_was_never_tested(tmp_path):
+    limited = command("probe", "false", severity="warn", limits={"speed": {"min": 5}})
+    assert audit(tmp_path, limited).verdict == "error"
+
+
+@pytest.mark.parametrize(("spec", "code"), [("spec.yaml", 0), ("absent.yaml", 2)])
+def test_a_log_on_a_full_disk_leaves_the_exit_code_alone(tmp_path, spec, code):
+    write_spec(tmp_path, command("good"))
+    with open("/dev/full", "w") as full:
+        arguments = [*COMMAND, "run", spec, "--local"]
+        assert subprocess.call(arguments, stdout=full, stderr=full, cwd=tmp_path) == code
+
+
+def test_the_report_is_written_though_the_terminal_is_gone(tmp_path):
+    spec = write_spec(tmp_path, command("slow", "touch on; until [ -e gone ]; do sleep 0.1; done"))
+    ours, theirs = pty.openpty()
+    arguments = [*COMMAND, "run", spec, "--local", "--json", "report.json"]
+    env = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(
+        arguments, stdout=theirs, stderr=theirs, env=env, cwd=tmp_path
+    ) as process:
+        os.close(theirs)
+        wait_until((tmp_path / "on").exists)
+        os.close(ours)
+        (tmp_path / "gone").touch()
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "pass"

@@ -172,6 +172,8 @@ checks:
             "mean `min`",
         ),
         (f"{PATHS}  - {{check: command, run: x, timeout: '${{MY_TOKEN}}'}}\n", "'[redacted]'"),
+        (f"{PATHS}  - {{check: command, run: x, limits: {{a: []}}}}\n", "lists no limit"),
+        (f"{PATHS}select: {{nodes: []}}\n", "3: `nodes` is empty"),
         (f"{PATHS}version: 2\n", "3: this is a version 2 spec"),
         (f"{PATHS}min_passing: 0.9\n", "3: `min_passing`: '0.9' is not a number of nodes"),
         (f"{PATHS}expect: [gpu-*]\n", "belongs in `select`"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -12,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support.commands import parsed
-from tests.support.needs import ROOT
+from tests.support.needs import ROOT, program
 
 DEPLOY = ROOT / "deploy"
 COMPOSE = DEPLOY / "container" / "compose.yaml"
@@ -21,8 +20,8 @@ REQUIRED = {"SPEC": "/srv/fleet.yaml", "RAY_ADDRESS": "ray://head:10001", "GRAFA
 
 
 def compose_config(variables):
-    program = shutil.which("docker-compose") or pytest.skip("docker-compose is not installed")
-    command = [program, "--file", COMPOSE, "config", "--format", "json"]
+    compose_program = program("docker-compose")
+    command = [compose_program, "--file", COMPOSE, "config", "--format", "json"]
     env = {"PATH": os.environ["PATH"], **variables}
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 

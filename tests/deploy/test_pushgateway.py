@@ -30,8 +30,8 @@ def held(url, name):
 
 
 def test_a_push_replaces_the_last_one_of_its_audit_and_leaves_others(tmp_path, gateway):
-    def audit(name, *checks):
-        return run_local(tmp_path, *checks, flags=["--push", f"http://{gateway}"], name=name).code
+    def audit(name, *checks, flags=()):
+        return run_local(tmp_path, *checks, flags=["--push", gateway, *flags], name=name).code
 
     def verdicts():
         return {s.labels["instance"]: s.value for s in held(gateway, "run_success")}
@@ -44,15 +44,19 @@ def test_a_push_replaces_the_last_one_of_its_audit_and_leaves_others(tmp_path, g
     ]
     measures = {"check": "command", "name": "figures", "json": True}
     measures["run"] = ["printf", "%s", json.dumps({"measurements": figures})]
+    nightly = f"nightly on {socket.gethostname()}"
     Gateway(gateway).push("other", METRICS)
     assert audit("nightly", {"check": "command", "run": "exit 1"}, measures) == 1
-    assert verdicts() == {"nightly": 0, "other": 1}
+    assert verdicts() == {nightly: 0, "other": 1}
     (finding,) = held(gateway, "findings")
     assert (finding.labels["job"], finding.labels["code"]) == ("fleetcheck", "command.failed")
     assert len(held(gateway, "measurement_bytes")) == 2
 
+    # A passing recheck of a part must not erase the whole audit's failure.
+    assert audit("nightly", PASSES, flags=["--only", "command"]) == 0
+    assert verdicts() == {nightly: 0, f"{nightly} only command": 1, "other": 1}
     assert audit("nightly", PASSES) == 0
-    assert verdicts() == {"nightly": 1, "other": 1}
+    assert verdicts()[nightly] == 1
     assert held(gateway, "findings") == held(gateway, "measurement_bytes") == []
 
 
