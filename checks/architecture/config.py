@@ -16,7 +16,7 @@ from fleetcheck.checks.observations import Finding, FindingError
 
 # transformers loops over these counts, so an absurd one would never finish.
 _COUNT_LIMITS = (
-    (re.compile(r"(num_\w*|n_|\w*coder_)layers?|depth"), 4096),
+    (re.compile(r"(num_\w*|n_|\w*coder_)layers?|depths?"), 4096),
     (re.compile(r"(num|n)_\w*experts"), 65_536),
     (re.compile(r"num_labels"), 1_000_000),
 )
@@ -57,9 +57,12 @@ def nested_items(settings: Settings, depth: int = 0) -> Iterator[tuple[str, Any]
 def read_settings(part: Part) -> dict[str, Any]:
     """Read config.json as plain JSON, or raise a FindingError."""
     settings = part.read("config.json")
-    for key, value in nested_items(settings):
+    for key, setting in nested_items(settings):
+        # Vision models give a count for each stage.
+        counts = setting if isinstance(setting, list) else [setting]
+        value = max((count for count in counts if type(count) is int), default=0)
         for pattern, limit in _COUNT_LIMITS:
-            if type(value) is int and value > limit and len(key) < 80 and pattern.fullmatch(key):
+            if value > limit and len(key) < 80 and pattern.fullmatch(key):
                 message = f"{key} is {shortened(value, 30)}; the limit is {limit:,}"
                 subject = part.prefix + "config.json"
                 raise FindingError(fault("bad_config", subject, message, "correct that setting"))

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from fleetcheck.checks.architecture.gguf_tables import (
-    KNOWN,
     Hyperparameters,
     needed_keys,
     needed_tensors,
@@ -54,8 +53,11 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
         return
     has_tokenizer = any(key.startswith("tokenizer.ggml.") for key in metadata)
     whole = bool(blocks and model.number("embedding_length") and has_tokenizer)
-    tabled = whole and model.architecture in KNOWN
+    tabled = whole and model.is_tabled
     findings = list(_vocabulary(metadata, shapes, name, exact=tabled))
+    if model.is_ollamas:
+        # Its Gemma 3 lists a token for images that has no row.
+        findings = [replace(finding, severity="warn") for finding in findings]
     if has_tokenizer and any(key.startswith("blk.") for key in shapes):
         findings += _absent_keys(model, name)
     if whole:
@@ -134,7 +136,7 @@ def _absent_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterato
     for number in range(model.served_blocks):
         if number not in present:
             yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {said}")
-    if model.architecture in KNOWN and max(present) >= (model.number("block_count") or 0):
+    if model.is_tabled and max(present) >= (model.number("block_count") or 0):
         yield Finding(
             "checkpoint.wrong_shape",
             subject=f"blk.{max(present)}.*",

@@ -59,6 +59,15 @@ class Hyperparameters:
         return (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0)
 
     @property
+    def is_ollamas(self) -> bool:
+        """Ollama's own engine keeps the vision tower in the same file, and has rules of its own."""
+        return self.value("vision.block_count") is not None
+
+    @property
+    def is_tabled(self) -> bool:
+        return self.architecture in KNOWN and not self.is_ollamas
+
+    @property
     def is_draft(self) -> bool:
         """A model for speculative decoding may borrow its target's embedding and head."""
         named = self.architecture.startswith(("eagle", "dflash"))
@@ -75,7 +84,7 @@ class Hyperparameters:
 def needed_keys(model: Hyperparameters) -> Iterator[str]:
     """List the metadata that llama.cpp needs of a language model."""
     yield "general.architecture"
-    if model.architecture in KNOWN:
+    if model.is_tabled:
         sizes = ("block_count", "embedding_length", "context_length")
         for key in (*sizes, "attention.layer_norm_rms_epsilon"):
             yield f"{model.architecture}.{key}"

@@ -133,6 +133,12 @@ def test_a_needed_key_is_named(tmp_path, key):
     assert seen.finding("checkpoint.bad_header").subject == key
 
 
+def test_a_file_for_ollama_s_own_engine_is_not_held_to_llama_cpp_s_rules(tmp_path):
+    ollama = {"arch": "gemma3", "vision.block_count": 2}
+    assert judge(tmp_path, llama(), **ollama).status == "pass"
+    assert judge(tmp_path, llama(), vocab=VOCAB + 1, **ollama).status == "warn"
+
+
 @cache
 def header():
     return parse_gguf(gguf_files(llama())[GGUF_FILE])

@@ -298,3 +298,7 @@ def test_a_lora_adapter_without_its_matrices_fails(tmp_path):
         "adapter_model.safetensors": pack({"score.weight": torch.ones(2, 2)}),
     }
     assert "holds no LoRA matrix" in said(check_model(tmp_path, files))
+
+
+def test_an_absurd_count_for_one_stage_is_refused(tmp_path):
+    assert "the limit is 4,096" in said(check_model(tmp_path, edited(base(), depths=[2, 10**9])))
