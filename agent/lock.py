@@ -16,6 +16,7 @@ def _open(name: str) -> int:
     # Not TMPDIR: every user of the machine has to find the same file.
     usual = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     path = Path(os.environ.get(LOCK_DIR_VARIABLE) or usual, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
     # Linux can refuse O_CREAT on another user's file in /tmp, so create and open apart.
     with contextlib.suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)
