@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 
@@ -16,6 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# With several workers on few cores, threads that spin while they wait slow everyone.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # No test may reach a cluster that it did not start.
 for _name in [name for name in os.environ if name.startswith("RAY_")]:
     del os.environ[_name]
@@ -27,24 +31,42 @@ def _own_benchmark_lock(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
 
 
-@pytest.fixture(scope="session")
+_shared_clusters = []
+_cluster_life = contextlib.ExitStack()
+
+
+@pytest.fixture
 def cluster():
     """Three nodes for tests that leave them alive. gpu-1 has two GPUs, as far as Ray knows."""
     from tests.support.cluster import Cluster
 
-    with Cluster(dashboard=True) as shared:
+    if not _shared_clusters:
+        shared = _cluster_life.enter_context(Cluster(dashboard=True))
         shared.add("head")
         shared.add("gpu-1", labels={"pool": "gpu"}, gpus=2)
         shared.add("gpu-2", labels={"pool": "gpu"})
-        yield shared
+        _shared_clusters.append(shared)
+        _cluster_life.callback(_shared_clusters.clear)
+    return _shared_clusters[0]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """The tests that share the cluster run in a row, on one worker, so it starts only once."""
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
     for item in items:
-        # One worker takes all the tests that share the cluster, so it starts only once.
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+def pytest_runtest_teardown(nextitem):
+    # Even an idle cluster keeps a good part of a core busy.
+    if nextitem is None or "cluster" not in nextitem.fixturenames:
+        _cluster_life.close()
+
+
+def pytest_sessionfinish():
+    _cluster_life.close()
 
 
 @pytest.fixture
