@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,18 @@ def _model_checks(model: str) -> _Entries:
     return [{**entry, "path": model} for entry in entries]
 
 
-def default_spec(model: str | None, level: Level) -> Spec:
+def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
+    """Narrowed before the kinds are imported, which would be most of a short run's start-up."""
+    named = set(only)
+    for entry in reversed(checks):
+        named.update(entry.get("needs", ()) if entry["check"] in named else ())
+    for candidates in ([entry for entry in checks if entry["check"] in named], checks):
+        if kept := [e for e in candidates if builtin_kind(e["check"]).level.depth <= level.depth]:
+            break
+    return kept
+
+
+def default_spec(model: str | None, level: Level, only: Sequence[str] = ()) -> Spec:
     checks = _host_checks()
     arguments: tuple[str, ...] = ()
     if model is not None:
@@ -50,7 +62,7 @@ def default_spec(model: str | None, level: Level) -> Spec:
             raise UsageError("--model is empty")
         arguments = ("--model", model)
         checks += _model_checks(os.path.abspath(model) if os.path.lexists(model) else model)
-    checks = [e for e in checks if builtin_kind(e["check"]).level.depth <= level.depth]
+    checks = _wanted(checks, level, only)
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")
     return replace(spec, arguments=arguments)
