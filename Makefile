@@ -8,13 +8,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: preflight test test-gpu lint benchmarks docs
+.PHONY: preflight test test-gpu lint benchmarks docs bytecode
 
 preflight: .venv/installed
 	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
 	@$(BIN)/fleetcheck run --address local --model "$(MODEL)" $(ARGS)
 
-test: .venv/installed-dev
+test: bytecode
 	$(PYTEST)
 
 test-gpu: .venv/installed-dev
@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy scripts deploy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/installed-dev
+benchmarks: bytecode
 	for file in tests/benchmarks/bench_*.py; do \
 		$(BIN)/python -m tests.benchmarks.$$(basename $$file .py) || exit; \
 	done
@@ -35,6 +35,10 @@ benchmarks: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python scripts/write_reference.py
 	$(BIN)/python -m fleetcheck.coordinator.schemas docs/schemas
+
+# As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE every process would compile it all anew.
+bytecode: .venv/installed-dev
+	@$(BIN)/python -m compileall -q agent checks coordinator fleetcheck
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -77,7 +77,7 @@ def compare_shards(folder):
     fast, slow = best_seconds(
         lambda: subprocess.run(ours, check=True, capture_output=True),
         lambda: subprocess.run(plain, check=True),
-        repeats=3,
+        repeats=7,
     )
     detail = f"{fast:.2f} s against {slow:.2f} s"
     show("checkpoint on 49 shards, whole process", fast / slow, at_most=0.25, detail=detail)

@@ -20,7 +20,7 @@ from tests.support.observing import observe
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda:0" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE != "cpu"
 # Many short turns, since a shared machine changes speed from one second to the next.
-TURNS, SECONDS = (7, 0.5) if ON_GPU else (35, 0.1)
+TURNS, SECONDS = (7, 0.5) if ON_GPU else (101, 0.1)
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 

@@ -1,10 +1,12 @@
 """`weights` on 4 GB of BF16, against a plain read of the same files, and its peak memory.
 
 The four shards are in the page cache. The plain read is one thread reading into a reused buffer,
-at whichever of three buffer sizes is fastest. The check runs in this process, headers included, so
-only the start of the interpreter is left out. Memory is the peak of the whole command.
+at whichever of three buffer sizes is fastest. The buffer is page-aligned: on some processors
+another one is several times slower. The check runs in this process, headers included, so only the
+start of the interpreter is left out. Memory is the peak of the whole command.
 """
 
+import mmap
 import sys
 import tempfile
 from functools import partial
@@ -49,8 +51,9 @@ def main():
             assert observed.status == "pass"
             assert observed.value("scanned") > 4e9
 
-        reads = [partial(plain_read, files, bytearray(1 << power)) for power in (18, 20, 22)]
-        ours, *plain = best_seconds(scan, *reads)
+        buffers = [mmap.mmap(-1, 1 << power, mmap.MAP_PRIVATE) for power in (18, 20, 22)]
+        reads = [partial(plain_read, files, buffer) for buffer in buffers]
+        ours, *plain = best_seconds(scan, *reads, repeats=9)
         detail = f"{gigabytes / ours:.1f} against {gigabytes / min(plain):.1f} GB/s"
         show("weights against a plain read", min(plain) / ours, at_least=1, detail=detail)
         spec = write_spec(folder, {"check": "weights", "path": scratch})
