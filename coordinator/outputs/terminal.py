@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TextIO
 
 from fleetcheck.checks.units import counted
@@ -47,21 +47,37 @@ def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
         yield [(f"  recheck: {command}", "dim")]
 
 
-def _notes(report: Report) -> Iterator[Line]:
-    """What a pass does not cover."""
-    notes = unjudged(report)
-    skips: dict[str, dict[str, None]] = {}
+def _where(report: Report, nodes: Collection[str]) -> str:
+    return f" [{some(list(nodes), 3)}]" if len(nodes) < len(report.nodes) else ""
+
+
+def _skips(report: Report) -> list[str]:
+    """One line for the checks that the same nodes skipped for the same reason."""
+    nodes_of: dict[tuple[str, str], list[str]] = {}
     for node in report.nodes:
         for result in node.results:
             if result.status == "skip":
-                skips.setdefault(result.summary, {})[result.name] = None
-    for text, nodes in list(notes.items())[:_MOST_NOTES]:
-        who = f" [{some(list(nodes), 3)}]" if len(nodes) < len(report.nodes) else ""
-        yield [("not checked: ", "yellow"), (text + who, "")]
-    if len(notes) > _MOST_NOTES:
-        yield [("not checked: ", "yellow"), (f"{len(notes) - _MOST_NOTES:,} more in --json", "")]
-    for reason, names in list(skips.items())[:_MOST_NOTES]:
-        yield [(f"skipped {some(list(names))}: {reason}", "dim")]
+                nodes_of.setdefault((result.name, result.summary), []).append(node.name)
+    checks_of: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for (check, reason), names in nodes_of.items():
+        checks_of.setdefault((reason, tuple(names)), []).append(check)
+    return [
+        f"{some(checks)}: {reason}{_where(report, nodes)}"
+        for (reason, nodes), checks in checks_of.items()
+    ]
+
+
+def _capped(texts: list[str]) -> list[str]:
+    more = len(texts) - _MOST_NOTES
+    return texts if more <= 0 else [*texts[:_MOST_NOTES], f"{more:,} more in --json"]
+
+
+def _notes(report: Report) -> Iterator[Line]:
+    """What a pass does not cover."""
+    for text in _capped([text + _where(report, nodes) for text, nodes in unjudged(report).items()]):
+        yield [("not checked: ", "yellow"), (text, "")]
+    for text in _capped(_skips(report)):
+        yield [(f"skipped {text}", "dim")]
     if report.left_out:
         yield [(f"left out: {some(report.left_out)}", "dim")]
 

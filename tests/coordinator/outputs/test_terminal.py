@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.base import Level
-from fleetcheck.checks.observations import Fact, Finding
+from fleetcheck.checks.observations import Fact, Finding, Skipped
 from fleetcheck.coordinator.outputs.causes import causes, recheck
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.plan import make_filters
@@ -37,6 +37,17 @@ def test_the_verdict_comes_first_and_one_cause_is_told_once():
 def test_a_thousand_different_failures_fit_on_a_screen():
     report = judged(numbered([replace(FAILED, message=str(n))] for n in range(1000)))
     assert len(str(report).split("\n")) < 20
+
+
+def test_a_skip_names_its_nodes_unless_all_share_it():
+    no_gpu = [Skipped("there is no GPU")]
+    assert "skipped command: there is no GPU [gpu-1]\n" in str(judged(numbered([[], no_gpu])))
+    assert str(judged(numbered([no_gpu] * 2))).endswith("skipped command: there is no GPU")
+
+
+def test_skips_that_do_not_fit_are_counted():
+    report = judged(numbered([Skipped(f"reason {n}")] for n in range(11)))
+    assert "skipped 3 more in --json" in str(report)
 
 
 def test_hostile_text_can_neither_steer_a_terminal_nor_forge_a_line():
