@@ -15,7 +15,7 @@ from fleetcheck.coordinator.outputs.text import markup, some
 from fleetcheck.coordinator.report import Report
 
 _BLAMING = ("fleet.outlier", "fleet.regression", "limit.below", "limit.above")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 96, 372, 12, 118
+_LEFT, _RIGHT, _TOP, _BOTTOM = 118, 372, 12, 118
 # A check may time each of a model's thousand operations.
 _MOST_ALIKE = 12
 _MOST_PLOTS = 400
