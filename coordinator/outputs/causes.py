@@ -33,7 +33,7 @@ class Cause:
     def add(self, finding: Finding, node: str = "", check: str = "") -> None:
         text = headline(finding)
         # Such a code does not say which check it befell.
-        if check and not finding.code.startswith(f"{check}."):
+        if check and not finding.code.startswith(f"{check}.") and not text.startswith(f"{check}: "):
             text = f"{check}: {text}"
         said_of = self.messages.setdefault(text, {})
         for bag, item in ((said_of, node), (self.nodes, node), (self.checks, check)):

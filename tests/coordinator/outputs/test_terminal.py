@@ -34,6 +34,11 @@ def test_the_verdict_comes_first_and_one_cause_is_told_once():
     ]
 
 
+def test_a_check_named_after_its_subject_is_named_once():
+    slow = Finding("limit.below", subject="command", message="too slow")
+    assert "\n  command: too slow\n" in str(judged(numbered([[slow]])))
+
+
 def test_a_thousand_different_failures_fit_on_a_screen():
     report = judged(numbered([replace(FAILED, message=str(n))] for n in range(1000)))
     assert len(str(report).split("\n")) < 20
