@@ -4,8 +4,8 @@ import json
 import re
 import signal
 import socket
-import sys
 import threading
+import tracemalloc
 import urllib.error
 import urllib.request
 from dataclasses import replace
@@ -144,11 +144,15 @@ def test_memory_and_descriptors_stay_flat_over_200_rounds(monitor, capfd):
             monitor.round(threading.Event())
         assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics()
         gc.collect()
-        return sys.getallocatedblocks(), psutil.Process().num_fds()
+        return tracemalloc.get_traced_memory()[0], psutil.Process().num_fds()
 
-    early, late = after(20), after(180)
-    # One kept report alone would be some hundred blocks a round.
-    assert late[0] - early[0] < 180 * 10
+    after(1)
+    tracemalloc.start()
+    try:
+        early, late = after(20), after(180)
+    finally:
+        tracemalloc.stop()
+    assert late[0] - early[0] < 100_000
     assert late[1] <= early[1]
 
 
