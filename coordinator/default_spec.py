@@ -43,15 +43,19 @@ def _model_checks(model: str) -> _Entries:
     return [{**entry, "path": model} for entry in entries]
 
 
+def _up_to(level: Level, checks: _Entries) -> _Entries:
+    return [entry for entry in checks if builtin_kind(entry["check"]).level.depth <= level.depth]
+
+
 def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
     """Narrowed before the kinds are imported, which would be most of a short run's start-up."""
     named = set(only)
     for entry in reversed(checks):
-        named.update(entry.get("needs", ()) if entry["check"] in named else ())
-    for candidates in ([entry for entry in checks if entry["check"] in named], checks):
-        if kept := [e for e in candidates if builtin_kind(e["check"]).level.depth <= level.depth]:
-            break
-    return kept
+        if entry["check"] in named:
+            named.update(entry.get("needs", ()))
+    narrowed = _up_to(level, [entry for entry in checks if entry["check"] in named])
+    # An `only` that keeps nothing is refused later, against the whole plan.
+    return narrowed or _up_to(level, checks)
 
 
 def default_spec(model: str | None, level: Level, only: Sequence[str] = ()) -> Spec:
