@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import subprocess
 
@@ -31,23 +32,25 @@ def _own_benchmark_lock(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
 
 
-_shared_clusters = []
 _cluster_life = contextlib.ExitStack()
+
+
+@functools.cache
+def _shared_cluster():
+    from tests.support.cluster import Cluster
+
+    shared = _cluster_life.enter_context(Cluster(dashboard=True))
+    _cluster_life.callback(_shared_cluster.cache_clear)
+    shared.add("head")
+    shared.add("gpu-1", labels={"pool": "gpu"}, gpus=2)
+    shared.add("gpu-2", labels={"pool": "gpu"})
+    return shared
 
 
 @pytest.fixture
 def cluster():
     """Three nodes for tests that leave them alive. gpu-1 has two GPUs, as far as Ray knows."""
-    from tests.support.cluster import Cluster
-
-    if not _shared_clusters:
-        shared = _cluster_life.enter_context(Cluster(dashboard=True))
-        shared.add("head")
-        shared.add("gpu-1", labels={"pool": "gpu"}, gpus=2)
-        shared.add("gpu-2", labels={"pool": "gpu"})
-        _shared_clusters.append(shared)
-        _cluster_life.callback(_shared_clusters.clear)
-    return _shared_clusters[0]
+    return _shared_cluster()
 
 
 @pytest.hookimpl(tryfirst=True)
