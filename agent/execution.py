@@ -19,8 +19,8 @@ from fleetcheck.agent.guarded import Guarded
 from fleetcheck.agent.lock import machine_lock
 from fleetcheck.agent.protocol import BUILT_PREFIX, Settings, Task
 from fleetcheck.agent.secrets import redactor, secret_values
+from fleetcheck.checks.lib.programs import describe_exit, last_lines
 from fleetcheck.checks.observations import Finding, FindingError, Measurement, Observation, Step
-from fleetcheck.checks.system.programs import describe_exit, last_lines
 from fleetcheck.checks.units import Unit, show
 
 # Entered around a check that uses a GPU. Gives whether other work has taken any of the node's.

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.system.programs import TAIL_BYTES
+from fleetcheck.checks.lib.programs import TAIL_BYTES
 
 _GUARD = Path(__file__).with_name("guard.py")
 _CHUNK = 1 << 16

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fleetcheck.agent import wire
-from fleetcheck.checks import carried
 from fleetcheck.checks.base import Host
+from fleetcheck.checks.lib import vendored
 from fleetcheck.checks.observations import Finding, FindingError, Observation, Step
 
 _TRACEBACK_FRAMES = 4
@@ -43,7 +43,7 @@ def work(job_file: str, descriptor: int) -> NoReturn:
 def _observations(job: dict[str, Any]) -> Iterator[Observation]:
     step = "start"
     try:
-        carried.use_copies(job["libraries"])
+        vendored.use_copies(job["libraries"])
         sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
         for seen in pickle.loads(job["check"]).run(host):

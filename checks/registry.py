@@ -1,10 +1,11 @@
-"""Finds check kinds. Each built-in kind is the file of its name in one of the subject folders."""
+"""Finds check kinds. A built-in kind is NAME.py or NAME/check.py in a subject's folder."""
 
 from __future__ import annotations
 
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import TypeGuard
 
 from fleetcheck.checks.base import Check
@@ -15,9 +16,10 @@ SUBJECTS = ("host", "model", "gpu", "serving")
 @cache
 def _modules() -> dict[str, str]:
     return {
-        file.stem: f"fleetcheck.checks.{subject}.{file.stem}"
+        name: f"fleetcheck.checks.{subject}.{name}{'.check' if is_folder else ''}"
         for subject in SUBJECTS
-        for file in sorted((Path(__file__).parent / subject).glob("[a-z]*.py"))
+        for _, name, is_folder in iter_modules([str(Path(__file__).parent / subject)])
+        if not name.startswith("_")
     }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fleetcheck
 from fleetcheck.agent.protocol import Settings
-from fleetcheck.checks.carried import LIBRARIES
+from fleetcheck.checks.lib.vendored import LIBRARIES
 
 PACKAGE = Path(fleetcheck.__file__).parent
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, list_repo_files, snapshot_download
 
-from fleetcheck.checks.formats.locate import gguf_models, parse_hub_id, with_quantization
+from fleetcheck.checks.lib.formats.locate import gguf_models, parse_hub_id, with_quantization
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*"]

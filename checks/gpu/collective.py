@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.compute.all_reduce import (
+from fleetcheck.checks.gpu._workloads.all_reduce import (
     NCCL_LOG,
     STAGES,
     START_SECONDS,
@@ -17,8 +17,8 @@ from fleetcheck.checks.compute.all_reduce import (
     run_ranks,
     usual_size,
 )
-from fleetcheck.checks.compute.devices import Device
-from fleetcheck.checks.compute.workload import WORKLOAD_CODES, failure, is_crowded_out
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, failure, is_crowded_out
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
 from fleetcheck.checks.units import Unit, show
 

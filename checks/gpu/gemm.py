@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.compute.devices import ComputingCheck, Device, describe_devices
-from fleetcheck.checks.compute.product import (
+from fleetcheck.checks.gpu._workloads.product import (
     Dtype,
     lacks_type,
     precision_of,
     require_matrix,
     sized_product,
 )
-from fleetcheck.checks.compute.timing import median_seconds
-from fleetcheck.checks.compute.workload import (
+from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.lib.devices.timing import median_seconds
+from fleetcheck.checks.lib.devices.workload import (
     WORKLOAD_CODES,
     on_each,
     require_positive,

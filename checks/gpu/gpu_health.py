@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.hardware import health_rules as rules
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.hardware.health import Health, read_health
-from fleetcheck.checks.hardware.nvml import NO_PERMISSION, NvmlError
-from fleetcheck.checks.hardware.presence import PRESENCE_CODES, ReadingCheck, lost
+from fleetcheck.checks.gpu._state import health_rules as rules
+from fleetcheck.checks.gpu._state.health import Health, read_health
+from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck, lost
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.nvml import NO_PERMISSION, NvmlError
 from fleetcheck.checks.observations import (
     Fact,
     Finding,

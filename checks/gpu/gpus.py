@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.carried import carried
-from fleetcheck.checks.hardware.gpu import Gpu, Holder, Vendor
-from fleetcheck.checks.hardware.holders import read_holders
-from fleetcheck.checks.hardware.presence import PRESENCE_CODES, ReadingCheck
+from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor
+from fleetcheck.checks.lib.hardware.holders import read_holders
+from fleetcheck.checks.lib.vendored import carried
 from fleetcheck.checks.observations import (
     Fact,
     Finding,

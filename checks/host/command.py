@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.lib.programs import STDOUT_LIMIT, Finished, describe_exit, run_program
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
-from fleetcheck.checks.system.programs import STDOUT_LIMIT, Finished, describe_exit, run_program
 
 _SHOWN = 120
 _SHELL_CANNOT_START = (126, 127)

@@ -52,7 +52,7 @@ def ops(
     ] = False,
 ) -> None:
     """Export the unique operations of a model's graphs, without loading its weights."""
-    from fleetcheck.checks.operations.records import Settings
+    from fleetcheck.checks.serving.graph_ops.records import Settings
     from fleetcheck.coordinator.operations.exporting import Order, describe, export_operations
     from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 

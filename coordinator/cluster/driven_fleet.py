@@ -19,7 +19,7 @@ from pathlib import Path
 
 from fleetcheck.agent.protocol import Settings, Task
 from fleetcheck.agent.workspace import PREFIX, Workspace
-from fleetcheck.checks.system.programs import last_lines
+from fleetcheck.checks.lib.programs import last_lines
 from fleetcheck.coordinator.cluster.address import EMBEDDED, require_answer
 from fleetcheck.coordinator.errors import UnreachableError
 from fleetcheck.coordinator.fleet import POLL_SECONDS, Lost, News, Node

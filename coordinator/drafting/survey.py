@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fleetcheck.checks.carried import carried
+from fleetcheck.checks.lib.vendored import carried
 from fleetcheck.coordinator.report import NodeReport, Report, Result
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec

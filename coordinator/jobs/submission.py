@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from fleetcheck.checks.lib.programs import last_lines
 from fleetcheck.checks.observations import Finding
-from fleetcheck.checks.system.programs import last_lines
 from fleetcheck.coordinator.audit import Target, blank_report, failed
 from fleetcheck.coordinator.cluster.job_client import JobClient, JobState
 from fleetcheck.coordinator.errors import UnreachableError, UsageError

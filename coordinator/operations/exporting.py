@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.formats.locate import parse_hub_id
-from fleetcheck.checks.ggml.export import Request, export_gguf, without_vocabulary
-from fleetcheck.checks.ggml.install import find_install
-from fleetcheck.checks.ggml.text_form import write_text
+from fleetcheck.checks.lib.formats.locate import parse_hub_id
 from fleetcheck.checks.observations import FindingError
-from fleetcheck.checks.operations.portable import write_portable
-from fleetcheck.checks.operations.records import Export, Settings
-from fleetcheck.checks.operations.sources import (
+from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf, without_vocabulary
+from fleetcheck.checks.serving.graph_ops.ggml.install import find_install
+from fleetcheck.checks.serving.graph_ops.ggml.text_form import write_text
+from fleetcheck.checks.serving.graph_ops.portable import write_portable
+from fleetcheck.checks.serving.graph_ops.records import Export, Settings
+from fleetcheck.checks.serving.graph_ops.sources import (
     GgufModel,
     NoGraphsError,
     TransformersModel,
     identify_source,
 )
-from fleetcheck.checks.operations.worker import Worker, WorkerLostError
+from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
 from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.text import printable
@@ -101,7 +101,7 @@ def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tupl
 
 
 def _trace_job(source: TransformersModel, order: Order) -> Iterator[Export]:
-    from fleetcheck.checks.aten.trace import trace_model
+    from fleetcheck.checks.serving.graph_ops.aten.trace import trace_model
 
     yield trace_model(
         source.folder, source.name, order.settings, trust_remote_code=order.trust_remote_code

@@ -6,10 +6,10 @@ from pathlib import Path
 from posixpath import basename
 from typing import BinaryIO, cast
 
-from fleetcheck.checks.formats.gguf_header import read_gguf
-from fleetcheck.checks.formats.layout import format_of
-from fleetcheck.checks.formats.locate import gguf_models, with_quantization
-from fleetcheck.checks.operations.sources import (
+from fleetcheck.checks.lib.formats.gguf_header import read_gguf
+from fleetcheck.checks.lib.formats.layout import format_of
+from fleetcheck.checks.lib.formats.locate import gguf_models, with_quantization
+from fleetcheck.checks.serving.graph_ops.sources import (
     DEFAULT_QUANT,
     GgufModel,
     TransformersModel,

@@ -11,7 +11,7 @@ import time
 import torch
 import transformers
 
-from fleetcheck.checks.serving.batch_decode import BatchDecode
+from fleetcheck.checks.serving.batch_decode.check import BatchDecode
 from tests.benchmarks.harness import show
 from tests.support.needs import hub_model
 from tests.support.observing import observe

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import gguf
 
-from fleetcheck.checks.formats.checkpoint import read_checkpoint
+from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from tests.benchmarks.harness import best_seconds, peak_megabytes, show
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, gguf_files, gguf_tensors
 from tests.support.checkpoints.llama import (

@@ -14,8 +14,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from fleetcheck.checks.dequant.tuned import Tuned, numba_kernels
-from fleetcheck.checks.formats.tensors import Tensor
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model.gguf_load.tuned import Tuned, numba_kernels
 from tests.benchmarks.harness import best_seconds, peak_megabytes, show
 from tests.support import llama_cpp
 from tests.support.cli import write_spec

@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from fleetcheck.checks.model.digest import Digest
+from fleetcheck.checks.model.digest.check import Digest
 from tests.benchmarks.harness import best_seconds, show
 from tests.support.observing import observe
 from tests.support.raw_weights import trained, write_safetensors

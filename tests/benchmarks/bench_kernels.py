@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from fleetcheck.checks.layers import eager
+from fleetcheck.checks.serving.kernels import eager
 from tests.benchmarks.harness import show
 
 SHAPE = eager.Shape(batch=16, hidden=4096, intermediate=14336)
@@ -20,7 +20,7 @@ def main():
         return
     from triton.testing import do_bench
 
-    from fleetcheck.checks.layers import triton_layers
+    from fleetcheck.checks.serving.kernels import triton_layers
 
     for name, layer in eager.LAYERS.items():
         arguments = [tensor.cuda() for tensor in eager.inputs(name, SHAPE, torch.float16)]

@@ -12,7 +12,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from fleetcheck.checks.model.weights import Weights
+from fleetcheck.checks.model.weights.check import Weights
 from tests.benchmarks.harness import best_seconds, peak_megabytes, show
 from tests.support.cli import write_spec
 from tests.support.observing import observe

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetcheck.checks.compute import busy, devices
+from fleetcheck.checks.lib.devices import busy
+from fleetcheck.checks.lib.devices import selection as devices
 from tests.support.nvml import blackwell
 
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from fleetcheck.checks.operations.portable import read_portable, write_portable
+from fleetcheck.checks.serving.graph_ops.portable import read_portable, write_portable
 from tests.support import llama_cpp
 from tests.support.needs import ROOT, lacking, program
 

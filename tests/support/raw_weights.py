@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from fleetcheck.checks.formats.checkpoint import read_checkpoint
+from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from fleetcheck.checks.observations import Step
 
 Quant = gguf.GGMLQuantizationType

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from fleetcheck.checks.operations.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
 
 
 class StandInReplayer:

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fleetcheck.checks.layers import triton_kernels
+from fleetcheck.checks.serving.kernels import triton_kernels
 
 KERNELS = ("rms_norm", "quantized_matmul", "gate_up", "down", "add")
 

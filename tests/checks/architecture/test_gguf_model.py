@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.architecture import kv_cache
-from fleetcheck.checks.architecture.gguf_model import CODES, judge_gguf
-from fleetcheck.checks.formats.tensors import WeightFile
-from fleetcheck.checks.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.model.checkpoint.gguf_model import CODES, judge_gguf
+from fleetcheck.checks.model.fit import kv_cache
 from fleetcheck.checks.observations import Finding
 from tests.support.checkpoints.ggufs import (
     GGUF_FILE,

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from fleetcheck.checks.architecture.gguf_tables import (
+from fleetcheck.checks.model._architecture.gguf_tables import (
     KNOWN,
     Hyperparameters,
     needed_keys,

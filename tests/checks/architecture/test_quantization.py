@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.architecture.quantization import without_quantization
-from fleetcheck.checks.formats.tensors import Tensor
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model.model.quantization import without_quantization
 from tests.support.checkpoints import quantized as q
 from tests.support.checkpoints.judging import check_model, said
 from tests.support.checkpoints.llama import FFN, checkpoint, llama_weights

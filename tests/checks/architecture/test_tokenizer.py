@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models
 
-from fleetcheck.checks.architecture.config import Part
-from fleetcheck.checks.architecture.tokenizer_files import lost_merges
+from fleetcheck.checks.lib.formats.config import Part
+from fleetcheck.checks.model.model.tokenizer_files import lost_merges
 from tests.support.checkpoints.judging import check_model, edited, said
 from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree

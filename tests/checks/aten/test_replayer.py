@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fleetcheck.checks.aten.replayer import TorchReplayer
-from fleetcheck.checks.aten.trace import trace_model
-from fleetcheck.checks.compute.devices import CPU
-from fleetcheck.checks.operations import replayer
-from fleetcheck.checks.operations.outcomes import Outcome, Verdict
-from fleetcheck.checks.operations.records import Settings, Tensor
-from fleetcheck.checks.operations.replayer import Task, replay_tasks
+from fleetcheck.checks.lib.devices.selection import CPU
+from fleetcheck.checks.serving.graph_ops import replayer
+from fleetcheck.checks.serving.graph_ops.aten.replayer import TorchReplayer
+from fleetcheck.checks.serving.graph_ops.aten.trace import trace_model
+from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, Verdict
+from fleetcheck.checks.serving.graph_ops.records import Settings, Tensor
+from fleetcheck.checks.serving.graph_ops.replayer import Task, replay_tasks
 from tests.support.operations import sample, write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once for all operators")

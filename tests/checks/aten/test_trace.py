@@ -3,11 +3,11 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fleetcheck.checks.aten.arguments import by_name
-from fleetcheck.checks.aten.trace import trace_model
 from fleetcheck.checks.observations import FindingError
-from fleetcheck.checks.operations.portable import read_portable, write_portable
-from fleetcheck.checks.operations.records import Settings, Tensor
+from fleetcheck.checks.serving.graph_ops.aten.arguments import by_name
+from fleetcheck.checks.serving.graph_ops.aten.trace import trace_model
+from fleetcheck.checks.serving.graph_ops.portable import read_portable, write_portable
+from fleetcheck.checks.serving.graph_ops.records import Settings, Tensor
 from tests.support.operations import write_config
 
 

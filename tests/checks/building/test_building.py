@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.building import sources
-from fleetcheck.checks.building.binaries import compiled_backends, section_names
-from fleetcheck.checks.building.log import BuildLog
+from fleetcheck.checks.serving.build import sources
+from fleetcheck.checks.serving.build.binaries import compiled_backends, section_names
+from fleetcheck.checks.serving.build.log import BuildLog
 from tests.support.needs import program
 
 

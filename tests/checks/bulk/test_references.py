@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.bulk.references import parse_manifest, within
+from fleetcheck.checks.model.digest.references import parse_manifest, within
 from tests.support.needs import program
 
 DIGEST = "ab" * 32

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fleetcheck.checks.bulk.source import Source, reading
+from fleetcheck.checks.model._reading.source import Source, reading
 from fleetcheck.checks.observations import FindingError
 
 

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from fleetcheck.checks.compute import busy
-from fleetcheck.checks.compute.devices import DEVICE_CODES, ComputingCheck, parse_device
+from fleetcheck.checks.lib.devices import busy
+from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, ComputingCheck, parse_device
 from fleetcheck.checks.observations import Fact
 from tests.support.nvml import GIB, MIB, memory
 from tests.support.observing import observe

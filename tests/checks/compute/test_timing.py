@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetcheck.checks.compute import timing
+from fleetcheck.checks.lib.devices import timing
 
 
 class Queue:

@@ -1,7 +1,7 @@
 import pytest
 
-from fleetcheck.checks.compute.visibility import visible_gpus
-from fleetcheck.checks.hardware.gpu import Gpu
+from fleetcheck.checks.lib.devices.visibility import visible_gpus
+from fleetcheck.checks.lib.hardware.gpu import Gpu
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 
-from fleetcheck.checks.dequant import tuned
-from fleetcheck.checks.formats.tensors import Tensor
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model.gguf_load import tuned
 from tests.support import llama_cpp
 from tests.support.raw_weights import Quant, random_blocks, trained
 

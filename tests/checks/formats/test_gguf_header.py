@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetcheck.checks.formats.ggml_types import BY_NUMBER
-from fleetcheck.checks.formats.gguf_header import read_gguf
-from fleetcheck.checks.formats.gguf_values import Unread
+from fleetcheck.checks.lib.formats.ggml_types import BY_NUMBER
+from fleetcheck.checks.lib.formats.gguf_header import read_gguf
+from fleetcheck.checks.lib.formats.gguf_values import Unread
 from fleetcheck.checks.observations import FindingError
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, encode, gguf_files, video_gguf
 from tests.support.checkpoints.llama import noise

@@ -1,6 +1,6 @@
 import pytest
 
-from fleetcheck.checks.formats.locate import hub_cache, locate, locate_folder, parse_hub_id
+from fleetcheck.checks.lib.formats.locate import hub_cache, locate, locate_folder, parse_hub_id
 from fleetcheck.checks.observations import FindingError
 from tests.support.checkpoints.trees import Symlink, write_tree
 from tests.support.needs import SMOL_LM, hub_model

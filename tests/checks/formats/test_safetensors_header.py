@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from fleetcheck.checks.formats.safetensors_header import DTYPE_BITS, read_safetensors
+from fleetcheck.checks.lib.formats.safetensors_header import DTYPE_BITS, read_safetensors
 from fleetcheck.checks.observations import FindingError
 from tests.support.checkpoints.raw import parse_safetensors, safetensors_bytes
 

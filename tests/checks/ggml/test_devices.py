@@ -2,9 +2,14 @@
 
 import pytest
 
-from fleetcheck.checks.ggml.devices import GgmlDevice, identify, meant_by, shortfall
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.hardware.inventory import Inventory
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.serving.graph_ops.ggml.devices import (
+    GgmlDevice,
+    identify,
+    meant_by,
+    shortfall,
+)
 
 CPU = GgmlDevice("cpu")
 BLAS = GgmlDevice("BLAS", backend="BLAS", role="ACCEL")

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.formats.checkpoint import read_checkpoint
-from fleetcheck.checks.ggml.export import Request, export_gguf, without_vocabulary
-from fleetcheck.checks.ggml.install import find_install
-from fleetcheck.checks.ggml.text_form import read_text, write_text
+from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from fleetcheck.checks.observations import FindingError
-from fleetcheck.checks.operations.records import Settings
+from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf, without_vocabulary
+from fleetcheck.checks.serving.graph_ops.ggml.install import find_install
+from fleetcheck.checks.serving.graph_ops.ggml.text_form import read_text, write_text
+from fleetcheck.checks.serving.graph_ops.records import Settings
 from tests.support import llama_cpp
 from tests.support.operations import SAMPLES, needs_build_9222, sample, write_llama
 

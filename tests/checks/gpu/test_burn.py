@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 
-from fleetcheck.checks.compute import sustained
-from fleetcheck.checks.compute.sustained import decay
-from fleetcheck.checks.gpu import burn
-from fleetcheck.checks.gpu.burn import Burn
+from fleetcheck.checks.gpu.burn import check as burn
+from fleetcheck.checks.gpu.burn import sustained
+from fleetcheck.checks.gpu.burn.check import Burn
+from fleetcheck.checks.gpu.burn.sustained import decay
 from tests.support.observing import observe
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from fleetcheck.checks.gpu.gpu_health import GpuHealth
 from fleetcheck.checks.gpu.gpus import Gpus
-from fleetcheck.checks.gpu.kernel_log import KernelLog
-from fleetcheck.checks.hardware.inventory import read_inventory
-from fleetcheck.checks.hardware.pcie_link import read_link
+from fleetcheck.checks.gpu.kernel_log.check import KernelLog
+from fleetcheck.checks.gpu.transfer.pcie_link import read_link
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from tests.support.needs import shared
 from tests.support.nvidia_smi import install_capture
 from tests.support.observing import observe

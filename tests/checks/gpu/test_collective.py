@@ -1,8 +1,8 @@
 import psutil
 import pytest
 
-from fleetcheck.checks.compute.all_reduce import Outcome, bus_bandwidth
 from fleetcheck.checks.gpu import collective
+from fleetcheck.checks.gpu._workloads.all_reduce import Outcome, bus_bandwidth
 from fleetcheck.checks.gpu.collective import Collective
 from tests.support import rank_faults
 from tests.support.observing import observe

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fleetcheck.checks.gpu.compute import Compute
+from fleetcheck.checks.gpu.compute.check import Compute
 from tests.support.observing import observe
 
 

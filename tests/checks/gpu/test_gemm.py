@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fleetcheck.checks.compute import product
 from fleetcheck.checks.gpu import gemm
+from fleetcheck.checks.gpu._workloads import product
 from fleetcheck.checks.gpu.gemm import Gemm
 from tests.support.observing import observe
 

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.gpu import kernel_log
-from fleetcheck.checks.gpu.kernel_log import KernelLog
-from fleetcheck.checks.hardware.log_source import KMSG
+from fleetcheck.checks.gpu.kernel_log import check as kernel_log
+from fleetcheck.checks.gpu.kernel_log.check import KernelLog
+from fleetcheck.checks.gpu.kernel_log.source import KMSG
 from tests.support.observing import observe
 
 UPTIME = 500_000.0

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fleetcheck.checks.compute.pattern import PatternTest
-from fleetcheck.checks.gpu import memory
-from fleetcheck.checks.gpu.memory import Memory
+from fleetcheck.checks.gpu.memory import check as memory
+from fleetcheck.checks.gpu.memory.check import Memory
+from fleetcheck.checks.gpu.memory.pattern import PatternTest
 from tests.support.observing import observe
 
 MIB = 1 << 20

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fleetcheck.checks.compute.devices import torch_devices
-from fleetcheck.checks.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.devices.selection import torch_devices
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.registry import builtin_kind
 from tests.support.observing import observe
 

@@ -4,8 +4,8 @@ import time
 import pytest
 import torch
 
-from fleetcheck.checks.gpu import transfer
-from fleetcheck.checks.gpu.transfer import Transfer
+from fleetcheck.checks.gpu.transfer import check as transfer
+from fleetcheck.checks.gpu.transfer.check import Transfer
 from tests.support.observing import observe
 
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.gpu.gpu_health import GpuHealth
 from fleetcheck.checks.gpu.gpus import Gpus
-from fleetcheck.checks.hardware.host_memory import available_host_bytes
-from fleetcheck.checks.hardware.interfaces import interface_of
-from fleetcheck.checks.hardware.inventory import read_inventory
-from fleetcheck.checks.hardware.pci import parse_address
-from fleetcheck.checks.hardware.pcie_link import read_link
+from fleetcheck.checks.gpu.network.interfaces import interface_of
+from fleetcheck.checks.gpu.transfer.pcie_link import read_link
+from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.hardware.pci import parse_address
 from tests.support.observing import observe
 
 NOISE = st.binary(max_size=30) | st.text("0123456789x-: \n*ue.GT/s,", max_size=40).map(str.encode)

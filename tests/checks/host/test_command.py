@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.host.command import Command, _reported
+from fleetcheck.checks.lib.programs import Finished
 from fleetcheck.checks.observations import Fact, Finding, Measurement
-from fleetcheck.checks.system.programs import Finished
 from tests.support.observing import observe
 
 SPEED = {"name": "read", "value": 2e9, "unit": "bytes_per_second", "better": "higher", "labels": {}}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fleetcheck.checks.host.packages import Packages
+from fleetcheck.checks.host.packages.check import Packages
 from tests.support.observing import observe
 
 

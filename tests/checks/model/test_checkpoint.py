@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fleetcheck.checks.model.checkpoint import Checkpoint
+from fleetcheck.checks.model.checkpoint.check import Checkpoint
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, encode, gguf_files
 from tests.support.checkpoints.judging import check_files, edited, said
 from tests.support.checkpoints.llama import INDEX, SHARDS, noise, pack, sharded
@@ -176,7 +176,7 @@ def test_a_pipe_is_not_waited_for(tmp_path):
 
 def test_it_imports_no_library(tmp_path):
     script = (
-        "import sys; from fleetcheck.checks.model.checkpoint import Checkpoint;"
+        "import sys; from fleetcheck.checks.model.checkpoint.check import Checkpoint;"
         "print(list(Checkpoint(path=sys.argv[1]).run(None))[-1].text);"
         "print({'torch', 'numpy', 'gguf', 'safetensors', 'huggingface_hub'} & set(sys.modules))"
     )

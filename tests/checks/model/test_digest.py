@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetcheck.checks.bulk.pacing import Throttle
-from fleetcheck.checks.model.digest import Digest
+from fleetcheck.checks.model._reading.pacing import Throttle
+from fleetcheck.checks.model.digest.check import Digest
 from tests.support.cli import codes, run_local
 from tests.support.needs import hub_model
 from tests.support.observing import observe

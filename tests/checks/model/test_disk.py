@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from fleetcheck.checks.bulk import cold
-from fleetcheck.checks.bulk.pacing import Progress
-from fleetcheck.checks.model import disk
-from fleetcheck.checks.model.disk import Disk
+from fleetcheck.checks.model._reading.pacing import Progress
+from fleetcheck.checks.model.disk import check as disk
+from fleetcheck.checks.model.disk import cold
+from fleetcheck.checks.model.disk.check import Disk
 from tests.support.cli import run_local
 from tests.support.observing import observe
 from tests.support.raw_weights import halve, trained, when_reached, write_safetensors

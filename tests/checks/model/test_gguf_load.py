@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fleetcheck.checks.compute.devices import Device
-from fleetcheck.checks.dequant import tuned
-from fleetcheck.checks.model.gguf_load import GgufLoad
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.model.gguf_load import tuned
+from fleetcheck.checks.model.gguf_load.check import GgufLoad
 from tests.support.cli import run_local
 from tests.support.observing import observe
 from tests.support.raw_weights import (
@@ -111,7 +111,7 @@ def test_each_step_is_timed_and_the_result_says_what_ran(model):
 
 
 def test_without_numba_gguf_py_serves(model, monkeypatch):
-    monkeypatch.delitem(sys.modules, "fleetcheck.checks.dequant.kernels", raising=False)
+    monkeypatch.delitem(sys.modules, "fleetcheck.checks.model.gguf_load.kernels", raising=False)
     monkeypatch.setitem(sys.modules, "numba", None)
     observed = load(model)
     assert (observed.status, set(observed.facts["dequantizer"].values())) == ("pass", {"gguf-py"})

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from fleetcheck.checks.architecture import loading
-from fleetcheck.checks.architecture.config import version_faults
+from fleetcheck.checks.lib.formats.config import version_faults
+from fleetcheck.checks.model.model import loading
 from tests.support.checkpoints.diffusion import diffusers_pipeline
 from tests.support.checkpoints.ggufs import video_gguf
 from tests.support.checkpoints.judging import check_model, edited, said

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetcheck.checks.bulk.pacing import Progress
-from fleetcheck.checks.model.weights import Weights
+from fleetcheck.checks.model._reading.pacing import Progress
+from fleetcheck.checks.model.weights import scan as scanning
+from fleetcheck.checks.model.weights.check import Weights
 from fleetcheck.checks.observations import Step
-from fleetcheck.checks.values import scan as scanning
 from tests.support.checkpoints.gguf_cases import gguf_cases
 from tests.support.checkpoints.judging import said
 from tests.support.checkpoints.safetensors_cases import (

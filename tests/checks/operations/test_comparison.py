@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.operations.comparison import compare, require_finite
-from fleetcheck.checks.operations.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.comparison import compare, require_finite
+from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
 
 BOUND = 5e-4
 

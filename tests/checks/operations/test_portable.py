@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.operations.portable import VERSION, read_portable, write_portable
-from fleetcheck.checks.operations.records import Graph, Settings, Tensor
+from fleetcheck.checks.serving.graph_ops.portable import VERSION, read_portable, write_portable
+from fleetcheck.checks.serving.graph_ops.records import Graph, Settings, Tensor
 from tests.support.operations import SAMPLES, sample
 
 

@@ -2,10 +2,10 @@
 
 import os
 
-from fleetcheck.checks.compute.devices import Device
-from fleetcheck.checks.operations.outcomes import Verdict
-from fleetcheck.checks.operations.replayer import Task
-from fleetcheck.checks.operations.supervisor import DeviceLost, Replayed, supervise
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.serving.graph_ops.outcomes import Verdict
+from fleetcheck.checks.serving.graph_ops.replayer import Task
+from fleetcheck.checks.serving.graph_ops.supervisor import DeviceLost, Replayed, supervise
 from tests.support.operations import sample
 from tests.support.stand_in_replayer import StandInReplayer
 

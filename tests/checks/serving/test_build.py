@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetcheck.checks.building import environment
-from fleetcheck.checks.serving.build import Build
+from fleetcheck.checks.serving.build import environment
+from fleetcheck.checks.serving.build.check import Build
 from tests.support.cli import run_local
 from tests.support.extensions import c_project, helper_wheel
 from tests.support.needs import program

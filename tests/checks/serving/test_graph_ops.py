@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from fleetcheck.checks.ggml import devices, install
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.hardware.inventory import Inventory
-from fleetcheck.checks.operations.records import Tensor
-from fleetcheck.checks.serving.graph_ops import GraphOps
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.serving.graph_ops.check import GraphOps
+from fleetcheck.checks.serving.graph_ops.ggml import devices, install
+from fleetcheck.checks.serving.graph_ops.records import Tensor
 from tests.support import llama_cpp
 from tests.support.cli import codes, run_local
 from tests.support.observing import observe

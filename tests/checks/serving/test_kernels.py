@@ -5,11 +5,11 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fleetcheck.checks.compute.devices import Device
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.layers import backends, eager
-from fleetcheck.checks.serving import kernels
-from fleetcheck.checks.serving.kernels import Kernels
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.serving.kernels import backends, eager
+from fleetcheck.checks.serving.kernels import check as kernels
+from fleetcheck.checks.serving.kernels.check import Kernels
 from tests.support.cli import run_local
 from tests.support.needs import lacking, program
 from tests.support.observing import observe

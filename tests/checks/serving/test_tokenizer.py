@@ -7,12 +7,12 @@ import pytest
 import tokenizers
 import transformers
 
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.hardware.inventory import Inventory
-from fleetcheck.checks.serving import tokenizer
-from fleetcheck.checks.serving.tokenizer import Tokenizer
-from fleetcheck.checks.tokenizing.own import OwnTokenizer
-from fleetcheck.checks.tokenizing.texts import SAMPLES, documents
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.serving.tokenizer import check as tokenizer
+from fleetcheck.checks.serving.tokenizer.check import Tokenizer
+from fleetcheck.checks.serving.tokenizer.own import OwnTokenizer
+from fleetcheck.checks.serving.tokenizer.texts import SAMPLES, documents
 from tests.support.needs import hub_model, lacking
 from tests.support.observing import observe
 

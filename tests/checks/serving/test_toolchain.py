@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.compilers import tools, torch_build
-from fleetcheck.checks.compilers.wanted import required_versions, satisfies
-from fleetcheck.checks.hardware.gpu import Gpu
-from fleetcheck.checks.hardware.inventory import Inventory
-from fleetcheck.checks.serving import toolchain
-from fleetcheck.checks.serving.toolchain import Toolchain
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.serving.toolchain import check as toolchain
+from fleetcheck.checks.serving.toolchain import tools, torch_build
+from fleetcheck.checks.serving.toolchain.check import Toolchain
+from fleetcheck.checks.serving.toolchain.wanted import required_versions, satisfies
 from tests.support.needs import program
 from tests.support.observing import observe
 

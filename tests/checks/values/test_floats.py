@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from fleetcheck.checks.formats.ggml_types import BY_NAME
-from fleetcheck.checks.formats.safetensors_header import DTYPE_BITS
-from fleetcheck.checks.values.floats import ALWAYS_FINITE, LAYOUTS, tally_of
+from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
+from fleetcheck.checks.lib.formats.safetensors_header import DTYPE_BITS
+from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, tally_of
 
 TORCH_TYPES = {
     "F64": "float64",

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetcheck.checks.model.weights import Weights
+from fleetcheck.checks.model.weights.check import Weights
 from tests.support import llama_cpp
 from tests.support.observing import observe
 from tests.support.raw_weights import (

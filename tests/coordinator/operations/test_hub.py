@@ -5,7 +5,7 @@ import subprocess
 import huggingface_hub.constants  # noqa: F401
 import pytest
 
-from fleetcheck.checks.operations.records import Settings
+from fleetcheck.checks.serving.graph_ops.records import Settings
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.operations.exporting import Order, export_operations
 from tests.support import llama_cpp

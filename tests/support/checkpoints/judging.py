@@ -6,8 +6,8 @@ from unittest import mock
 
 from huggingface_hub import constants
 
-from fleetcheck.checks.model.checkpoint import Checkpoint
-from fleetcheck.checks.model.model import Model
+from fleetcheck.checks.model.checkpoint.check import Checkpoint
+from fleetcheck.checks.model.model.check import Model
 from tests.support.checkpoints.trees import to_json, write_tree
 from tests.support.observing import observe
 

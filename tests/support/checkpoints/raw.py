@@ -5,8 +5,8 @@ import json
 import math
 import struct
 
-from fleetcheck.checks.formats.gguf_header import read_gguf
-from fleetcheck.checks.formats.safetensors_header import DTYPE_BITS, read_safetensors
+from fleetcheck.checks.lib.formats.gguf_header import read_gguf
+from fleetcheck.checks.lib.formats.safetensors_header import DTYPE_BITS, read_safetensors
 
 
 def safetensors_bytes(header, data=b""):

@@ -1,0 +1,1 @@
+"""Reads the GPUs' presence, sensors and error counters, and judges them."""

@@ -1,0 +1,179 @@
+"""One snapshot of a GPU's sensors and error counters, for either vendor."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.nvml import NOT_SUPPORTED, Card, NvmlError, open_nvml
+from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_pairs, read_text, to_int
+
+HARDWARE_SLOWDOWNS = {0x8: "hardware slowdown", 0x40: "overheating", 0x80: "power brake"}
+SOFTWARE_THERMAL = 0x20
+IDLE = 0x1
+
+_RECOVERY_ACTION_FIELD = 230
+_CORRECTED, _UNCORRECTED = 0, 1
+_VOLATILE, _AGGREGATE = 0, 1
+_SLOWDOWN_THRESHOLD = 1
+_SM_CLOCK = 1
+_MOST_NVLINKS = 36
+# Replays, recoveries, and CRC errors in control and in data.
+_NVLINK_COUNTERS = range(4)
+_FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
+
+
+@dataclass(frozen=True)
+class Sensor:
+    name: str
+    celsius: float
+    # Where the hardware starts to protect itself.
+    limit: float | None = None
+
+
+@dataclass(kw_only=True)
+class Health:
+    """None stands for what this GPU does not report."""
+
+    sensors: list[Sensor] = field(default_factory=list)
+    # Degrees left below the highest operating temperature.
+    margin: int | None = None
+    watts: float | None = None
+    watts_limit: float | None = None
+    hertz: float | None = None
+    # NVML's bits for why the clocks are held down.
+    clock_reasons: int | None = None
+    ecc: bool | None = None
+    # Since the driver was loaded or the GPU reset.
+    corrected: int | None = None
+    uncorrected: int | None = None
+    # AMD: the blocks that had the uncorrected ones.
+    failed_blocks: list[str] = field(default_factory=list)
+    lifetime_uncorrected: int | None = None
+    sram_worn: bool = False
+    remapped_rows: int | None = None
+    retired_pages: int | None = None
+    # A bad row or page waits for a reset to be taken out of use, or could not be.
+    repair_pending: bool = False
+    repair_failed: bool = False
+    recovery_action: int | None = None
+    pcie_replays: int | None = None
+    # Whether each NVLink is up.
+    nvlinks: dict[int, bool] = field(default_factory=dict)
+    nvlink_errors: int | None = None
+    fabric_pending: bool = False
+    fabric_error: int = 0
+    refused: dict[str, NvmlError] = field(default_factory=dict)
+
+
+def read_health(gpu: Gpu) -> Health:
+    """Raises NvmlError if an NVIDIA GPU has stopped answering."""
+    health = Health()
+    if gpu.vendor == "nvidia":
+        with open_nvml() as nvml:
+            card = nvml.card(gpu.index)
+            for read in (_nvidia_sensors, _nvidia_memory, _nvidia_links):
+                read(card, health)
+            health.refused = card.refused
+    elif gpu.folder:
+        for hwmon in children(gpu.folder / "hwmon", r"hwmon\d+")[:1]:
+            _amd_sensors(hwmon, health)
+        _amd_ras(gpu.folder / "ras", health)
+        health.pcie_replays = read_int(gpu.folder / "pcie_replay_count")
+    return health
+
+
+def _scaled(value: int | None, factor: float) -> float | None:
+    return None if value is None else value * factor
+
+
+def _plausible_limit(celsius: float | None) -> float | None:
+    """Cards without a limit give 0, absolute zero, or a margin in its place."""
+    return celsius if celsius is not None and 60 <= celsius <= 150 else None
+
+
+def _nvidia_sensors(card: Card, health: Health) -> None:
+    # CUDA 14 drops the first call; older drivers lack the second.
+    if (celsius := card.get("Temperature", 0)) is None:
+        celsius = card.get("TemperatureV", 0)
+    if celsius is not None:
+        limit = _plausible_limit(card.get("TemperatureThreshold", _SLOWDOWN_THRESHOLD))
+        health.sensors.append(Sensor("gpu", celsius, limit))
+    health.margin = card.get("MarginTemperature")
+    health.watts = _scaled(card.get("PowerUsage"), 1e-3)
+    health.watts_limit = _scaled(card.get("EnforcedPowerLimit"), 1e-3)
+    health.hertz = _scaled(card.get("ClockInfo", _SM_CLOCK), 1e6)
+    health.clock_reasons = card.get("CurrentClocksEventReasons")
+    # Its name before driver 535.
+    if health.clock_reasons is None:
+        health.clock_reasons = card.get("CurrentClocksThrottleReasons")
+    health.recovery_action = card.small_field(_RECOVERY_ACTION_FIELD)
+
+
+def _nvidia_memory(card: Card, health: Health) -> None:
+    if mode := card.get("EccMode"):
+        health.ecc = bool(mode[0])
+    health.corrected = card.get("TotalEccErrors", _CORRECTED, _VOLATILE)
+    health.uncorrected = card.get("TotalEccErrors", _UNCORRECTED, _VOLATILE)
+    health.lifetime_uncorrected = card.get("TotalEccErrors", _UNCORRECTED, _AGGREGATE)
+    if health.ecc and hasattr(card.binding, "c_nvmlEccSramErrorStatus_v1_t"):
+        sram = card.binding.c_nvmlEccSramErrorStatus_v1_t()
+        card.get("SramEccErrorStatus", ctypes.byref(sram))
+        health.sram_worn = bool(sram.bThresholdExceeded)
+    if rows := card.get("RemappedRows"):
+        health.remapped_rows = rows[0] + rows[1]
+        health.repair_pending, health.repair_failed = bool(rows[2]), bool(rows[3])
+    pages = [card.get("RetiredPages", cause) for cause in (0, 1)]
+    if None not in pages:
+        health.retired_pages = sum(map(len, pages))
+    health.repair_pending |= bool(card.get("RetiredPagesPendingStatus"))
+
+
+def _nvidia_links(card: Card, health: Health) -> None:
+    health.pcie_replays = card.get("PcieReplayCounter")
+    states = {link: card.get("NvLinkState", link) for link in range(_MOST_NVLINKS)}
+    health.nvlinks = {link: state == 1 for link, state in states.items() if state is not None}
+    up = [link for link, is_up in health.nvlinks.items() if is_up]
+    counts = [card.get("NvLinkErrorCounter", link, n) for link in up for n in _NVLINK_COUNTERS]
+    if known := [count for count in counts if count is not None]:
+        health.nvlink_errors = sum(known)
+    if up:
+        fabric = card.binding.c_nvmlGpuFabricInfo_t()
+        card.get("GpuFabricInfo", ctypes.byref(fabric))
+        # Older bindings take the one-byte state for four.
+        state = fabric.state & 0xFF
+        health.fabric_pending = state in _FABRIC_PENDING
+        if state == _FABRIC_COMPLETED and fabric.status != NOT_SUPPORTED:
+            health.fabric_error = fabric.status
+
+
+def _amd_sensors(hwmon: Path, health: Health) -> None:
+    for reading in children(hwmon, r"temp\d+_input"):
+        prefix = reading.name.removesuffix("_input")
+        if (millidegrees := read_int(reading)) is not None:
+            critical = read_int(hwmon / f"{prefix}_crit")
+            limit = _plausible_limit(None if critical is None else critical / 1000)
+            name = read_text(hwmon / f"{prefix}_label") or prefix
+            health.sensors.append(Sensor(name, millidegrees / 1000, limit))
+    microwatts = read_int(hwmon / "power1_average") or read_int(hwmon / "power1_input")
+    health.watts = _scaled(microwatts, 1e-6)
+    health.watts_limit = _scaled(read_int(hwmon / "power1_cap") or None, 1e-6)
+    health.hertz = read_int(hwmon / "freq1_input")
+
+
+def _amd_ras(ras: Path, health: Health) -> None:
+    for file in children(ras, r".+_err_count"):
+        counts = {key: to_int(text) for key, text in read_pairs(file, ":").items()}
+        if (uncorrected := counts.get("ue")) is not None:
+            health.ecc = True
+            health.corrected = (health.corrected or 0) + (counts.get("ce") or 0)
+            health.uncorrected = (health.uncorrected or 0) + uncorrected
+            if uncorrected:
+                health.failed_blocks.append(file.name.removesuffix("_err_count"))
+    # Each line ends in R (reserved), P (pending) or F (could not be reserved).
+    states = [line.strip()[-1:] for line in read_text(ras / "gpu_vram_bad_pages").splitlines()]
+    if states:
+        health.retired_pages = states.count("R")
+        health.repair_pending, health.repair_failed = "P" in states, "F" in states

@@ -1,0 +1,133 @@
+"""The base of kinds that read the GPUs' state: first of all, the GPUs must be there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fleetcheck.checks.base import Check, Level
+from fleetcheck.checks.lib.hardware import nvml
+from fleetcheck.checks.lib.hardware.inventory import DRIVERS, Inventory, read_inventory
+from fleetcheck.checks.lib.hardware.pci import PciGpu, parse_address
+from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Skipped, Step
+from fleetcheck.checks.units import Parsed, counted
+
+PRESENCE_CODES = {
+    "gpus.none": "The node has no GPU that this process can use.",
+    "gpus.missing": "A GPU is on the PCI bus, but the driver does not show it.",
+    "gpus.lost": "The driver lists a GPU that does not answer.",
+    "gpus.driver_broken": "NVIDIA's management library does not start.",
+    "gpus.no_sysfs": "The `sysfs` option names no folder.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingCheck(Check):
+    """A kind that reads. Its `run` starts with `inventory = yield from self.inventory()`."""
+
+    level = Level.QUICK
+
+    sysfs: Path = SYSFS
+    """Where sysfs is mounted."""
+    when_absent: Literal["fail", "skip"] = "fail"
+    """What to do on a node with no GPU at all. A GPU without a driver is a finding either way."""
+    ignore: tuple[Annotated[str, Parsed(parse_address, "PCI address")], ...] = ()
+    """GPUs to leave out, such as one that only drives a console, by PCI address."""
+
+    def inventory(self) -> Generator[Observation, None, Inventory]:
+        """Read the GPUs, and report those that are absent or out of order."""
+        if not os.path.isdir(self.sysfs):
+            yield Finding(
+                "gpus.no_sysfs",
+                severity="error",
+                subject=str(self.sysfs),
+                message="should be a sysfs tree, but is no folder",
+                hint="set `sysfs` to where the host's /sys is mounted",
+            )
+            return Inventory()
+        yield Step("ask the drivers and the PCI bus for the GPUs")
+        found = read_inventory(self.sysfs)
+        found.gpus = [gpu for gpu in found.gpus if gpu.address not in self.ignore]
+        found.missing = [device for device in found.missing if device.address not in self.ignore]
+        for device in found.withheld:
+            yield NotChecked(f"GPU {device.address}", "not given to this container or job")
+        for device in found.passed_through:
+            yield NotChecked(f"GPU {device.address}", f"reserved for a guest by {device.driver}")
+        faults = list(_faults(found))
+        yield from faults
+        if not found.gpus and not faults:
+            yield self._absent(found)
+        return found
+
+    def _absent(self, found: Inventory) -> Observation:
+        reason, hint = "this node has no NVIDIA or AMD GPU", "check that it is the right node"
+        if found.withheld:
+            reason = f"this container has none of the host's {counted(len(found.withheld), 'GPU')}"
+            hint = "grant it GPUs: `docker run --gpus all`, or a GPU resource in the pod's limits"
+        if self.when_absent == "skip":
+            return Skipped(reason)
+        return Finding(
+            "gpus.none", subject="GPUs", message=f"expected a GPU, but {reason}", hint=hint
+        )
+
+
+def lost(subject: str, error: nvml.NvmlError) -> Finding:
+    return Finding(
+        "gpus.lost",
+        subject=subject,
+        message=f"should answer the driver, but gives: {error}",
+        hint="drain the node and reboot it; if this returns, check the card's seating and power",
+    )
+
+
+def _faults(found: Inventory) -> Iterator[Finding]:
+    unexplained = found.missing
+    if found.nvml_error:
+        unexplained = [device for device in unexplained if device.vendor != "nvidia"]
+        yield _driver_broken(found.nvml_error)
+    for index, error in found.lost.items():
+        yield lost(f"GPU {index}", error)
+    for device in unexplained:
+        message, hint = _why_missing(device)
+        # Beside working cards of the other vendor, it is likely the CPU's own and unused.
+        bystander = found.gpus and not device.driver and device.vendor == "amd"
+        bystander = bystander and all(gpu.vendor == "nvidia" for gpu in found.gpus)
+        yield Finding(
+            "gpus.missing",
+            severity="warn" if bystander else "fail",
+            subject=f"GPU {device.address}",
+            message=f"is on the PCI bus as {device.id}, but {message}",
+            hint=f"{hint}; if it is not meant to serve, list it under `ignore`",
+        )
+
+
+def _driver_broken(error: nvml.NvmlError) -> Finding:
+    hints = {
+        nvml.VERSION_MISMATCH: "the driver was upgraded under the running module: reboot the node",
+        nvml.NO_PERMISSION: "let this user open /dev/nvidiactl and /dev/nvidia*",
+    }
+    return Finding(
+        "gpus.driver_broken",
+        severity="error" if error.code == nvml.NO_PERMISSION else "fail",
+        subject="NVIDIA driver",
+        message=f"should start, but gives: {error}",
+        hint=hints.get(
+            error.code, "see the kernel log; a container that has lost its GPUs needs a restart"
+        ),
+    )
+
+
+def _why_missing(device: PciGpu) -> tuple[str, str]:
+    driver = DRIVERS[device.vendor]
+    if not device.answers():
+        return "no longer answers there", "power-cycle the node, and check the card's seating"
+    if not device.driver:
+        return "no driver has claimed it", f"install and load the {driver} kernel module"
+    if device.driver != driver:
+        return f"{device.driver} has claimed it, not {driver}", f"blacklist {device.driver}"
+    library = ", and that libnvidia-ml.so.1 is installed" if device.vendor == "nvidia" else ""
+    return f"{driver} does not show it", f"check the kernel log for why it did not start{library}"

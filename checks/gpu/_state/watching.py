@@ -1,0 +1,44 @@
+"""Takes readings of a GPU from another thread, so that they are made while it is under load."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.nvml import NvmlError
+
+Reading = TypeVar("Reading")
+
+_JOIN_SECONDS = 5.0
+
+
+@contextmanager
+def watching(
+    gpu: Gpu | None, read: Callable[[Gpu], Reading | None], every: float
+) -> Iterator[list[Reading]]:
+    """Give a list that fills with readings until the block ends. Without a GPU it stays empty."""
+    readings: list[Reading] = []
+    if gpu is None:
+        yield readings
+        return
+    stop = threading.Event()
+
+    def watch() -> None:
+        # A GPU that is lost fails the work too, which reports it.
+        with suppress(NvmlError):
+            while True:
+                if (reading := read(gpu)) is not None:
+                    readings.append(reading)
+                if stop.wait(every):
+                    return
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield readings
+    finally:
+        stop.set()
+        thread.join(_JOIN_SECONDS)

@@ -1,0 +1,1 @@
+"""Verified workloads that several GPU kinds run: a matrix product and an all-reduce."""

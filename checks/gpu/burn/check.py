@@ -1,0 +1,197 @@
+"""The `burn` kind."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from fleetcheck.checks.base import Host, Level
+from fleetcheck.checks.gpu._state.health import Health, read_health
+from fleetcheck.checks.gpu._state.health_rules import hardware_slowdown, thermal_slowdown
+from fleetcheck.checks.gpu._state.watching import watching
+from fleetcheck.checks.gpu._workloads.product import (
+    Dtype,
+    lacks_type,
+    precision_of,
+    require_matrix,
+    sized_product,
+)
+from fleetcheck.checks.gpu.burn.sustained import Load, decay
+from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.lib.devices.workload import (
+    WORKLOAD_CODES,
+    failure,
+    on_each,
+    require_positive,
+    wrong_result,
+)
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.units import Ratio, Seconds, Unit, counted, show
+
+_COOLING = "check the fans, the airflow and the power supplies"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Burn(ComputingCheck):
+    """All GPUs at full load at once: every result stays right, none throttles, the speed holds."""
+
+    kind = "burn"
+    level = Level.DEEP
+    benchmark = True
+    measurements = {
+        "throughput": "Median operations a second, comparing included, by `gpu` and `dtype`.",
+        "decay": "The share of its early speed that was lost by the end, by `gpu`.",
+        "peak_temperature": "The hottest reading of any sensor, by `gpu`.",
+        "peak_power": "The highest draw in watts, by `gpu`.",
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        "burn.wrong_result": "A product came out wrong under load.",
+        "burn.hang": "A device stopped finishing its work.",
+        "burn.throttled": "Heat or the power supply held the clocks down.",
+        "burn.decay": "The speed fell by more than `max_decay`.",
+        "burn.unsupported": "The device cannot multiply in `dtype`.",
+        "burn.ecc": "Uncorrectable memory errors occurred under load.",
+    }
+
+    duration: Seconds = 60.0
+    """How long to keep up the load."""
+    dtype: Dtype | None = None
+    """The type to multiply in. By default fp16, or fp32 on the CPU."""
+    size: int | None = None
+    """The side of the matrices. By default up to 8192, as free memory and speed allow."""
+    max_decay: Ratio = 0.25
+    """The share of its early speed that a GPU may lose."""
+    hang_after: Seconds = 60.0
+    """How long a device may go without finishing any work."""
+
+    def __post_init__(self) -> None:
+        require_positive(duration=self.duration, hang_after=self.hang_after)
+        require_matrix(self.size)
+        if self.max_decay > 1:
+            raise ValueError(f"max_decay is a share such as 25%, not {self.max_decay:g}")
+
+    def default_timeout(self) -> float:
+        return self.duration + self.hang_after + 600
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        if not devices:
+            return
+        dtype = self.dtype or ("fp16" if devices[0].is_gpu else "fp32")
+        loads: list[Load] = []
+        with precision_of(dtype), ExitStack() as stack:
+            yield from on_each(devices, partial(self._prepare, loads, dtype))
+            every = min(self.duration / 10, 1.0)
+            watched = [
+                stack.enter_context(watching(load.product.device.gpu, read_health, every))
+                for load in loads
+            ]
+            for load in loads:
+                stack.callback(load.cancel.set)
+                load.last_progress = time.monotonic()
+                load.start()
+            yield from self._wait(loads, describe_devices(devices))
+        for load, readings in zip(loads, watched, strict=True):
+            yield from self._judge_work(load)
+            yield from _judge_readings(load.product.device, readings)
+        if loaded := [load.product.device for load in loads]:
+            yield Summary(f"{describe_devices(loaded)} for {show(self.duration, Unit.SECONDS)}")
+
+    def _prepare(self, loads: list[Load], dtype: Dtype, device: Device) -> Iterator[Observation]:
+        if lacks_type(device, dtype):
+            yield Finding(
+                "burn.unsupported",
+                severity="error",
+                subject=device.subject,
+                message=f"{dtype} was asked for, but it has no such arithmetic",
+                hint="set another `dtype`",
+            )
+            return
+        yield Step(f"verify a first product on {device.subject}")
+        load = Load(sized_product(device, dtype, self.size), self.duration)
+        load.prepare()
+        loads.append(load)
+
+    def _wait(self, loads: list[Load], where: str) -> Iterator[Step]:
+        started = time.monotonic()
+        while working := [
+            load
+            for load in loads
+            if load.is_alive() and time.monotonic() - load.last_progress < self.hang_after
+        ]:
+            yield Step(f"load {where}", min((time.monotonic() - started) / self.duration, 1.0))
+            working[0].join(min(self.hang_after, 1.0))
+
+    def _judge_work(self, load: Load) -> Iterator[Observation]:
+        device, dtype = load.product.device, load.product.dtype
+        if load.fault:
+            yield wrong_result(
+                "burn.wrong_result", device, f"of its {dtype} products, {load.fault}"
+            )
+        elif load.error:
+            yield failure(device, load.error)
+        elif not load.finished:
+            yield Finding(
+                "burn.hang",
+                subject=device.subject,
+                message=f"finished no work for {show(self.hang_after, Unit.SECONDS)} under load",
+                hint="see `kernel_log` for the cause; the node probably needs a reboot",
+            )
+        else:
+            speed = statistics.median(load.speeds)
+            yield device.measurement("throughput", speed, Unit.FLOPS, "higher", dtype=dtype)
+            yield from self._judge_decay(device, decay(load.speeds))
+
+    def _judge_decay(self, device: Device, lost: float | None) -> Iterator[Observation]:
+        if lost is None:
+            yield NotChecked(device.subject, "decay: `duration` is too short to show it")
+            return
+        yield device.measurement("decay", lost, Unit.RATIO)
+        if lost > self.max_decay:
+            yield Finding(
+                "burn.decay",
+                # Other work can slow a CPU or a shared GPU.
+                severity="fail" if device.is_gpu and self.when_busy != "share" else "warn",
+                subject=device.subject,
+                message=f"lost {lost:.0%} of its speed, expected at most {self.max_decay:.0%}",
+                hint=_COOLING,
+            )
+
+
+def _judge_readings(device: Device, readings: list[Health]) -> Iterator[Observation]:
+    if degrees := [sensor.celsius for health in readings for sensor in health.sensors]:
+        yield device.measurement("peak_temperature", max(degrees), Unit.CELSIUS)
+    elif device.is_gpu:
+        yield NotChecked(device.subject, "throttling: no sensor can be read")
+    if watts := [health.watts for health in readings if health.watts is not None]:
+        yield device.measurement("peak_power", max(watts), Unit.WATTS)
+    errors = [health.uncorrected for health in readings if health.uncorrected is not None]
+    if errors and errors[-1] > errors[0]:
+        message = f"{counted(errors[-1] - errors[0], 'uncorrectable error')} under load"
+        yield wrong_result("burn.ecc", device, f"{message}, expected none")
+    yield from _judge_throttling(device, readings)
+
+
+def _judge_throttling(device: Device, readings: list[Health]) -> Iterator[Finding]:
+    causes = [cause for h in readings if (cause := hardware_slowdown(h.clock_reasons or 0))]
+    hot = sum(
+        thermal_slowdown(health.clock_reasons or 0)
+        or any(s.limit is not None and s.celsius >= s.limit for s in health.sensors)
+        for health in readings
+    )
+    # One reading may have caught a change of power state.
+    hardware = len(causes) > 1
+    if hardware or hot > max(len(readings) // 4, 1):
+        count, cause = (len(causes), causes[-1]) if hardware else (hot, "heat")
+        yield Finding(
+            "burn.throttled",
+            severity="fail" if hardware else "warn",
+            subject=device.subject,
+            message=f"its clocks were held down in {count} of {len(readings)} readings: {cause}",
+            hint=_COOLING,
+        )

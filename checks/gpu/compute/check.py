@@ -1,0 +1,146 @@
+"""The `compute` kind."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.gpu._workloads.product import precision_of
+from fleetcheck.checks.gpu.compute import seeded
+from fleetcheck.checks.gpu.compute.wheel import has_kernels, runtime_arch
+from fleetcheck.checks.lib.devices.selection import (
+    ComputingCheck,
+    Device,
+    describe_devices,
+    serving_devices,
+    why_unseen,
+)
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each, stall_hint, wrong_result
+from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.units import counted
+
+# For each platform, the fingerprint of each of its devices.
+_Fingerprints = dict[str, dict[Device, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compute(ComputingCheck):
+    """torch sees the GPUs, has kernels for them, and gets a seeded computation right on each.
+
+    The answers' fingerprint is compared bit for bit between like GPUs, here and across the fleet.
+    """
+
+    kind = "compute"
+    facts = {
+        "torch": FactInfo("torch's version."),
+        "platform": FactInfo("The hardware, software and settings that computed.", drift="ignore"),
+        "fingerprint": FactInfo("A hash of the answers.", drift="fail", among=("platform",)),
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        "compute.count": "torch sees other than `count` GPUs, or fewer than the driver does.",
+        "compute.no_kernels": "This torch was not built for the GPU's architecture.",
+        "compute.wrong_result": "An answer is outside its error bound.",
+        "compute.mismatch": "Like GPUs of one node gave answers that differ in some bit.",
+    }
+
+    count: int | None = None
+    """The GPUs that torch must see. By default the driver's, less any that CUDA_VISIBLE_DEVICES,
+    HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES hides."""
+
+    def __post_init__(self) -> None:
+        if self.count is not None and self.count < 0:
+            raise ValueError(f"count cannot be negative: {self.count}")
+        if self.count and self.device == "cpu":
+            raise ValueError("count is about GPUs, and `device: cpu` looks at none")
+
+    def judge_visible(self, seen: list[Device], inventory: Inventory) -> Iterator[Observation]:
+        # A GPU built into the CPU may be counted or not.
+        if self.count is None:
+            message = self.shortfall(seen, inventory) if inventory.has_gpu else None
+        elif self.count in (len(seen), len(serving_devices(seen, inventory))):
+            message = None
+        else:
+            message = f"expected {counted(self.count, 'GPU')}, but torch sees {len(seen)}"
+        if message:
+            yield Finding(
+                "compute.count", subject="torch", message=message, hint=why_unseen(inventory)
+            )
+        elif not self.count or self.device.startswith("cuda:"):
+            yield from super().judge_visible(seen, inventory)
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        if not devices or (self.count and not devices[0].is_gpu):
+            return
+        yield Step("import torch")
+        import torch
+
+        yield Fact("torch", str(torch.__version__))
+        prints: _Fingerprints = {}
+        with seeded.repeatable(), precision_of("fp32"):
+            yield from on_each(devices, partial(_compute_on, prints))
+        yield from _compare(prints)
+        yield Summary(f"{describe_devices(devices)}, torch {torch.__version__}")
+
+
+def _compute_on(prints: _Fingerprints, device: Device) -> Iterator[Observation]:
+    # Without kernels a launch may crash the process, or give zeros.
+    if device.is_gpu and (lacking := _lacking_kernels(device)):
+        yield lacking
+        return
+    operands = seeded.inputs()
+    digest, right, steady = hashlib.sha256(), True, True
+    for operation in seeded.OPERATIONS:
+        first = operation is seeded.OPERATIONS[0]
+        yield Step(f"{operation.name} on {device.subject}{stall_hint(device) if first else ''}")
+        answers = [seeded.answer(operation, device, operands) for _ in range(2)]
+        faults = (seeded.fault_in(found, operation, operands) for found in answers)
+        if fault := next(filter(None, faults), None):
+            right = False
+            yield wrong_result("compute.wrong_result", device, f"in {operation.name}, {fault}")
+        elif not answers[0].equal(answers[1]):
+            steady = False
+            yield NotChecked(device.subject, f"fingerprint: {operation.name} varies within bounds")
+        digest.update(seeded.raw_bytes(answers[0]))
+    if right and steady:
+        prints.setdefault(seeded.platform_of(device), {})[device] = digest.hexdigest()[:16]
+
+
+def _lacking_kernels(device: Device) -> Finding | None:
+    import torch
+
+    arch, built_for = runtime_arch(device), torch.cuda.get_arch_list()
+    if not built_for or has_kernels(arch, built_for):
+        return None
+    hint = f"install a torch that is built for {arch}"
+    if arch == "gfx1013":
+        hint += ", or one for gfx1010 and set HSA_OVERRIDE_GFX_VERSION=10.1.0"
+    return Finding(
+        "compute.no_kernels",
+        subject=device.subject,
+        message=f"needs {arch} kernels, but torch {torch.__version__} has {' '.join(built_for)}",
+        hint=hint,
+    )
+
+
+def _compare(prints: _Fingerprints) -> Iterator[Observation]:
+    usual = []
+    for platform in sorted(prints):
+        (common, votes), *others = Counter(prints[platform].values()).most_common()
+        usual.append(common)
+        # In a tie, nothing says which is right.
+        tied = bool(others) and others[0][1] == votes
+        for device, own in prints[platform].items():
+            if tied or own != common:
+                rest = ", ".join(sorted(set(prints[platform].values()) - {own}))
+                message = f"its answers hash to {own}, but those of like GPUs here to {rest}"
+                yield wrong_result("compute.mismatch", device, message)
+    if prints:
+        yield Fact("platform", "; ".join(sorted(prints)))
+        yield Fact("fingerprint", "+".join(usual))

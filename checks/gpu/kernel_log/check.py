@@ -1,0 +1,201 @@
+"""The `kernel_log` kind."""
+
+from __future__ import annotations
+
+import errno
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.gpu.kernel_log.faults import FAULT_CODES, Fault, Gravity
+from fleetcheck.checks.gpu.kernel_log.scan import Scan, boot_date, scan_log
+from fleetcheck.checks.gpu.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
+from fleetcheck.checks.gpu.kernel_log.timestamps import parse_stamp
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.observations import (
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import Parsed, Unit, counted, parse_seconds
+
+_READ_ERRORS = (OSError, EOFError, zlib.error)
+_GRANT_ACCESS = (
+    "run as root, join the group adm or systemd-journal, or set `sysctl kernel.dmesg_restrict=0`; "
+    "a container needs `--device /dev/kmsg --cap-add SYSLOG`, or the host's log file as `path`"
+)
+
+
+def _parse_since(written: object) -> float | Literal["all"]:
+    if written == "all":
+        return "all"
+    try:
+        seconds = parse_seconds(written)
+    except ValueError:
+        seconds = 0
+    if seconds <= 0:
+        raise ValueError(f"{written!r} is neither a time such as 30m or 2h, nor `all`")
+    return seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelLog(Check):
+    """The kernel log has no recent GPU fault: Xids, falls off the bus, amdgpu resets, timeouts.
+
+    Faults that need a reset fail; those that programs cause only warn. A line without a time
+    counts as recent.
+    """
+
+    kind = "kernel_log"
+    level = Level.QUICK
+    measurements = {"faults": "Lines within `since` that report a GPU fault, by `severity`."}
+    codes = {**FAULT_CODES, "kernel_log.unreadable": "The log could not be read."}
+
+    path: Path = KMSG
+    """/dev/kmsg (the journal stands in if that is closed), or a file as dmesg, journalctl or
+    syslog writes it, gzipped or not."""
+    since: Annotated[float | Literal["all"], Parsed(_parse_since, "time, or all")] = 7200.0
+    """How far back to look."""
+    fail_xids: tuple[int, ...] = ()
+    """Xids that fail, whatever their usual class."""
+    warn_xids: tuple[int, ...] = ()
+    """Xids that only warn."""
+    ignore_xids: tuple[int, ...] = ()
+    """Xids to pass over."""
+    when_absent: Literal["read", "skip"] = "read"
+    """What to do on a node with no GPU at all."""
+    when_unreadable: Literal["error", "skip"] = "error"
+    """What to do if the log cannot be read. Either way the result says how to grant access."""
+
+    def __post_init__(self) -> None:
+        listed = [*set(self.fail_xids), *set(self.warn_xids), *set(self.ignore_xids)]
+        if twice := sorted({xid for xid in listed if listed.count(xid) > 1}):
+            raise ValueError(f"Xid {twice[0]} is in more than one of the lists")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        if self.when_absent == "skip":
+            yield Step("list the GPUs")
+            found = read_inventory()
+            if not (found.gpus or found.lost or found.missing or found.nvml_error):
+                yield Skipped("this node has no NVIDIA or AMD GPU that it can use")
+                return
+        yield Step(f"read {self.path}")
+        now = time.time()
+        try:
+            scan, boot = self._read(host, now)
+        except _READ_ERRORS as error:
+            yield self._unreadable(error)
+            return
+        yield from self._gaps(scan, now, boot)
+        counts = {"fail": 0, "warn": 0, "ignore": 0}
+        for fault, seen in scan.faults.items():
+            dates = [s and s.seconds + (boot if s.since_boot else 0) for s in seen.stamps]
+            recent = [date for date in dates if date is None or now - date <= self._window]
+            gravity = self._gravity(fault)
+            if recent and gravity != "ignore":
+                finding = _finding(fault, gravity, recent, seen.last_text, scan.booted, now)
+                counts[finding.severity] += len(recent)
+                yield finding
+        for severity in ("fail", "warn"):
+            yield Measurement(
+                "faults", counts[severity], Unit.NUMBER, labels={"severity": severity}
+            )
+        yield Summary(self._summary(scan, sum(counts.values())))
+
+    @property
+    def _window(self) -> float:
+        return float("inf") if self.since == "all" else self.since
+
+    def _read(self, host: Host, now: float) -> tuple[Scan, float]:
+        try:
+            return _scan(self.path, now)
+        except _READ_ERRORS:
+            journal = host.scratch / "journal"
+            if self.path == KMSG and save_journal(journal):
+                return _scan(journal, now)
+            raise
+
+    def _unreadable(self, error: Exception) -> Finding | Skipped:
+        hint = "set `path` to /dev/kmsg, or to text saved from `dmesg` or `journalctl -k`"
+        if self.path == KMSG:
+            hint = _GRANT_ACCESS
+        elif getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
+            hint = "grant this user read access; the group adm usually has it under /var/log"
+        message = f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        if self.when_unreadable == "skip":
+            return Skipped(f"{self.path} {message}; {hint}")
+        return Finding(
+            "kernel_log.unreadable",
+            severity="error",
+            subject=str(self.path),
+            message=message,
+            hint=hint,
+        )
+
+    def _gaps(self, scan: Scan, now: float, boot: float) -> Iterator[NotChecked]:
+        if not scan.lines:
+            yield NotChecked(str(self.path), "the log is empty")
+        # The ring buffer numbers its records from 0, and overwrites the oldest.
+        elif self.path == KMSG and scan.first_line.split(",")[1:2] != ["0"]:
+            first = parse_stamp(scan.first_line, now)
+            if first and first.since_boot and (reach := now - boot - first.seconds) < self._window:
+                yield NotChecked(str(self.path), f"it reaches back only {_span(reach)}")
+
+    def _gravity(self, fault: Fault) -> Gravity:
+        if fault.xid in self.ignore_xids:
+            return "ignore"
+        if fault.xid in self.warn_xids:
+            return "warn"
+        return "fail" if fault.xid in self.fail_xids else fault.gravity
+
+    def _summary(self, scan: Scan, reported: int) -> str:
+        window = "" if self.since == "all" else f" in the last {_span(self.since)}"
+        others = sum(len(seen.stamps) for seen in scan.faults.values()) - reported
+        aside = f" ({others:,} more older or harmless)" if others else ""
+        return f"{counted(scan.lines, 'line')}, {counted(reported, 'GPU fault')}{window}{aside}"
+
+
+def _scan(path: Path, now: float) -> tuple[Scan, float]:
+    scan = scan_log(read_lines(path), now)
+    # The kernel stamps its messages with a clock that, like this one, stops during suspend.
+    uptime = time.monotonic()
+    written = time.time() if is_ring_buffer(path) else path.stat().st_mtime
+    return scan, boot_date(scan, now=time.time(), uptime=uptime, written=written)
+
+
+def _finding(
+    fault: Fault,
+    gravity: Literal["fail", "warn"],
+    dates: list[float | None],
+    text: str,
+    booted: float | None,
+    now: float,
+) -> Finding:
+    last = None if None in dates else max(date for date in dates if date is not None)
+    when = "at an unknown time" if last is None else f"{_span(now - last)} ago"
+    # A reboot is the cure that the hint would ask for.
+    if last is not None and booted is not None and last < booted:
+        gravity, when = "warn", f"{when}, before the last boot"
+    times = f"{len(dates):,} times, last " if len(dates) > 1 else ""
+    return Finding(
+        fault.code,
+        severity=gravity,
+        subject=f"GPU {fault.address}".strip(),
+        message=f"{fault.what}, {times}{when}: {text}",
+        hint=fault.hint,
+    )
+
+
+def _span(seconds: float) -> str:
+    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= 2 * size:
+            return counted(round(seconds / size), unit)
+    return counted(max(round(seconds), 0), "second")

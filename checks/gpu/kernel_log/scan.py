@@ -1,0 +1,90 @@
+"""Gathers the GPU faults of a kernel log, and works out how long ago each was."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from fleetcheck.checks.gpu.kernel_log.faults import SUSPECT, Fault, address_in, classify
+from fleetcheck.checks.gpu.kernel_log.timestamps import Stamp, parse_stamp
+
+# These lines belong to the last one with a time: wrapped text, `dmesg -H`, a journal's fields.
+_CONTINUES = re.compile(r'\s(?! *"time":)|\[ *\+|(?!__REALTIME)[A-Z_]+=')
+# In a whole journal, another program may quote a fault. This one does.
+_OF_A_PROGRAM = re.compile(r"\S\[\d+\]: ")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_DRIVER_TEXT = re.compile(r"NVRM|nvidia-nvswitch|amdgpu[ :]|\[drm|kfd")
+_QUOTED = 240
+
+
+@dataclass
+class Occurrences:
+    stamps: list[Stamp | None] = field(default_factory=list)
+    last_text: str = ""
+
+
+@dataclass
+class Scan:
+    lines: int = 0
+    faults: dict[Fault, Occurrences] = field(default_factory=dict)
+    first_line: str = ""
+    last_stamp: Stamp | None = None
+    # The date of the latest boot, in a log that has dates.
+    booted: float | None = None
+
+
+def scan_log(lines: Iterable[str], now: float) -> Scan:
+    scan = Scan()
+    # One form of "fallen off the bus" names the GPU two lines earlier.
+    named: tuple[str, str] | None = None
+    timed = ""
+    for raw in lines:
+        line = _COLOUR.sub("", raw) if "\x1b" in raw else raw
+        scan.lines += 1
+        scan.first_line = scan.first_line or line
+        if line and not _CONTINUES.match(line):
+            timed = line
+        if "Linux version " in line:
+            _note_boot(scan, parse_stamp(timed, now))
+        suspect = SUSPECT.search(line)
+        if not suspect or _is_quoted(line[: suspect.start()]):
+            continue
+        if "The NVIDIA GPU" in line:
+            named = address_in(line), timed
+        if fault := classify(line):
+            stamp = parse_stamp(timed, now)
+            if named and not fault.address and "fallen off" in line:
+                fault = replace(fault, address=named[0])
+                stamp = stamp or parse_stamp(named[1], now)
+            seen = scan.faults.setdefault(fault, Occurrences())
+            seen.stamps.append(stamp)
+            seen.last_text = _driver_text(line)
+    scan.last_stamp = parse_stamp(timed, now)
+    return scan
+
+
+def _is_quoted(before: str) -> bool:
+    program = _OF_A_PROGRAM.search(before)
+    return program is not None and "kernel" not in before[: program.end()]
+
+
+def _note_boot(scan: Scan, stamp: Stamp | None) -> None:
+    if stamp and not stamp.since_boot:
+        scan.booted = max(stamp.seconds, scan.booted or stamp.seconds)
+
+
+def _driver_text(line: str) -> str:
+    start = _DRIVER_TEXT.search(line)
+    text = line[start.start() if start else 0 :].replace("\\x0a", " ")
+    return " ".join(text.split())[:_QUOTED]
+
+
+def boot_date(scan: Scan, *, now: float, uptime: float, written: float) -> float:
+    """The date from which a saved log's seconds since boot count. `written` is the file's date."""
+    this_boot = now - uptime
+    if scan.last_stamp is None or not scan.last_stamp.since_boot:
+        return this_boot
+    # A log that had got further than this boot is another's. Its last line is no newer than the
+    # file, which gives the least age that each line can have.
+    return min(this_boot, written - scan.last_stamp.seconds)

@@ -1,0 +1,78 @@
+"""Gives the lines of the kernel's ring buffer, of the journal, or of a saved log."""
+
+from __future__ import annotations
+
+import errno
+import gzip
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fleetcheck.checks.lib.programs import run_program
+
+KMSG = Path("/dev/kmsg")
+_LONGEST_LINE = 1 << 14
+_GZIP = b"\x1f\x8b"
+_UNREADABLE_FORMATS = {
+    b"LPKSHHRH": "a binary journal",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh": "compressed with bzip2",
+    b"\xff\xfe": "in UTF-16",
+}
+
+
+def is_ring_buffer(path: Path) -> bool:
+    status = path.stat()
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == os.makedev(1, 11)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Raises OSError if this is no log, or cannot be read."""
+    if is_ring_buffer(path):
+        return _records(path)
+    # Reading /proc/kmsg would wait forever, and take the messages away from syslog.
+    if not path.is_file() or path.resolve() == Path("/proc/kmsg"):
+        raise OSError(errno.EINVAL, "it is neither /dev/kmsg nor a regular file")
+    return _file_lines(path)
+
+
+def _records(path: Path) -> Iterator[str]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        while True:
+            # EPIPE says that the next record has been overwritten; reading goes on after it.
+            with suppress(BrokenPipeError):
+                record = os.read(descriptor, _LONGEST_LINE)
+                if not record:
+                    return
+                yield record.decode(errors="replace").partition("\n")[0]
+    except BlockingIOError:
+        return
+    finally:
+        os.close(descriptor)
+
+
+def _file_lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as raw:
+        start = raw.peek(8)
+        for magic, name in _UNREADABLE_FORMATS.items():
+            if start.startswith(magic):
+                raise OSError(errno.EINVAL, f"it is {name}, not plain or gzipped text")
+        file = gzip.GzipFile(fileobj=raw) if start.startswith(_GZIP) else raw
+        while line := file.readline(_LONGEST_LINE):
+            yield line.decode(errors="replace").strip("\0\r\n")
+
+
+def save_journal(file: Path) -> bool:
+    """Save this boot's kernel messages from the journal, which some groups may read."""
+    script = 'exec journalctl --dmesg --quiet --no-pager --output=short-unix >"$0"'
+    with suppress(OSError):
+        # To a user without access it shows nothing, and still exits with 0.
+        return (
+            run_program(["sh", "-c", script, file], timeout=60).code == 0
+            and file.stat().st_size > 0
+        )
+    return False

@@ -1,0 +1,104 @@
+"""A memory test: fill many blocks with different random words, read them back, then invert."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.devices.workload import (
+    copy_to,
+    describe_difference,
+    is_out_of_memory,
+    power_of_two_below,
+    random_words,
+)
+
+_LARGEST_BLOCK = 64 << 20
+_FEWEST_BLOCKS = 16
+# An odd number with well-mixed bits, whose multiples make each block unlike the others.
+_STRIDE = 0x9E3779B97F4A7C15
+_WORD = (1 << 64) - 1
+
+
+@dataclass
+class Damage:
+    words: int
+    # In bytes from the start of the tested memory; no physical address.
+    first_offset: int
+    first_bits: int
+
+
+def _key(block: int, inverted: bool) -> int:
+    unsigned = (block + 1) * _STRIDE & _WORD
+    signed = unsigned - (1 << 64) if unsigned >> 63 else unsigned
+    return ~signed if inverted else signed
+
+
+class PatternTest:
+    """All blocks are written before any is read, which shows two addresses that share a cell."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self._device, self._size = device, size
+        self._block_bytes = min(power_of_two_below(size // _FEWEST_BLOCKS), _LARGEST_BLOCK)
+        self._on_host = random_words(self._block_bytes // 8, seed=1)
+        self._base = copy_to(device, self._on_host)
+        self._scratch = copy_to(device, self._on_host)
+        self._blocks: list[Any] = []
+
+    @property
+    def tested_bytes(self) -> int:
+        return len(self._blocks) * self._block_bytes
+
+    def claim(self, seconds: float) -> None:
+        """Take memory until there is enough, the time is up or the device has no more."""
+        import torch
+
+        deadline = time.monotonic() + seconds
+        while self.tested_bytes + self._block_bytes <= self._size:
+            try:
+                self._blocks.append(torch.zeros_like(self._base))
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or len(self._blocks) < _FEWEST_BLOCKS // 2:
+                    raise
+                # Comparing needs some room too.
+                del self._blocks[-4:]
+                return
+            self._device.synchronize()
+            if time.monotonic() > deadline:
+                return
+
+    def write(self, inverted: bool) -> None:
+        import torch
+
+        for index, block in enumerate(self._blocks):
+            torch.bitwise_xor(self._base, _key(index, inverted), out=block)
+
+    def read(self, inverted: bool) -> Damage | None:
+        damage = None
+        for index, block in enumerate(self._blocks):
+            if words := self._count_wrong(block, _key(index, inverted)):
+                damage = damage or self._locate(index, inverted)
+                damage.words += words
+        return damage
+
+    def blindness(self, inverted: bool) -> str | None:
+        """A device that does nothing finds no damage either, so the host tests the tester."""
+        block, key = self._blocks[-1], _key(len(self._blocks) - 1, inverted)
+        if difference := describe_difference(block, self._on_host ^ key):
+            return f"in a block that the host read back, {difference}"
+        if (counted := self._count_wrong(block, key ^ 1)) != block.numel():
+            return f"it noticed {counted:,} of {block.numel():,} words that were wrong on purpose"
+        return None
+
+    def _count_wrong(self, block: Any, key: int) -> int:
+        import torch
+
+        torch.bitwise_xor(self._base, key, out=self._scratch)
+        return int(self._scratch.bitwise_xor_(block).count_nonzero())
+
+    def _locate(self, index: int, inverted: bool) -> Damage:
+        flipped = self._blocks[index].cpu() ^ self._on_host ^ _key(index, inverted)
+        word = int((flipped != 0).byte().argmax())
+        return Damage(0, index * self._block_bytes + word * 8, int(flipped[word]) & _WORD)

@@ -1,0 +1,166 @@
+"""The `network` kind: one node's side of one pair. The coordinator pairs the nodes."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.base import FactInfo, Host, Level
+from fleetcheck.checks.gpu._workloads.all_reduce import (
+    NCCL_LOG,
+    STAGES,
+    START_SECONDS,
+    AllReduceCheck,
+    Outcome,
+    bus_bandwidth,
+    run_ranks,
+    usual_size,
+)
+from fleetcheck.checks.gpu.network.interfaces import interface_of
+from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
+from fleetcheck.checks.lib.devices.workload import is_crowded_out, require_positive
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    FindingError,
+    Measurement,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import Seconds, Unit, show
+
+_ROUTES = "check the routes and firewalls between the nodes: any TCP port may be used"
+_FABRIC = f"check the link, its MTU and NCCL_SOCKET_IFNAME; {NCCL_LOG}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network(AllReduceCheck):
+    """An all-reduce between pairs of nodes finishes, with the right sums, and how fast it is.
+
+    Each node takes part with its first GPU, or the one that `device` names. A node without a
+    partner skips it.
+    """
+
+    kind = "network"
+    level = Level.DEEP
+    paired = True
+    facts = {"rendezvous": FactInfo("Where this node waited for its partner.", drift="ignore")}
+    measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it."}
+    codes = {
+        **DEVICE_CODES,
+        "network.unreachable": "The nodes could not reach each other.",
+        "network.hang": "They met, but the all-reduce does not finish.",
+        "network.wrong_result": "The sums are wrong.",
+        "network.failed": "The all-reduce raised an error, or its process died.",
+        "network.not_started": "This node could not take its part, or the two do not match.",
+    }
+
+    meet_within: Seconds = 120.0
+    """How long to wait for the partner, which has to start torch first."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(meet_within=self.meet_within)
+
+    def default_timeout(self) -> float:
+        return self.longest_attempt + self.meet_within + 120
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        if not host.role:
+            yield Skipped("there is no other node to pair with")
+            return
+        devices = yield from self.devices(host)
+        if not devices:
+            return
+        partner = host.role["partner"]
+        take_part = self._wait_for_partner if host.role["rank"] == 0 else self._call_partner
+        outcome = yield from take_part(host, devices[0])
+        if outcome.end != "done":
+            yield self._failure(outcome, partner)
+            return
+        speed, unit = bus_bandwidth(outcome.size, outcome.seconds, 2), Unit.BYTES_PER_SECOND
+        yield Measurement("bus_bandwidth", speed, unit, "higher", hardware=devices[0].hardware)
+        yield Summary(f"{show(speed, unit)} with {partner}, from {devices[0].subject}")
+
+    def _wait_for_partner(
+        self, host: Host, device: Device
+    ) -> Generator[Observation, None, Outcome]:
+        # Opened here, since torch would listen on every interface and be slow to name its port.
+        with _listen(host.address) as listener:
+            address, port = listener.getsockname()[:2]
+            yield Fact(
+                "rendezvous", f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+            )
+            store = {"address": address, "port": port, "listener": listener.fileno()}
+            return (yield from self._all_reduce(host, device, store, address))
+
+    def _call_partner(self, host: Host, device: Device) -> Generator[Observation, None, Outcome]:
+        rendezvous = host.role["rendezvous"]
+        address, _, port = rendezvous.rpartition(":")
+        store = {"address": address.strip("[]"), "port": int(port)}
+        yield Step(f"connect to {host.role['partner']} at {rendezvous}")
+        # torch would keep trying, and never say why it cannot connect.
+        try:
+            with socket.create_connection((store["address"], int(port)), self.hang_after) as probe:
+                own_address = probe.getsockname()[0]
+        except OSError as error:
+            return Outcome("failed", "meet", 1, f"{rendezvous}: {error.strerror or error}")
+        return (yield from self._all_reduce(host, device, store, own_address))
+
+    def _all_reduce(
+        self, host: Host, device: Device, store: dict[str, object], own_address: str
+    ) -> Generator[Observation, None, Outcome]:
+        size = self.size or usual_size([device])
+        job = {"rank": host.role["rank"], "ranks": 2, "device": device.name, "bytes": size}
+        # Left alone, gloo goes by the host's name, which often resolves to loopback.
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(own_address)
+        return run_ranks(
+            [{**job, **store, "duration": self.duration}],
+            scratch=host.scratch,
+            env={"GLOO_SOCKET_IFNAME": interface} if interface else {},
+            hang_after=self.hang_after,
+            meet_within=self.meet_within,
+            title=f"all-reduce with {host.role['partner']}",
+        )
+
+    def _failure(self, outcome: Outcome, partner: str) -> Finding:
+        subject, stage = f"link to {partner}", STAGES[outcome.stage]
+        if outcome.end == "unlike":
+            return _not_started(subject, outcome.text, "group like nodes, or set `device: cpu`")
+        if is_crowded_out(RuntimeError(outcome.text)):
+            return _not_started(subject, outcome.text, "drain the node, or set a smaller `size`")
+        if outcome.stage == "start":
+            why = outcome.text or f"it took over {show(START_SECONDS, Unit.SECONDS)}"
+            return _not_started("torch", f"did not start: {why}", "see the `imports` check")
+        if outcome.stage == "meet":
+            why = outcome.text or f"no word within {show(self.meet_within, Unit.SECONDS)}"
+            code, message, hint = "unreachable", f"the nodes did not meet: {why}", _ROUTES
+        elif outcome.end == "hang":
+            waited = show(self.hang_after, Unit.SECONDS)
+            code, message, hint = "hang", f"no progress for {waited} in {stage}", _FABRIC
+        elif outcome.end == "wrong":
+            hint = "run `transfer` and `memory` on both nodes, and check their adapters' counters"
+            code, message = "wrong_result", f"after an all-reduce, {outcome.text}"
+        else:
+            code, message, hint = "failed", f"failed in {stage}: {outcome.text}", _FABRIC
+        return Finding(f"network.{code}", subject=subject, message=message, hint=hint)
+
+
+def _listen(address: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, 0), family=family)
+    except OSError as error:
+        message = f"this node cannot listen there: {error.strerror or error}"
+        hint = "start Ray with a --node-ip-address that is one of the node's own"
+        raise FindingError(_not_started(address, message, hint)) from None
+
+
+def _not_started(subject: str, message: str, hint: str) -> Finding:
+    return Finding(
+        "network.not_started", severity="error", subject=subject, message=message, hint=hint
+    )

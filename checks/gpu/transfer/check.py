@@ -1,0 +1,150 @@
+"""The `transfer` kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fleetcheck.checks.base import Host
+from fleetcheck.checks.gpu._state.watching import watching
+from fleetcheck.checks.gpu.transfer.link_rules import LINK_CODES, LoadedLink, judge_links
+from fleetcheck.checks.gpu.transfer.pcie_link import read_link
+from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.lib.devices.timing import median_seconds
+from fleetcheck.checks.lib.devices.workload import (
+    WORKLOAD_CODES,
+    copy_to,
+    describe_difference,
+    on_each,
+    power_of_two_below,
+    random_words,
+    require_buffer,
+    require_positive,
+    stall_hint,
+    wrong_result,
+)
+from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.units import Bytes, Seconds, Unit, show
+
+_LARGEST_BUFFER = 128 << 20
+# There are many more pairs than GPUs.
+_SHARE_FOR_A_PAIR = 0.25
+_TOO_MANY_PEERS = "peer mapping resources exhausted"
+_PEER_HINT = (
+    "peer-to-peer copies are unsafe here: turn off ACS, or put the IOMMU in passthrough mode "
+    "(iommu=pt); until then set NCCL_P2P_DISABLE=1"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(ComputingCheck):
+    """Verified copies from the host to every GPU, back, and between each pair of GPUs.
+
+    The PCIe link is judged while the copies run, because an idle card slows it down.
+    """
+
+    kind = "transfer"
+    benchmark = True
+    measurements = {
+        "bandwidth": "Bytes a second, by `gpu` and `direction`: host_to_device, device_to_host, "
+        "or device_to_device, which adds the receiving GPU as `peer`.",
+        "pcie_generation": "The link's generation under load, by `gpu`.",
+        "pcie_width": "Its lanes under load, by `gpu`.",
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        **LINK_CODES,
+        "transfer.wrong_result": "What arrived differs from what was sent.",
+    }
+
+    size: Bytes | None = None
+    """The size of a copy. By default up to 128 MiB, as free memory allows."""
+    duration: Seconds = 0.5
+    """How long to time each direction of each GPU. A pair gets a quarter of it."""
+
+    def __post_init__(self) -> None:
+        require_positive(duration=self.duration)
+        require_buffer(self.size)
+
+    def default_timeout(self) -> float:
+        return super().default_timeout() + 30 * self.duration
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        # A GPU's partitions share its link.
+        devices = [device for device in devices if not device.partition]
+        links: list[LoadedLink] = []
+        yield from on_each(devices, partial(self._with_host, links))
+        yield from judge_links([link for link in links if link.device.is_gpu])
+        # A GPU that cannot be read back would put the blame on its peers.
+        sound = [link.device for link in links]
+        if len(sound) > 1:
+            yield from on_each(sound, partial(self._to_peers, sound))
+        if links:
+            slowest = show(min(link.bytes_per_second for link in links), Unit.BYTES_PER_SECOND)
+            yield Summary(f"{describe_devices(devices)}, at least {slowest} with the host")
+
+    def _words(self, *devices: Device) -> Any:
+        room = min(available_host_bytes(), *(device.free_bytes() for device in devices)) // 8
+        size = self.size or min(power_of_two_below(room), _LARGEST_BUFFER)
+        return random_words(max(size // 8, 1), seed=2)
+
+    def _with_host(self, links: list[LoadedLink], device: Device) -> Iterator[Observation]:
+        import torch
+
+        yield Step(f"set up buffers for {device.subject}")
+        sent = self._words(device)
+        returned = torch.zeros_like(sent)
+        if device.is_gpu:
+            sent, returned = sent.pin_memory(), returned.pin_memory()
+        yield Step(f"copy from the host to {device.subject}{stall_hint(device)}")
+        there = copy_to(device, returned)
+        speeds = []
+        with watching(device.gpu, read_link, every=self.duration / 5) as readings:
+            for direction, target, source in (
+                ("host_to_device", there, sent),
+                ("device_to_host", returned, there),
+            ):
+                if target is returned:
+                    yield Step(f"copy from {device.subject} to the host")
+                copy = partial(target.copy_, source, non_blocking=True)
+                speeds.append(sent.nbytes / median_seconds(copy, device, budget=self.duration))
+                if fault := describe_difference(target, sent):
+                    message = f"after a copy from {direction.replace('_', ' ')}, {fault}"
+                    yield wrong_result("transfer.wrong_result", device, message)
+                    return
+                yield device.measurement(
+                    "bandwidth", speeds[-1], Unit.BYTES_PER_SECOND, "higher", direction=direction
+                )
+        links.append(LoadedLink(device, readings, min(speeds)))
+
+    def _to_peers(self, devices: list[Device], device: Device) -> Iterator[Observation]:
+        words = self._words(*devices)
+        source = copy_to(device, words)
+        for peer in (other for other in devices if other != device):
+            pair = f"{device.subject} to {peer.subject}"
+            yield Step(f"copy from {pair}")
+            # Inverted, so that what an earlier pair left in this memory cannot pass.
+            target = copy_to(peer, ~words)
+            copy = partial(target.copy_, source, non_blocking=True)
+            try:
+                seconds = median_seconds(copy, peer, budget=self.duration * _SHARE_FOR_A_PAIR)
+            except RuntimeError as error:
+                if _TOO_MANY_PEERS not in str(error):
+                    raise
+                yield NotChecked(pair, "CUDA lets a process give one GPU only eight PCIe peers")
+                continue
+            if fault := describe_difference(target, words):
+                yield Finding(
+                    "transfer.wrong_result",
+                    subject=pair,
+                    message=f"after a copy between them, {fault}",
+                    hint=_PEER_HINT,
+                )
+                continue
+            labels = {"direction": "device_to_device", "peer": peer.label}
+            speed = words.nbytes / seconds
+            yield device.measurement("bandwidth", speed, Unit.BYTES_PER_SECOND, "higher", **labels)

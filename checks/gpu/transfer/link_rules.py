@@ -1,0 +1,75 @@
+"""Judges a PCIe link from readings taken while data was crossing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.gpu.transfer.pcie_link import Link, LinkState
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import Finding, NotChecked, Observation
+from fleetcheck.checks.units import Unit
+
+LINK_CODES = {
+    "transfer.link": "Under load, the PCIe link is slower or narrower than it should be.",
+    "transfer.replays": "The PCIe link had to send many packets again during the copies.",
+}
+_REPLAYS_ALLOWED = 80
+# At this share of what the link could carry, or less, a warning becomes a failure.
+_CRIPPLED = 1 / 8
+_RESEAT = "reseat the card and its riser, and check the slot's settings in the firmware"
+
+
+@dataclass(frozen=True)
+class LoadedLink:
+    device: Device
+    readings: list[LinkState]
+    # The fastest copy that was measured over it.
+    bytes_per_second: float
+
+    @property
+    def reached(self) -> Link:
+        return max(reading.current for reading in self.readings)
+
+
+def judge_links(links: list[LoadedLink]) -> Iterator[Observation]:
+    for link in links:
+        device = link.device
+        if not link.readings:
+            yield NotChecked(device.subject, "PCIe link: it has none, or the driver does not tell")
+            continue
+        yield device.measurement("pcie_generation", link.reached.generation, Unit.NUMBER)
+        yield device.measurement("pcie_width", link.reached.width, Unit.NUMBER)
+        like = [o for o in links if o.readings and o.device.hardware == device.hardware]
+        yield from _judge_speed(link, widest=max(other.reached.width for other in like))
+        yield from _judge_replays(link)
+
+
+def _judge_speed(link: LoadedLink, widest: int) -> Iterator[Finding]:
+    reached, best = link.reached, link.readings[-1].best
+    # The data took another way, such as NVLink to the CPU, or a hypervisor makes the link up.
+    if link.bytes_per_second > reached.bytes_per_second * 1.1:
+        return
+    # Many healthy cards sit in slots with half their lanes.
+    narrow = reached.width * 2 < best.width or reached.width < min(widest, best.width)
+    if narrow or reached.generation < best.generation:
+        crippled = reached.bytes_per_second <= best.bytes_per_second * _CRIPPLED
+        yield Finding(
+            "transfer.link",
+            severity="fail" if crippled else "warn",
+            subject=link.device.subject,
+            message=f"its PCIe link runs at {reached} under load, but can do {best}",
+            hint=_RESEAT,
+        )
+
+
+def _judge_replays(link: LoadedLink) -> Iterator[Finding]:
+    counts = [reading.replays for reading in link.readings if reading.replays is not None]
+    if counts and (replays := counts[-1] - counts[0]) > _REPLAYS_ALLOWED:
+        yield Finding(
+            "transfer.replays",
+            severity="warn",
+            subject=link.device.subject,
+            message=f"{replays:,} PCIe replays under load, expected at most {_REPLAYS_ALLOWED}",
+            hint=_RESEAT,
+        )

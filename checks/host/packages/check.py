@@ -1,0 +1,144 @@
+"""The `packages` kind."""
+
+from __future__ import annotations
+
+import platform
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.host.packages.distributions import Copy, Lookup, look_up
+from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.observations import Fact, Finding, Observation, Step, Summary
+from fleetcheck.checks.units import counted
+
+
+def _specifier(wanted: str | None) -> Any:
+    text = (wanted or "").strip()
+    if text in ("", "*", "any"):
+        text = ""
+    elif text[0].isalnum():
+        text = f"=={text}"
+    return carried("packaging.specifiers").SpecifierSet(text)
+
+
+def _allows(wanted: str | None, version: str) -> bool:
+    specifier = _specifier(wanted)
+    try:
+        # A nightly build that is installed is the version it says it is.
+        return not str(specifier) or bool(specifier.contains(version, prereleases=True))
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packages(Check):
+    """The serving interpreter has the right version of each package.
+
+    It judges the copy that `import` would find, without importing it.
+    """
+
+    kind = "packages"
+    level = Level.QUICK
+    facts = {
+        "versions": FactInfo("The version of each listed package that is there."),
+        "python": FactInfo("The interpreter's version."),
+    }
+    codes = {
+        "packages.missing": "Not installed, or only its metadata is left.",
+        "packages.version": "The copy that would be imported has another version.",
+        "packages.shadowed": "A folder that is no installed package is imported in its place.",
+        "packages.ambiguous": "Its metadata gives no version, or several.",
+        "packages.overwritten": "Another package's files were installed over its own.",
+    }
+
+    require: dict[str, str | None]
+    """Versions by package: a pin such as `0.28.0` or `2.13.0+cu130`, a range such as `">=5,<6"`,
+    or `"*"`. A pin without a `+` part accepts any build. `python` is the interpreter itself."""
+
+    def __post_init__(self) -> None:
+        if not self.require:
+            raise ValueError("`require` lists no package")
+        faults = [f"{name!r} is no package name" for name in self.require if not _is_name(name)]
+        for name, wanted in self.require.items():
+            if wanted is not None and not wanted.strip():
+                # An empty variable must not switch a pin off.
+                faults.append(f'{name}: the version is empty; write "*" for any')
+            try:
+                _specifier(wanted)
+            except ValueError:
+                faults.append(f'{name}: {wanted!r} is not a version or a range such as ">=5,<6"')
+        if faults:
+            raise ValueError("; ".join(faults))
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        python = Copy(platform.python_version(), sys.executable)
+        yield Fact("python", python.version)
+        versions = {}
+        for name, wanted in self.require.items():
+            yield Step(f"look up {name}")
+            found = Lookup(python) if name == "python" else look_up(name)
+            if found and found.imported and found.imported.version:
+                versions[name] = found.imported.version
+            # `python: 3.11` means any 3.11.
+            series = name == "python" and re.fullmatch(r"\d+(\.\d+)?", wanted or "")
+            yield from _judge(name, f"{wanted}.*" if series else wanted, found)
+        yield Fact("versions", versions)
+        yield Summary(f"{counted(len(self.require), 'package')} in {sys.executable}")
+
+
+def _is_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name))
+
+
+def _judge(name: str, wanted: str | None, found: Lookup | None) -> Iterator[Finding]:
+    requirement = f"{name}{_specifier(wanted)}"
+    install = shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    if found is None or found.imported is None:
+        left = f"; only its metadata is left in {found.hidden[0].location}" if found else ""
+        message = f"is not installed for {sys.executable}{left}"
+        hint = f"{install} --force-reinstall --no-deps" if found else install
+        yield Finding("packages.missing", subject=name, message=message, hint=hint)
+        return
+    copy = found.imported
+    hidden = ", ".join(f"{other.version} in {other.location}" for other in found.hidden)
+    if not copy.installed:
+        yield Finding(
+            "packages.shadowed",
+            severity="warn" if copy.version or _allows(wanted, "") else "error",
+            subject=name,
+            message=f"is imported from {copy.location} (version {copy.version or 'unknown'}), "
+            f"which hides {hidden}",
+            hint="take that folder off PYTHONPATH, or install it with pip",
+        )
+    if found.overwritten_by:
+        message = f"the files that would be imported are those of {found.overwritten_by}"
+        hint = f"uninstall both, then: {install}"
+        yield Finding("packages.overwritten", subject=name, message=message, hint=hint)
+    elif copy.installed and not copy.version:
+        message = f"its metadata in {copy.location} has no version, as after a broken install"
+        hint = f"{install} --force-reinstall --no-deps"
+        yield Finding(
+            "packages.ambiguous", severity="error", subject=name, message=message, hint=hint
+        )
+    elif found.ambiguous:
+        fits = [_allows(wanted, each.version) for each in (copy, *found.hidden)]
+        yield Finding(
+            "packages.ambiguous",
+            severity="warn" if all(fits) else "error" if any(fits) else "fail",
+            subject=name,
+            message=f"claims to be both {copy.version} and {hidden}; {wanted or 'any'} is required",
+            hint=f"uninstall it until none is left, then: {install}",
+        )
+    elif copy.version and not _allows(wanted, copy.version):
+        where = f" (in {copy.location}, which hides {hidden})" if hidden else ""
+        yield Finding(
+            "packages.version",
+            subject=name,
+            message=f"is {copy.version}{where}; {wanted} is required",
+            hint="set `python:` to another interpreter" if name == "python" else install,
+        )

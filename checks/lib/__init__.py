@@ -1,0 +1,1 @@
+"""Code that the kinds of several subjects use."""

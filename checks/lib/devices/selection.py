@@ -1,0 +1,262 @@
+"""The base of kinds that compute, and the choice of the devices that they run on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
+from fleetcheck.checks.lib.devices.visibility import masks_in_force, visible_gpus
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
+from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
+from fleetcheck.checks.observations import (
+    Better,
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+)
+from fleetcheck.checks.units import Parsed, Unit, counted
+
+TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
+# A kind that computes declares `codes = {**DEVICE_CODES, ...}`.
+DEVICE_CODES = {
+    **BUSY_CODES,
+    "device.unavailable": "torch cannot reach a GPU that was to be checked.",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """Somewhere to compute."""
+
+    # As torch spells it: `cpu` or `cuda:0`.
+    name: str
+    # The GPU's model; "" for the CPU.
+    hardware: str = ""
+    # The physical GPU, if a driver shows it.
+    gpu: Gpu | None = None
+    # Which of that GPU's partitions this is, if torch lists several.
+    partition: int | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
+
+    @property
+    def label(self) -> str:
+        """`cpu`, or the index that the `gpus` check gives the GPU, whatever torch calls it."""
+        if self.gpu is None:
+            return self.name.removeprefix("cuda:")
+        return str(self.gpu.index) + ("" if self.partition is None else f".{self.partition}")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"gpu": self.label} if self.is_gpu else {}
+
+    @property
+    def subject(self) -> str:
+        if self.gpu is None:
+            return f"GPU {self.label}" if self.is_gpu else "CPU"
+        return self.gpu.subject + ("" if self.partition is None else f" part {self.partition}")
+
+    def measurement(
+        self, name: str, value: float, unit: Unit, better: Better | None = None, /, **labels: str
+    ) -> Measurement:
+        """A measurement that carries this device's label and hardware name."""
+        return Measurement(name, value, unit, better, {**self.labels, **labels}, self.hardware)
+
+    def synchronize(self) -> None:
+        """Wait for the work that is queued on the device."""
+        if self.is_gpu:
+            import torch
+
+            torch.cuda.synchronize(self.name)
+
+    def uses_host_memory(self) -> bool:
+        """True of the CPU, and of a GPU that has no memory but the host's."""
+        if not self.is_gpu or (self.gpu and self.gpu.integrated):
+            return True
+        import torch
+
+        return bool(getattr(torch.cuda.get_device_properties(self.name), "is_integrated", False))
+
+    def free_bytes(self) -> int:
+        """The memory that work may be sized from. On a GPU this opens a context."""
+        if not self.is_gpu:
+            return available_host_bytes()
+        import torch
+
+        # What torch keeps for reuse would count as taken.
+        torch.cuda.empty_cache()
+        free = int(torch.cuda.mem_get_info(self.name)[0])
+        # An APU's GTT is a limit, not a reserve: the host may have less.
+        return min(free, available_host_bytes()) if self.uses_host_memory() else free
+
+
+CPU = Device("cpu")
+
+
+def describe_devices(devices: list[Device]) -> str:
+    """Write `4 GPUs` or `the CPU`, so that a summary never hides which it was."""
+    return counted(len(devices), "GPU") if any(d.is_gpu for d in devices) else "the CPU"
+
+
+def parse_device(written: object) -> str:
+    if not TORCH_DEVICE.fullmatch(str(written)):
+        raise ValueError(f"{written!r} is not auto, cpu, cuda or cuda:N (ROCm is `cuda` to torch)")
+    return str(written)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputingCheck(Check):
+    """A kind that computes. Its `run` starts with `devices = yield from self.devices(host)`."""
+
+    level = Level.STANDARD
+
+    device: Annotated[str, Parsed(parse_device, "device")] = "auto"
+    """`auto` (every GPU; the CPU only on a host that has none), `cpu`, `cuda` or `cuda:N`."""
+    when_busy: WhenBusy = "error"
+    """What to do about a GPU that other work is using: `error`, `skip` it, or `share` it."""
+
+    def uses_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    def devices(self, host: Host) -> Generator[Observation, None, list[Device]]:
+        """Return the devices to work on. If there are none, the reason has been yielded."""
+        if self.device == "cpu":
+            return [CPU]
+        if not (yield from ray_allows(host, self.when_busy)):
+            return []
+        yield Step("list the GPUs")
+        inventory = read_inventory()
+        yield Step("import torch and list its devices")
+        seen = torch_devices(inventory)
+        yield from self.judge_visible(seen, inventory)
+        if self._means_cpu(seen, inventory):
+            return [CPU]
+        chosen = yield from self._choose(seen, inventory)
+        gpus = list(dict.fromkeys(device.gpu for device in chosen if device.gpu))
+        idle = yield from idle_gpus(gpus, self.when_busy)
+        for device in chosen:
+            if device.gpu is None and self.when_busy != "share":
+                yield NotChecked(device.subject, "whether it is busy: only torch shows this GPU")
+        return [device for device in chosen if device.gpu is None or device.gpu in idle]
+
+    def judge_visible(self, seen: list[Device], inventory: Inventory) -> Iterator[Observation]:
+        """Report it if torch does not see every GPU that `device` asks for."""
+        if message := self.shortfall(seen, inventory):
+            yield Finding(
+                "device.unavailable",
+                severity="error",
+                subject=f"device {self.device}",
+                message=message,
+                hint=why_unseen(inventory),
+            )
+
+    def shortfall(self, seen: list[Device], inventory: Inventory) -> str | None:
+        """Say how the GPUs that torch sees fall short of those that `device` asks for."""
+        sees = f"torch sees {counted(len(seen), 'GPU')}"
+        if self.device.startswith("cuda:"):
+            found = any(device.name == self.device for device in seen)
+            return None if found else f"{self.device} was asked for, but {sees}"
+        if self._means_cpu(seen, inventory):
+            return None
+        expected = max(expected_count(inventory), 1)
+        usable = serving_devices(seen, inventory)
+        if len(usable) < expected:
+            return f"expected {counted(expected, 'GPU')}, but torch sees {len(usable)}"
+        return None
+
+    def _means_cpu(self, seen: list[Device], inventory: Inventory) -> bool:
+        return self.device == "auto" and not seen and not inventory.has_gpu
+
+    def _choose(
+        self, seen: list[Device], inventory: Inventory
+    ) -> Generator[Observation, None, list[Device]]:
+        if self.device.startswith("cuda:"):
+            return [device for device in seen if device.name == self.device]
+        serving = serving_devices(seen, inventory)
+        for device in (device for device in seen if device not in serving):
+            yield NotChecked(
+                device.subject, f"built into the CPU; `device: {device.name}` tests it"
+            )
+        return serving
+
+
+def serving_devices(seen: list[Device], inventory: Inventory) -> list[Device]:
+    return [device for device in seen if device.gpu is None or device.gpu in inventory.serving]
+
+
+def _torch_vendor(inventory: Inventory) -> Vendor:
+    import torch
+
+    if torch.version.hip or torch.version.cuda:
+        return "amd" if torch.version.hip else "nvidia"
+    return inventory.serving[0].vendor if inventory.serving else "nvidia"
+
+
+def expected_count(inventory: Inventory) -> int:
+    """How many devices torch should list: the driver's, less those hidden on purpose."""
+    visible = visible_gpus(inventory.gpus, _torch_vendor(inventory))
+    wanted = [gpu for gpu in visible if gpu in inventory.serving]
+    # Depending on the driver, a process gets one MIG instance in all or one of each GPU.
+    if any(gpu.mig for gpu in wanted):
+        return 1
+    return len(wanted) + (0 if masks_in_force() else len(inventory.lost))
+
+
+def torch_devices(inventory: Inventory) -> list[Device]:
+    """The GPUs that torch lists, each matched with the driver's. No context is opened yet."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return []
+    likely = visible_gpus(inventory.gpus, _torch_vendor(inventory))
+    devices: list[Device] = []
+    for ordinal in range(torch.cuda.device_count()):
+        properties = torch.cuda.get_device_properties(ordinal)
+        gpu = _identify(properties, inventory.gpus) or next(iter(likely[ordinal:]), None)
+        divided = gpu is not None and gpu.partitions > 1
+        partition = sum(device.gpu == gpu for device in devices) if divided else None
+        # A partition is slower than the whole, so the two must not be compared.
+        share = f" 1/{gpu.partitions}" if gpu and divided else ""
+        devices.append(Device(f"cuda:{ordinal}", properties.name + share, gpu, partition))
+    return devices
+
+
+def _identify(properties: Any, gpus: list[Gpu]) -> Gpu | None:
+    """CUDA lists the fastest GPU first, so its order need not be the driver's."""
+    uuid = f"GPU-{getattr(properties, 'uuid', None)}"
+    place = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    slot = "{:04x}:{:02x}:{:02x}.".format(*place)
+    return next((gpu for gpu in gpus if gpu.uuid == uuid or gpu.address.startswith(slot)), None)
+
+
+def why_unseen(inventory: Inventory) -> str:
+    """The likeliest reason that torch misses a GPU, as a hint."""
+    import torch
+
+    if not inventory.has_gpu:
+        return "this host has no GPU: check that it is the right node, or set `device: cpu`"
+    if inventory.lost or inventory.missing or inventory.nvml_error:
+        return "the driver does not show every GPU either: the `gpus` check says why"
+    if not inventory.gpus:
+        return "this container was given none of the host's GPUs: grant some, or set `device: cpu`"
+    vendor = inventory.serving[0].vendor
+    if not (torch.version.hip if vendor == "amd" else torch.version.cuda):
+        stack = "ROCm" if vendor == "amd" else "CUDA"
+        return f"torch {torch.__version__} is no {stack} build: install one, or set `python`"
+    if masks_in_force():
+        return f"check {masks_in_force()}"
+    if vendor == "amd":
+        return "check that this user can open /dev/kfd and /dev/dri/renderD* (groups render, video)"
+    return (
+        f"check that driver {inventory.serving[0].driver} supports CUDA {torch.version.cuda}, that "
+        "nvidia_uvm is loaded and, with NVSwitch, that the fabric manager runs"
+    )

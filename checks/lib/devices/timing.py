@@ -1,0 +1,49 @@
+"""Times work on a device: warm-up first, synchronized, and the median of several samples."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+from fleetcheck.checks.lib.devices.selection import Device
+
+# Long enough that the synchronization which ends a sample is lost in it.
+_SAMPLE_SECONDS = 0.02
+_MOST_CALLS = 1 << 14
+_WARM_UP_SHARE = 0.25
+
+
+def seconds_of(work: Callable[[], object], device: Device, calls: int = 1) -> float:
+    """The time of one call, over `calls` of them back to back."""
+    device.synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        work()
+    device.synchronize()
+    return max(time.perf_counter() - started, 1e-9) / calls
+
+
+def calls_to_fill(seconds: float, call_seconds: float) -> int:
+    return min(max(math.ceil(seconds / call_seconds), 1), _MOST_CALLS)
+
+
+def median_seconds(
+    work: Callable[[], object], device: Device, *, budget: float = 1.0, min_samples: int = 3
+) -> float:
+    """The median time of one call, measured in about `budget` seconds.
+
+    The first call, which loads kernels, is outside the budget. The first quarter of the budget
+    lets an idle GPU raise its clocks, and is not counted either.
+    """
+    seconds_of(work, device)
+    started, calls = time.perf_counter(), 1
+    while True:
+        calls = calls_to_fill(min(_SAMPLE_SECONDS, budget / 10), seconds_of(work, device, calls))
+        if time.perf_counter() - started >= budget * _WARM_UP_SHARE:
+            break
+    samples: list[float] = []
+    while len(samples) < min_samples or time.perf_counter() - started < budget:
+        samples.append(seconds_of(work, device, calls))
+    return statistics.median(samples)

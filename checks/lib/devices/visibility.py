@@ -1,0 +1,52 @@
+"""Which of the driver's GPUs the environment lets a CUDA or ROCm program see."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
+
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def masks_in_force() -> str:
+    """Write `CUDA_VISIBLE_DEVICES='0,1'`, or "" if no such variable is set."""
+    return ", ".join(f"{name}={os.environ[name]!r}" for name in _MASKS if name in os.environ)
+
+
+def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor) -> list[Gpu]:
+    """One entry for each device that the runtime should list, in its likely order.
+
+    An AMD GPU comes once for each of its partitions.
+    """
+    own = [gpu for gpu in gpus if gpu.vendor == vendor]
+    if vendor == "nvidia":
+        return _masked(own, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    devices = [gpu for gpu in own for _ in range(gpu.partitions)]
+    # HIP chooses among those that the layer below it lets through.
+    below = _masked(devices, os.environ.get("ROCR_VISIBLE_DEVICES"))
+    return _masked(
+        below, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    )
+
+
+def _masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
+    if mask is None:
+        return gpus
+    chosen: list[int] = []
+    for entry in (part.strip() for part in mask.split(",")):
+        named = [place for place, gpu in enumerate(gpus) if _names(entry, place, gpu)]
+        # The runtimes stop at the first entry that names nothing.
+        if not named:
+            break
+        chosen += [place for place in named if place not in chosen][:1]
+    return [gpus[place] for place in chosen]
+
+
+def _names(entry: str, place: int, gpu: Gpu) -> bool:
+    if entry.startswith("MIG-"):
+        return gpu.mig
+    if entry.startswith("GPU-"):
+        return gpu.uuid.lower().startswith(entry.lower())
+    return entry == str(place)

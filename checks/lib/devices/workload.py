@@ -1,0 +1,148 @@
+"""What the verified workloads share: seeded data, comparison, and turning faults into findings."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
+from fleetcheck.checks.observations import Finding, Observation
+
+WORKLOAD_CODES = {
+    **DEVICE_CODES,
+    "device.failed": "The device or its runtime raised an error.",
+    "device.out_of_memory": "There was too little free memory for the work.",
+}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+_NO_KERNEL = ("no kernel image", "invalid device function")
+_TAKEN = "busy or unavailable"
+_OF_THE_RUNTIME = re.compile(r"\b(CUDA|HIP) error|(CU|HIP)BLAS_STATUS")
+
+
+def random_words(count: int, seed: int) -> Any:
+    """64-bit words on the host, with every bit random."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    return torch.empty(count, dtype=torch.int64).random_(-(2**63), None, generator=generator)
+
+
+def power_of_two_below(limit: int) -> int:
+    """Sizes are rounded so, in order that like nodes do the same work."""
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
+def copy_to(device: Device, tensor: Any) -> Any:
+    """A real copy, even when the device is the CPU."""
+    return tensor.to(device.name, copy=True)
+
+
+def stall_hint(device: Device) -> str:
+    """An addition to the step of a first copy, which is all that is reported if it hangs."""
+    stalls = device.gpu and device.gpu.arch == "gfx1013" and os.getenv("HSA_ENABLE_SDMA") != "0"
+    return " (on a BC-250 this needs HSA_ENABLE_SDMA=0)" if stalls else ""
+
+
+def describe_wrong(found: Any, wrong: Any) -> str | None:
+    """Say how many values of `found` the mask `wrong` marks. None if it marks none."""
+    count = int(wrong.count_nonzero())
+    if not count:
+        return None
+    if not found.count_nonzero():
+        return f"all {found.numel():,} values are zero"
+    return f"{count:,} of {found.numel():,} values are wrong"
+
+
+def describe_difference(found: Any, expected: Any) -> str | None:
+    """Compare on the host, since a broken device may also say that all is well."""
+    found = found.cpu()
+    return None if found.equal(expected) else describe_wrong(found, found != expected)
+
+
+def wrong_result(code: str, device: Device, message: str) -> Finding:
+    hint = "take the node out of service, and have its hardware checked"
+    if "are zero" in message and device.gpu and device.gpu.vendor == "amd":
+        hint = "kernels for another architecture do this: check HSA_OVERRIDE_GFX_VERSION"
+    return Finding(code, subject=device.subject, message=message, hint=hint)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether it comes from the GPU's runtime, not from the library or model that called it."""
+    of_the_device = is_out_of_memory(error) or _OF_THE_RUNTIME.search(str(error))
+    return isinstance(error, (RuntimeError, MemoryError)) and bool(of_the_device)
+
+
+def is_crowded_out(error: BaseException) -> bool:
+    """Whether other work, not a fault, may have kept this from running."""
+    return is_out_of_memory(error) or _TAKEN in str(error)
+
+
+def failure(device: Device, error: BaseException) -> Finding:
+    text = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    if is_out_of_memory(error):
+        return Finding(
+            "device.out_of_memory",
+            severity="error",
+            subject=device.subject,
+            message=f"the work did not fit: {text}",
+            hint="free some of its memory, or ask for smaller work",
+        )
+    if _TAKEN in text:
+        return Finding(
+            "device.busy",
+            severity="error",
+            subject=device.subject,
+            message=f"should accept this check's work, but says: {text}",
+            hint="a GPU in exclusive mode cannot be shared; if it is idle, see `kernel_log`",
+        )
+    return Finding(
+        "device.failed",
+        subject=device.subject,
+        message=f"should have done the work, but raised: {text}",
+        hint="install a torch that is built for this GPU"
+        if any(sign in text for sign in _NO_KERNEL)
+        else "see `kernel_log` and `gpu_health` for the cause",
+    )
+
+
+@contextmanager
+def using(device: Device) -> Iterator[None]:
+    """Make the device current, and give its memory back afterwards."""
+    if device.name == "cpu":
+        yield
+        return
+    import torch
+
+    with torch.cuda.device(device.name):
+        yield
+        torch.cuda.empty_cache()
+
+
+def on_each(
+    devices: list[Device], work: Callable[[Device], Iterator[Observation]]
+) -> Iterator[Observation]:
+    """Work on one device after another. One that fails does not keep the rest from their turn."""
+    for device in devices:
+        try:
+            with using(device):
+                yield from work(device)
+        except (RuntimeError, MemoryError) as error:
+            yield failure(device, error)
+
+
+def require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and value <= 0:
+            raise ValueError(f"{name} must be above 0")
+
+
+def require_buffer(size: int | None) -> None:
+    if size is not None and size < 1024:
+        raise ValueError(f"size must be at least 1KiB, not {size} bytes")

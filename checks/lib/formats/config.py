@@ -1,0 +1,129 @@
+"""Loads a config as the serving transformers would."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.files import read_json
+from fleetcheck.checks.lib.formats.model_faults import explained, fault, needs_remote_code
+from fleetcheck.checks.observations import Finding, FindingError
+
+# transformers loops over these counts, so an absurd one would never finish.
+_COUNT_LIMITS = (
+    (re.compile(r"(num_\w*|n_|\w*coder_)layers?|depths?"), 4096),
+    (re.compile(r"(num|n)_\w*experts"), 65_536),
+    (re.compile(r"num_labels"), 1_000_000),
+)
+_MAX_NESTING = 8
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A folder with a config of its own: the whole model, or one component of a pipeline."""
+
+    root: Path
+    # Empty, or a subfolder with its slash.
+    prefix: str = ""
+    trust_remote_code: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.prefix
+
+    def read(self, file: str, code: str = "model.bad_config") -> dict[str, Any]:
+        return read_json(self.folder / file, self.prefix + file, code)
+
+    def has(self, file: str) -> bool:
+        """A dangling link counts: it is reported when it is read."""
+        return os.path.lexists(self.folder / file)
+
+
+def nested_items(settings: Settings, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Every setting, those of sub-configs too."""
+    for key, value in settings.items():
+        yield str(key), value
+        if isinstance(value, dict) and depth < _MAX_NESTING:
+            yield from nested_items(value, depth + 1)
+
+
+def read_settings(part: Part) -> dict[str, Any]:
+    """Read config.json as plain JSON, or raise a FindingError."""
+    settings = part.read("config.json")
+    for key, setting in nested_items(settings):
+        # Vision models give a count for each stage.
+        counts = setting if isinstance(setting, list) else [setting]
+        value = max((count for count in counts if type(count) is int), default=0)
+        for pattern, limit in _COUNT_LIMITS:
+            if value > limit and len(key) < 80 and pattern.fullmatch(key):
+                message = f"{key} is {shortened(value, 30)}; the limit is {limit:,}"
+                subject = part.prefix + "config.json"
+                raise FindingError(fault("bad_config", subject, message, "correct that setting"))
+    return settings
+
+
+def load_config(part: Part, settings: Settings) -> Any:
+    """Load it with AutoConfig, or raise a FindingError."""
+    import transformers
+
+    subject, model_type = part.prefix + "config.json", settings.get("model_type")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
+        if "AutoConfig" not in remote_classes(settings):
+            message = f"transformers {transformers.__version__} has no {shortened(model_type)!r}"
+            hint = "upgrade transformers in the serving environment"
+            raise FindingError(fault("unknown_type", subject, f"model_type: {message}", hint))
+        if not part.trust_remote_code:
+            raise FindingError(needs_remote_code(subject))
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            part.folder, local_files_only=True, trust_remote_code=part.trust_remote_code
+        )
+    except ImportError:
+        raise
+    except Exception as error:
+        raise FindingError(refused_config(subject, error)) from error
+
+
+def refused_config(subject: str, error: Exception) -> Finding:
+    import transformers
+
+    message = f"transformers {transformers.__version__} refuses it: {explained(error)}"
+    return fault("bad_config", subject, message, "restore the config that came with the weights")
+
+
+def remote_classes(settings: Settings) -> Mapping[str, Any]:
+    classes = settings.get("auto_map")
+    return classes if isinstance(classes, dict) else {}
+
+
+def major(version: object) -> int:
+    match = re.match(r"[0-9]{1,6}", str(version))
+    return int(match[0]) if match else 0
+
+
+def version_faults(subject: str, settings: Settings, serving: str) -> Iterator[Finding]:
+    """An older major version ignores, without a word, the settings that were since renamed."""
+    saved = settings.get("transformers_version")
+    if major(saved) <= major(serving):
+        return
+    message = f"was saved by transformers {shortened(saved, 40)}, but {serving} serves it"
+    hint = f"upgrade transformers to {major(saved)}, or save the model with the serving version"
+    keys = {key for key, value in nested_items(settings) if value is not None}
+    if (major(saved), major(serving)) != (5, 4):
+        yield fault("newer_config", subject, f"{message} and ignores what is new", hint)
+    elif "rope_parameters" in keys and not _has_old_rope_settings(settings):
+        yield fault("newer_config", subject, f"{message} and ignores its rope_parameters", hint)
+    else:
+        yield fault("newer_config", subject, message, hint, "warn")
+
+
+def _has_old_rope_settings(settings: Settings) -> bool:
+    holders = [settings, *(v for _, v in nested_items(settings) if isinstance(v, dict))]
+    return all("rope_theta" in holder for holder in holders if holder.get("rope_parameters"))

@@ -1,0 +1,130 @@
+"""Opens and lists a model's files, turning the system's refusals into findings."""
+
+from __future__ import annotations
+
+import errno
+import gc
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fleetcheck.checks.lib.formats.faults import fault, refusal
+from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.observations import Finding, FindingError
+
+MAX_JSON_BYTES = 100_000_000
+# A tensor takes about eight commas and brackets. Parsing many more would take gigabytes.
+MAX_JSON_MARKS = 4_000_000
+MAX_DEPTH = 4
+MAX_FILES = 100_000
+
+
+@contextmanager
+def opened(path: Path, name: str) -> Iterator[tuple[BinaryIO, int]]:
+    """Give a regular file and its size. Any OSError, in the body too, becomes a FindingError."""
+    try:
+        # Looked at first, since opening a pipe or a device could wait forever.
+        mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):
+            what = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
+            raise refusal("wrong_file", name, f"is {what}, not a file")
+        with open(path, "rb") as stream:
+            yield stream, os.fstat(stream.fileno()).st_size
+    except OSError as error:
+        raise FindingError(inaccessible(path, name, error)) from error
+
+
+def inaccessible(path: Path, name: str, error: OSError) -> Finding:
+    """Explain why a path could not be opened or read."""
+    if error.errno in (errno.ENOENT, errno.ELOOP) and os.path.islink(path):
+        return fault(
+            "dangling_link",
+            name,
+            f"is a link to {os.readlink(path)}, which is gone",
+            "download it again; when copying or mounting a hub cache, include its blobs folder",
+        )
+    if error.errno in (errno.ENOENT, errno.ENOTDIR):
+        return fault("missing", name, "does not exist", "copy it to this node, or mount it")
+    denied = error.errno in (errno.EACCES, errno.EPERM)
+    return fault(
+        "unreadable",
+        name,
+        f"user {os.geteuid()} cannot read it: {error.strerror or error}",
+        "check its owner and mode" if denied else "check the disk or mount, and the kernel log",
+    )
+
+
+def read_json(path: Path, name: str, code: str) -> dict[str, Any]:
+    """Read a JSON object, or raise a FindingError: with `code` when the JSON is at fault."""
+
+    def malformed(message: str) -> FindingError:
+        hint = "copy this file again, or undo the edit"
+        return FindingError(Finding(code, subject=name, message=message, hint=hint))
+
+    with opened(path, name) as (stream, size):
+        if size > MAX_JSON_BYTES:
+            raise malformed(f"has {size:,} bytes; the limit is {MAX_JSON_BYTES:,}")
+        data = stream.read(size)
+    try:
+        value = parse_json(data)
+    except ValueError as error:
+        is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
+        wrong = None if is_json else diagnose(data[:HEAD_BYTES], size, name, "JSON")
+        raise (FindingError(wrong) if wrong else malformed(str(error))) from error
+    if not isinstance(value, dict):
+        raise malformed(f"holds a JSON {type(value).__name__}, not an object")
+    return value
+
+
+def parse_json(data: bytes) -> Any:
+    """Parse in bounded memory. The text of a ValueError can follow the file's name."""
+    if len(data) > MAX_JSON_MARKS and sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
+        raise ValueError(f"has more than {MAX_JSON_MARKS:,} commas and brackets")
+    try:
+        with collector_paused():
+            return json.loads(data.decode())
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(f"is not valid JSON: {reason}") from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A parsed header is many objects without cycles; tracing them costs a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def list_files(folder: Path) -> list[str]:
+    """Name every file below a folder, sorted, with dangling links and without hidden entries."""
+    names: list[str] = []
+    _walk(folder, "", (), names)
+    return sorted(names)
+
+
+def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...], names: list[str]) -> None:
+    real = os.path.realpath(folder)
+    if real in ancestors or len(ancestors) > MAX_DEPTH:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+    except OSError as error:
+        raise FindingError(inaccessible(folder, str(folder), error)) from error
+    for entry in entries:
+        if not os.path.isdir(entry):
+            names.append(prefix + entry.name)
+        elif entry.name not in ("lost+found", "__pycache__"):
+            _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, real), names)
+    if len(names) > MAX_FILES:
+        message = f"holds more than {MAX_FILES:,} files, too many for one model"
+        raise refusal("unreadable", str(folder), message, "give the folder of one model")

@@ -1,0 +1,165 @@
+"""Decodes GGUF's values from a stream, through a small window and within fixed limits."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from fleetcheck.checks.lib.formats.faults import refusal, shortened
+from fleetcheck.checks.observations import FindingError
+
+MAX_NAME_BYTES = 65_535
+MAX_NESTING = 8
+# In all of a header's arrays together. The largest vocabularies, with merges, have a million.
+MAX_STRINGS = 3_000_000
+MAX_ARRAYS = 50_000
+# Longer values are stepped over, as is everything once this much has been kept.
+_KEPT_ITEMS = 1024
+_KEPT_STRING_BYTES = 1 << 20
+_KEPT_BYTES = 8 << 20
+_WINDOW = 1 << 20
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = {
+    number: struct.Struct(f"<{letter}")
+    for number, letter in enumerate("BbHhIif?--Qqd")
+    if letter != "-"
+}
+_LENGTH = struct.Struct("<Q")
+_TYPE = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A long array or string, such as the vocabulary, of which only the length is known."""
+
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
+class ValueReader:
+    """A position in a GGUF header. Whatever cannot be read is a FindingError."""
+
+    def __init__(self, stream: BinaryIO, size: int, name: str) -> None:
+        self._stream, self._size, self._name = stream, size, name
+        self._window, self._window_start = b"", 0
+        self._strings = self._arrays = self._kept = 0
+        self.position = 0
+        # What is being read, for messages.
+        self.place = "the header"
+
+    def malformed(self, message: str) -> FindingError:
+        return refusal("bad_header", self._name, f"{shortened(self.place)} {message}")
+
+    def require(self, nbytes: int) -> None:
+        """Refuse a length that the rest of the file cannot hold."""
+        if self.position + nbytes > self._size:
+            raise refusal(
+                "truncated",
+                self._name,
+                f"ends at byte {self._size:,}, inside {shortened(self.place)}, "
+                f"which needs at least {self.position + nbytes:,}",
+            )
+
+    def take(self, nbytes: int) -> bytes:
+        at = self._load(nbytes)
+        self.position += nbytes
+        return self._window[at : at + nbytes]
+
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size))
+
+    def name(self) -> str:
+        """Read a key, or a tensor's name."""
+        (length,) = self.unpack(_LENGTH)
+        if not 0 < length <= MAX_NAME_BYTES:
+            raise self.malformed(f"has a name of {length:,} bytes, not 1 to {MAX_NAME_BYTES:,}")
+        return self.take(length).decode(errors="replace")
+
+    def value(self) -> Any:
+        """Read a type and its value: a number, a bool, a string, a list, or `Unread`."""
+        (kind,) = self.unpack(_TYPE)
+        return self._item(kind, 0)
+
+    def _load(self, nbytes: int) -> int:
+        """Bring the next bytes into the window, and say where in it they start."""
+        at = self.position - self._window_start
+        if at + nbytes <= len(self._window):
+            return at
+        self.require(nbytes)
+        held = self._window[at:]
+        self._stream.seek(self.position + len(held))
+        wanted = min(max(nbytes, _WINDOW), self._size - self.position)
+        while len(held) < nbytes:
+            more = self._stream.read(wanted - len(held))
+            if not more:
+                raise refusal("truncated", self._name, "shrank while its header was being read")
+            held += more
+        self._window, self._window_start = held, self.position
+        return 0
+
+    def _skip(self, nbytes: int) -> None:
+        self.require(nbytes)
+        self.position += nbytes
+
+    def _keeps(self, nbytes: int) -> bool:
+        self._kept += nbytes
+        return self._kept <= _KEPT_BYTES or nbytes <= 64
+
+    def _item(self, kind: int, depth: int) -> Any:
+        if kind in _SCALARS:
+            return self.unpack(_SCALARS[kind])[0]
+        if kind == _ARRAY:
+            return self._array(depth + 1)
+        if kind != _STRING:
+            raise self.malformed(f"has the unknown value type {kind}")
+        (length,) = self.unpack(_LENGTH)
+        if length <= _KEPT_STRING_BYTES and self._keeps(length):
+            return self.take(length).decode(errors="replace")
+        self._skip(length)
+        return Unread(length)
+
+    def _array(self, depth: int) -> list[Any] | Unread:
+        (kind,), (count,) = self.unpack(_TYPE), self.unpack(_LENGTH)
+        if kind not in _SCALARS and kind not in (_STRING, _ARRAY):
+            raise self.malformed(f"is an array of the unknown value type {kind}")
+        least = count * (_SCALARS[kind].size if kind in _SCALARS else _LENGTH.size)
+        self._count(kind, count, depth)
+        self.require(least)
+        if kind == _ARRAY or (count <= _KEPT_ITEMS and self._keeps(count * 32)):
+            return [self._item(kind, depth) for _ in range(count)]
+        if kind == _STRING:
+            self._skip_strings(count)
+        else:
+            self._skip(least)
+        return Unread(count)
+
+    def _count(self, kind: int, count: int, depth: int) -> None:
+        self._strings += count * (kind == _STRING)
+        self._arrays += count * (kind == _ARRAY)
+        for what, number, limit in (
+            ("levels of nesting", depth, MAX_NESTING),
+            ("strings", self._strings, MAX_STRINGS),
+            ("nested arrays", self._arrays, MAX_ARRAYS),
+        ):
+            if number > limit:
+                raise self.malformed(f"makes {number:,} {what}; the limit is {limit:,}")
+
+    def _skip_strings(self, count: int) -> None:
+        """Nearly all of a header's reading time is spent in this loop."""
+        length_at = _LENGTH.unpack_from
+        while count:
+            at = self._load(_LENGTH.size)
+            window, done = self._window, 0
+            try:
+                for done in range(count):  # noqa: B007
+                    at += length_at(window, at)[0] + 8
+                done = count
+            except (struct.error, OverflowError):
+                pass  # The next length lies beyond the window.
+            count -= done
+            self.position = self._window_start + at
+        self.require(0)

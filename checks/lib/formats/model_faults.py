@@ -1,0 +1,45 @@
+"""The findings of the `model` kind."""
+
+from __future__ import annotations
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.observations import Finding, Severity
+
+MODEL_CODES = {
+    "model.bad_config": "A settings file does not parse, or transformers refuses it.",
+    "model.unknown_type": "The serving transformers does not know the `model_type`.",
+    "model.wrong_type": "The `model_type` is not the one asked for.",
+    "model.newer_config": "The config was saved by a newer major transformers than this one.",
+    "model.remote_code": "The model needs its own code, and `trust_remote_code` is not set.",
+    "model.missing_tensor": "The model needs a tensor that the checkpoint lacks.",
+    "model.wrong_shape": "A tensor's shape is not what the config gives it.",
+    "model.unused_tensor": "The checkpoint has layers or biases that the config leaves out.",
+    "model.quantization": "A quantized tensor's companions are missing or do not fit.",
+    "model.bad_tokenizer": "The tokenizer is missing, does not load, or encodes nothing.",
+    "model.vocabulary": "The tokenizer and the embedding disagree in size.",
+}
+SAME_SOURCE = "take the config and all weights from one revision of one model"
+
+
+def fault(
+    code: str, subject: str, message: str, hint: str = SAME_SOURCE, severity: Severity = "fail"
+) -> Finding:
+    """Make one of the findings above; `code` is the part after `model.`."""
+    return Finding(
+        f"model.{code}", severity=severity, subject=shortened(subject), message=message, hint=hint
+    )
+
+
+def explained(error: BaseException) -> str:
+    """A library's exception on one line."""
+    return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 300)
+
+
+def needs_remote_code(subject: str) -> Finding:
+    return fault(
+        "remote_code",
+        subject,
+        "loads only by running the checkpoint's own code, which was not run",
+        "if you trust that code, set `trust_remote_code: true`, as the server must too",
+        "error",
+    )

@@ -1,0 +1,166 @@
+"""Reads the files of one set, and holds them against their index and each other."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fleetcheck.checks.lib.formats.faults import fault, refusal, shortened
+from fleetcheck.checks.lib.formats.files import collector_paused, opened, read_json
+from fleetcheck.checks.lib.formats.gguf_header import read_gguf
+from fleetcheck.checks.lib.formats.layout import FileSet, Format
+from fleetcheck.checks.lib.formats.opaque import read_onnx, read_pickle
+from fleetcheck.checks.lib.formats.safetensors_header import read_safetensors
+from fleetcheck.checks.lib.formats.shard_names import parse_shard_name
+from fleetcheck.checks.lib.formats.tensors import Header, Tensor, WeightFile
+from fleetcheck.checks.observations import Finding, FindingError, Step
+from fleetcheck.checks.units import counted
+
+MAX_SHARDS = 10_000
+_SAME_REVISION = "files of different revisions are mixed: copy the whole checkpoint again"
+
+
+@dataclass(kw_only=True)
+class WeightSet:
+    """Files that are loaded together: a model, a pipeline's component, or one quantization."""
+
+    # The index, or else the first file.
+    name: str
+    format: Format
+    # Every file that belongs, readable or not.
+    names: Sequence[str] = ()
+    # Those whose header could be read, in order.
+    files: list[WeightFile] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def intact(self) -> bool:
+        return all(finding.severity == "warn" for finding in self.findings)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The first file's, which is where a split GGUF keeps it."""
+        return self.files[0].metadata if self.files else {}
+
+
+def read_header(stream: BinaryIO, size: int, name: str, kind: Format) -> Header:
+    readers = {
+        "safetensors": read_safetensors,
+        "gguf": read_gguf,
+        "pytorch": read_pickle,
+        "onnx": read_onnx,
+    }
+    return readers[kind](stream, size, name)
+
+
+def read_weight_file(path: Path, name: str, kind: Format) -> WeightFile:
+    """Read one file's header, or raise a FindingError."""
+    with opened(path, name) as (stream, size), collector_paused():
+        return WeightFile(path=path, name=name, **vars(read_header(stream, size, name, kind)))
+
+
+def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
+    """Fill `into`, announcing each file first, so that a hung mount is reported by name."""
+    placed: dict[str, str] = {}
+    into.names = found.names if found.index else _whole_series(found.names)
+    if found.index:
+        yield Step(f"read {found.index}")
+        try:
+            placed = _read_index(folder, found.index)
+            into.names = sorted(set(placed.values()))
+        except FindingError as error:
+            into.findings.append(error.finding)
+    for number, name in enumerate(into.names):
+        yield Step(f"read the header of {name}", number / len(into.names))
+        try:
+            into.files.append(read_weight_file(folder / name, name, found.format))
+            into.findings.extend(into.files[-1].findings)
+        except FindingError as error:
+            into.findings.append(error.finding)
+    homes = {tensor.name: file.name for file in into.files for tensor in file.tensors}
+    if len(homes) < sum(len(file.tensors) for file in into.files):
+        into.findings.extend(_duplicates(into.files))
+    if placed and found.format == "safetensors" and homes != placed:
+        into.findings.extend(_index_faults(placed, homes, into))
+    if found.format == "gguf":
+        into.findings.extend(_split_faults(into))
+
+
+def _whole_series(names: Sequence[str]) -> Sequence[str]:
+    shard = parse_shard_name(names[0])
+    if shard is None or int(shard.total) > MAX_SHARDS:
+        return names
+    # A series that starts at 0 may end at its total or one below.
+    last = int(shard.total) - (shard.sibling(0) in names)
+    return sorted({*names, *map(shard.sibling, range(1, last + 1))})
+
+
+def _read_index(folder: Path, index: str) -> dict[str, str]:
+    """Map each tensor to its file, named from the checkpoint's folder."""
+    placed = read_json(folder / index, index, "checkpoint.bad_index").get("weight_map")
+    if not isinstance(placed, dict) or not placed or set(map(type, placed.values())) != {str}:
+        raise refusal("bad_index", index, "has no weight_map from tensor names to file names")
+    shards = set(placed.values())
+    if len(shards) > MAX_SHARDS:
+        raise refusal("bad_index", index, f"names {len(shards):,} files; at most {MAX_SHARDS:,}")
+    full = {}
+    for shard in shards:
+        full[shard] = posixpath.normpath(posixpath.join(posixpath.dirname(index), shard))
+        if not shard.isprintable() or os.path.isabs(shard) or full[shard].startswith("../"):
+            message = f"names {shortened(shard)!r}, which is not a file in the checkpoint's folder"
+            raise refusal("bad_index", index, message)
+    return {tensor: full[shard] for tensor, shard in placed.items()}
+
+
+def _duplicates(files: Sequence[WeightFile]) -> Iterator[Finding]:
+    homes: dict[str, str] = {}
+    for file in files:
+        for tensor in file.tensors:
+            home = homes.setdefault(tensor.name, file.name)
+            if home != file.name:
+                message = f"is in both {home} and {file.name}, so one overwrites the other"
+                yield fault("duplicate_tensor", shortened(tensor.name), message, _SAME_REVISION)
+
+
+def _index_faults(
+    placed: Mapping[str, str], homes: Mapping[str, str], found: WeightSet
+) -> Iterator[Finding]:
+    # A file that is already blamed would only repeat itself, once for each tensor.
+    held = {file.name: {t.name for t in file.tensors} for file in found.files if not file.findings}
+    for tensor, shard in placed.items():
+        if shard in held and tensor not in held[shard]:
+            actual = f"it is in {homes[tensor]}" if tensor in homes else "that file lacks it"
+            message = f"{found.name} places it in {shard}, but {actual}"
+            yield fault("index_mismatch", shortened(tensor), message, _SAME_REVISION)
+    for tensor, shard in homes.items():
+        if tensor not in placed:
+            message = f"is in {shard}, but {found.name} does not list it"
+            hint = "loaders that read whole shards accept this; save the model again to mend it"
+            yield fault("index_mismatch", shortened(tensor), message, hint, "warn")
+
+
+def _split_faults(found: WeightSet) -> Iterator[Finding]:
+    parts = len(found.names)
+    for file in found.files:
+        number = found.names.index(file.name)
+        # A merged file keeps the keys, with a count of 0.
+        said = file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1
+        if said != (number, parts) and ("split.count" in file.metadata or parts > 1):
+            message = (
+                f"is part {number + 1} of {parts} by its name, but has split.no "
+                f"{shortened(said[0], 20)} (from 0) and split.count {shortened(said[1], 20)}"
+            )
+            hint = "keep the names NAME-00001-of-0000N.gguf, and copy all parts from one source"
+            yield fault("index_mismatch", file.name, message, hint)
+    promised, held = found.metadata.get("split.tensors.count"), len(found.tensors)
+    if found.intact and parts > 1 and promised not in (None, held):
+        message = f"promises {shortened(promised, 20)}; its parts hold {counted(held, 'tensor')}"
+        yield fault("index_mismatch", found.name, f"split.tensors.count {message}", _SAME_REVISION)

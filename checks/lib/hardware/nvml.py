@@ -1,0 +1,171 @@
+"""NVIDIA GPUs, through the driver's management library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder
+from fleetcheck.checks.lib.hardware.pci import parse_address
+from fleetcheck.checks.lib.hardware.sysfs import read_text
+from fleetcheck.checks.lib.vendored import carried
+
+INVALID_ARGUMENT = 2
+NOT_SUPPORTED = 3
+NO_PERMISSION = 4
+NOT_FOUND = 6
+INSUFFICIENT_POWER = 8
+DRIVER_NOT_LOADED = 9
+IRQ_ISSUE = 11
+LIBRARY_NOT_FOUND = 12
+FUNCTION_NOT_FOUND = 13
+GPU_IS_LOST = 15
+RESET_REQUIRED = 16
+VERSION_MISMATCH = 18
+NO_DATA = 21
+VGPU_ECC_NOT_SUPPORTED = 22
+ARGUMENT_VERSION_MISMATCH = 25
+DEPRECATED = 26
+UNKNOWN = 999
+
+# This GPU or this driver has no such thing, which is no fault.
+_ABSENT = (
+    INVALID_ARGUMENT,
+    NOT_SUPPORTED,
+    NOT_FOUND,
+    FUNCTION_NOT_FOUND,
+    NO_DATA,
+    VGPU_ECC_NOT_SUPPORTED,
+    ARGUMENT_VERSION_MISMATCH,
+    DEPRECATED,
+)
+# The GPU itself is out of order, whatever was asked.
+_FATAL = (INSUFFICIENT_POWER, IRQ_ISSUE, GPU_IS_LOST, RESET_REQUIRED)
+
+
+class NvmlError(Exception):
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(f"{text} (NVML error {code})")
+        self.code = code
+
+
+def _call(binding: Any, function: str, *arguments: Any) -> Any:
+    # An older binding lacks the newer calls.
+    if not hasattr(binding, function):
+        raise NvmlError(FUNCTION_NOT_FOUND, f"no function {function}")
+    try:
+        return getattr(binding, function)(*arguments)
+    except binding.NVMLError as error:
+        raise NvmlError(error.value, str(error)) from None
+
+
+@dataclass
+class Card:
+    """One GPU's handle."""
+
+    binding: Any
+    handle: Any
+    # The questions that got neither an answer nor "not supported".
+    refused: dict[str, NvmlError] = field(default_factory=dict)
+
+    def get(self, what: str, *arguments: Any) -> Any:
+        """Call nvmlDeviceGet<what>. None if there is no answer; NvmlError if the GPU is down."""
+        try:
+            return _call(self.binding, f"nvmlDeviceGet{what}", self.handle, *arguments)
+        except NvmlError as error:
+            if error.code in _FATAL:
+                raise
+            if error.code not in _ABSENT:
+                self.refused[what] = error
+            return None
+
+    def small_field(self, field_id: int) -> int | None:
+        """One of NVML's numbered fields that holds a 32-bit value."""
+        values = self.get("FieldValues", [field_id])
+        return None if values is None or values[0].nvmlReturn else int(values[0].value.uiVal)
+
+
+@dataclass(frozen=True)
+class Nvml:
+    """An initialized library."""
+
+    binding: Any
+
+    def count(self) -> int:
+        return int(_call(self.binding, "nvmlDeviceGetCount"))
+
+    def driver(self) -> str | None:
+        with suppress(NvmlError):
+            return str(_call(self.binding, "nvmlSystemGetDriverVersion"))
+        return None
+
+    def card(self, index: int) -> Card:
+        return Card(self.binding, _call(self.binding, "nvmlDeviceGetHandleByIndex", index))
+
+
+@contextmanager
+def open_nvml() -> Iterator[Nvml]:
+    """Raises NvmlError if there is no library or no driver."""
+    binding = carried("pynvml")
+    _call(binding, "nvmlInit")
+    try:
+        yield Nvml(binding)
+    finally:
+        with suppress(NvmlError):
+            _call(binding, "nvmlShutdown")
+
+
+def read_gpu(nvml: Nvml, index: int, sysfs: Path) -> Gpu:
+    """Raises NvmlError if the GPU does not answer."""
+    card = nvml.card(index)
+    name, pci = card.get("Name"), card.get("PciInfo")
+    if name is None and "Name" in card.refused:
+        raise card.refused["Name"]
+    capability = card.get("CudaComputeCapability")
+    # The first version counts the driver's reserve as used.
+    memory = card.get("MemoryInfo", nvml.binding.nvmlMemory_v2) or card.get("MemoryInfo")
+    mig = bool((card.get("MigMode") or [0])[0])
+    address = ""
+    with suppress(ValueError):
+        address = parse_address(pci.busId if pci else "")
+    return Gpu(
+        index=index,
+        vendor="nvidia",
+        name=name or "NVIDIA GPU",
+        arch=f"sm_{capability[0]}{capability[1]}" if capability else None,
+        memory_bytes=memory.total if memory else None,
+        free_bytes=memory.free if memory else None,
+        used_bytes=memory.used if memory else None,
+        address=address,
+        uuid=card.get("UUID") or "",
+        driver=nvml.driver(),
+        vbios=card.get("VbiosVersion"),
+        mig=mig,
+        partitions=_mig_instances(card) if mig else 1,
+        folder=sysfs / "bus/pci/devices" / address if address else None,
+    )
+
+
+def _mig_instances(card: Card) -> int:
+    slots = range(card.get("MaxMigDeviceCount") or 0)
+    found = sum(card.get("MigDeviceHandleByIndex", slot) is not None for slot in slots)
+    # A driver that will not tell has not said that there are none.
+    return found if slots and "MigDeviceHandleByIndex" not in card.refused else max(found, 1)
+
+
+def read_holders(gpu: Gpu, proc: Path) -> list[Holder]:
+    """The processes that NVML lists. In a container it may list none, or the host's pids."""
+    found = {}
+    with suppress(NvmlError), open_nvml() as nvml:
+        card = nvml.card(gpu.index)
+        for kind in ("Graphics", "Compute"):
+            for process in card.get(f"{kind}RunningProcesses") or ():
+                name = read_text(proc / str(process.pid) / "comm")
+                memory = process.usedGpuMemory
+                # Browsers and remote desktops are on both lists, for their video codecs.
+                computes = kind == "Compute" and (process.pid not in found or memory is None)
+                found[process.pid] = Holder(process.pid, name, memory, computes)
+    return list(found.values())

@@ -1,0 +1,77 @@
+"""GPUs as the PCI bus shows them, with or without a driver."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.lib.hardware.gpu import Vendor
+from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_pairs, read_text
+
+_VENDORS: dict[int | None, Vendor] = {0x10DE: "nvidia", 0x1002: "amd"}
+# Display controllers, and processing accelerators such as the MI300X.
+_GPU_CLASSES = (0x03, 0x12)
+# ATI chips that only draw the console of older servers.
+_CONSOLE_CHIPS = ("1002:515e", "1002:4752")
+_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?")
+
+
+@dataclass(frozen=True)
+class PciGpu:
+    # "" in a copy of sysfs that has lost its links.
+    address: str
+    vendor: Vendor
+    # Such as `10de:2bb1`.
+    id: str
+    # The kernel driver that has claimed it, or "".
+    driver: str
+    folder: Path
+
+    def answers(self) -> bool:
+        """A device that has dropped off the bus reads as all ones."""
+        try:
+            with (self.folder / "config").open("rb", buffering=0) as config:
+                return config.read(4) != b"\xff" * 4
+        except OSError:
+            return True
+
+
+def parse_address(written: object) -> str:
+    """Bring `00000000:9B:00.0`, `0000:9b:00` and `9b:00.0` to the form that sysfs uses."""
+    match = _ADDRESS.fullmatch(str(written).strip().lower())
+    if not match:
+        raise ValueError(f"{written!r} is not a PCI address such as 0000:c1:00.0")
+    return f"{int(match[1] or '0', 16):04x}:{match[2]}:{match[3]}.{match[4] or 0}"
+
+
+def read_device(folder: Path) -> PciGpu | None:
+    """Describe the device in this folder, if it is a GPU of either vendor."""
+    uevent = read_pairs(folder / "uevent", "=")
+    vendor_id, device_id = read_int(folder / "vendor"), read_int(folder / "device")
+    if ids := re.fullmatch(r"([0-9A-Fa-f]{4}):([0-9A-Fa-f]{4})", uevent.get("PCI_ID", "")):
+        vendor_id, device_id = int(ids[1], 16), int(ids[2], 16)
+    if vendor_id not in _VENDORS:
+        return None
+    pci_class = read_text(folder / "class") or uevent.get("PCI_CLASS", "")
+    if re.fullmatch(r"(0x)?[0-9A-Fa-f]+", pci_class) and (
+        int(pci_class, 16) >> 16 not in _GPU_CLASSES
+    ):
+        return None
+    link = folder / "driver"
+    address = uevent.get("PCI_SLOT_NAME", folder.resolve().name).lower()
+    return PciGpu(
+        address=address if _ADDRESS.fullmatch(address) else "",
+        vendor=_VENDORS[vendor_id],
+        id=f"{vendor_id:04x}:{device_id or 0:04x}",
+        driver=Path(os.readlink(link)).name if os.path.islink(link) else uevent.get("DRIVER", ""),
+        folder=folder,
+    )
+
+
+def gpus_on_bus(sysfs: Path) -> list[PciGpu]:
+    folders = children(sysfs / "bus/pci/devices", ".+")
+    # A virtual function is a slice of a GPU that is listed itself.
+    found = (read_device(path) for path in folders if not os.path.lexists(path / "physfn"))
+    return [device for device in found if device and device.id not in _CONSOLE_CHIPS]

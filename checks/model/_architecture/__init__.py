@@ -1,0 +1,1 @@
+"""Which tensors a model needs, from its config or its GGUF metadata."""

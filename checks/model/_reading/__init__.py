@@ -1,0 +1,1 @@
+"""Reads whole files quickly, with threads, a rate limit and progress."""

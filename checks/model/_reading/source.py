@@ -1,0 +1,78 @@
+"""An open file that several threads read by offset, and that may change under them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.lib.formats.faults import fault
+from fleetcheck.checks.lib.formats.files import opened
+from fleetcheck.checks.observations import FindingError, Severity
+
+CHANGED_CODES = {"checkpoint.changed": "A file shrank, grew or was written to while it was read."}
+# A resumed copy keeps what is there, and in a hub cache the name is only a link.
+FETCH_AFRESH = "delete this file and copy it again (from the hub: `hf download --force-download`)"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Nothing is mapped into memory: a mapped file that shrinks kills its reader."""
+
+    descriptor: int
+    name: str
+    size: int
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer, from a part of the file that `size` says is there."""
+        done = 0
+        while done < len(buffer):
+            done += self.read_some(buffer[done:], offset + done)
+
+    def read_some(self, buffer: memoryview, offset: int) -> int:
+        """Read at least one byte, from an offset below `size`."""
+        try:
+            count = os.preadv(self.descriptor, [buffer], offset)
+        except OSError as error:
+            message = f"reading at byte {offset:,} failed: {error.strerror}"
+            hint = "check the disk or mount, and the kernel log"
+            raise FindingError(fault("unreadable", self.name, message, hint)) from error
+        if not count:
+            raise self.resized(min(offset, os.fstat(self.descriptor).st_size))
+        return count
+
+    def read(self, start: int, stop: int) -> bytes:
+        buffer = bytearray(max(stop - start, 0))
+        self.fill(memoryview(buffer), start)
+        return bytes(buffer)
+
+    def resized(self, size: int) -> FindingError:
+        verb = "shrank" if size < self.size else "grew"
+        return self.changed(f"{verb} from {self.size:,} to {size:,} bytes", "fail")
+
+    def changed(self, how: str, severity: Severity) -> FindingError:
+        hint = "wait for whatever writes it to finish, then check again"
+        return FindingError(
+            fault("changed", self.name, f"{how} while it was being read", hint, severity)
+        )
+
+
+@contextmanager
+def reading(path: Path, name: str, size: int | None = None) -> Iterator[Source]:
+    """Open a file, and raise a FindingError if it has changed by the end of the block.
+
+    `size` is the length that it had when its header was read.
+    """
+    with opened(path, name) as (stream, found):
+        source = Source(stream.fileno(), name, found if size is None else size)
+        if found != source.size:
+            raise source.resized(found)
+        before = os.fstat(source.descriptor)
+        yield source
+        after = os.fstat(source.descriptor)
+        if after.st_size != source.size:
+            raise source.resized(after.st_size)
+        if after.st_mtime_ns != before.st_mtime_ns:
+            raise source.changed("was written to", "error")

@@ -1,0 +1,54 @@
+"""Decides which NaNs and infinities are damage, and says where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model._values import roles
+from fleetcheck.checks.model._values.floats import LAYOUTS, Tally
+from fleetcheck.checks.observations import Finding
+
+# A mask hides a good part of its entries; an overflow hits few.
+_MASKED_SHARE = 1 / 8
+_HINT = (
+    "if `digest` finds that the file differs from its source, copy it again; "
+    "if not, the model was saved this way: {}"
+)
+
+
+def judge_tally(file: str, tensor: Tensor, tally: Tally) -> Iterator[Finding]:
+    if roles.is_placeholder(tensor):
+        return
+    if tally.first_nan is not None:
+        message = _describe(tensor, tally.nans, "NaN", tally.first_nan)
+        hint = _HINT.format("export it again")
+        yield Finding("weights.nan", subject=file, message=message, hint=hint)
+    if tally.first_infinity is not None and not _infinite_by_design(tensor, tally):
+        message = _describe(tensor, tally.infinities, "infinite", tally.first_infinity)
+        hint = _HINT.format("convert it again, to a type with more range")
+        yield Finding("weights.infinity", subject=file, message=message, hint=hint)
+
+
+def _infinite_by_design(tensor: Tensor, tally: Tally) -> bool:
+    if LAYOUTS[roles.float_type(tensor)].scales:
+        return False
+    if roles.is_mask(tensor) or roles.is_bound(tensor):
+        return True
+    # An additive mask under any other name holds minus infinity, among zeros or in bulk.
+    if tally.positive_infinities or tally.nans:
+        return False
+    if roles.is_learned(tensor):
+        return "mask" in tensor.name and not tally.others
+    return not tally.others or tally.infinities >= tensor.elements * _MASKED_SHARE
+
+
+def _describe(tensor: Tensor, count: int, what: str, offset: int) -> str:
+    layout = LAYOUTS[roles.float_type(tensor)]
+    noun, unit = ("block scale", "block") if layout.scales else ("value", "element")
+    found = f"1 {noun} is {what}," if count == 1 else f"{count:,} {noun}s are {what}, the first"
+    return (
+        f"{shortened(tensor.name)} ({tensor.dtype}) should be finite, but {found} at "
+        f"{unit} {(offset - tensor.offset) // layout.stride:,} (file offset {offset})"
+    )

@@ -1,0 +1,106 @@
+"""The `checkpoint` kind."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.formats import checkpoint as formats
+from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.model.checkpoint import gguf_model
+from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Summary
+from fleetcheck.checks.units import Unit, counted, show
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Check):
+    """A model's weight files are all there, whole, and agree with their headers and index.
+
+    It reads the headers of safetensors and GGUF files, and no tensor data. A GGUF must also hold
+    the tensors that its architecture needs, and an embedding row for each token.
+    """
+
+    kind = "checkpoint"
+    level = Level.QUICK
+    facts = {
+        "format": FactInfo("`safetensors`, `gguf`, `pytorch` or `onnx`."),
+        "shards": FactInfo("The number of weight files."),
+        "tensors": FactInfo("The number of tensors."),
+        "parameters": FactInfo("The number of stored elements; a packed integer counts as one."),
+        "types": FactInfo("The number of tensors of each dtype or quantization type."),
+        "architecture": FactInfo("A GGUF's `general.architecture`."),
+        "revision": FactInfo("The commit, for a snapshot in a hub cache."),
+    }
+    measurements = {"size": "The weight files' total length, in bytes."}
+    codes = {
+        **READ_CODES,
+        **gguf_model.CODES,
+        "checkpoint.shard_count": "The number of weight files is not `shards`.",
+    }
+
+    path: Path
+    """A folder, a file, or a hub id in the node's cache: `repo`, `repo@revision`, `repo:QUANT`."""
+    shards: int | None = None
+    """How many weight files there must be. Copies that a loader passes over do not count."""
+
+    def __post_init__(self) -> None:
+        if self.shards is not None and self.shards < 1:
+            raise ValueError("shards must be at least 1")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        found = yield from formats.reading_checkpoint(self.path)
+        yield from found.findings
+        yield from found.not_checked
+        for weights in found.sets:
+            if weights.format == "gguf" and weights.intact:
+                yield from gguf_model.judge_gguf(weights)
+            elif weights.format == "safetensors" and weights.intact and not weights.tensors:
+                message = "holds no tensors at all"
+                hint = "save the model again"
+                yield Finding(
+                    "checkpoint.missing", subject=weights.name, message=message, hint=hint
+                )
+        for spare in found.spares:
+            for finding in spare.findings:
+                message = f"{finding.message} (a spare copy, which loaders pass over)"
+                yield replace(finding, severity="warn", message=message)
+        shards = sum(len(weights.names) for weights in found.sets)
+        if self.shards not in (None, shards):
+            yield Finding(
+                "checkpoint.shard_count",
+                subject=str(found.path),
+                message=f"has {counted(shards, 'shard')}, {self.shards:,} expected",
+                hint="this may be another model or revision: check the path, or correct `shards`",
+            )
+        yield from _describe(found, shards)
+
+
+def _describe(found: formats.Checkpoint, shards: int) -> Iterator[Observation]:
+    yield Fact("format", found.format)
+    yield Fact("shards", shards)
+    if found.folder.parent.name == "snapshots":
+        yield Fact("revision", found.folder.name)
+    if not all(weights.intact for weights in found.sets):
+        # Totals over damaged files would only be reported again, as drift.
+        yield Summary(f"{counted(shards, 'shard')} of {found.format}, not all whole")
+        return
+    tensors = [tensor for file in found.files for tensor in file.tensors]
+    size = sum(file.size for file in found.files)
+    yield Measurement("size", size, Unit.BYTES)
+    parts = [counted(shards, "shard"), show(size, Unit.BYTES)]
+    if tensors:
+        types = Counter(tensor.dtype for tensor in tensors)
+        yield Fact("tensors", len(tensors))
+        yield Fact("parameters", sum(math.prod(tensor.shape) for tensor in tensors))
+        yield Fact("types", dict(sorted(types.items())))
+        commonest = ", ".join(f"{count:,} {name}" for name, count in types.most_common(4))
+        more = ", ..." if len(types) > 4 else ""
+        parts.insert(1, f"{counted(len(tensors), 'tensor')} ({commonest}{more})")
+    largest = max(found.sets, key=lambda weights: sum(file.size for file in weights.files))
+    if largest.format == "gguf" and "general.architecture" in largest.metadata:
+        yield Fact("architecture", shortened(largest.metadata["general.architecture"]))
+    yield Summary(", ".join(parts))

@@ -1,0 +1,228 @@
+"""Holds a GGUF's tensors against its own hyperparameters and vocabulary."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
+from fleetcheck.checks.lib.formats.gguf_values import Unread
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.model._architecture.gguf_tables import (
+    Hyperparameters,
+    needed_keys,
+    needed_tensors,
+)
+from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.units import counted
+
+CODES = {
+    "checkpoint.missing_tensor": "A GGUF lacks a tensor that its architecture needs.",
+    "checkpoint.wrong_shape": "A GGUF tensor's shape disagrees with the hyperparameters.",
+    "checkpoint.vocabulary": "A GGUF's token list and its embedding differ in length.",
+}
+MAX_BLOCKS = 4096
+EMBEDDING = "token_embd.weight"
+_CONVERT = "the conversion went wrong: convert the model again, or take another publisher's file"
+_IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")
+_CORE = re.compile(
+    r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_(gate_inp|norm))\.weight"
+)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
+    """Judge a set whose files are intact."""
+    metadata, name = weights.metadata, weights.name
+    shapes = {t.name: file.original_shape(t) for file in weights.files for t in file.tensors}
+    if not shapes:
+        yield _missing(name, "holds no tensors at all")
+        return
+    if metadata.get("general.type") in ("adapter", "imatrix"):
+        yield NotChecked(name, "whether it suits its base model")
+        return
+    model = Hyperparameters(metadata)
+    blocks = model.number("block_count") or 0
+    if blocks > MAX_BLOCKS:
+        yield _missing(name, f"claims {blocks:,} blocks; the limit is {MAX_BLOCKS:,}")
+        return
+    has_tokenizer = any(key.startswith("tokenizer.ggml.") for key in metadata)
+    whole = bool(blocks and model.number("embedding_length") and has_tokenizer)
+    tabled = whole and model.is_tabled
+    findings = list(_vocabulary(metadata, shapes, name, exact=tabled))
+    if model.is_ollamas:
+        # Its Gemma 3 lists a token for images that has no row.
+        findings = [replace(finding, severity="warn") for finding in findings]
+    if has_tokenizer and any(key.startswith("blk.") for key in shapes):
+        findings += _absent_keys(model, name)
+    if whole:
+        findings += _absent_blocks(model, shapes, name)
+    if tabled:
+        findings += [*_against_table(model, shapes, name), *_gaps(weights)]
+    else:
+        reason = (
+            f"which tensors {model.architecture} needs; its blocks were held against each other"
+        )
+        yield NotChecked(name, reason)
+        if whole and not model.is_draft:
+            findings += _absent_ends(shapes, name)
+    if not model.blocks_differ:
+        findings += _against_peers(shapes, name)
+        findings += _odd_shapes(shapes, name) if whole else ()
+    # The table and the peers may blame the same tensor.
+    unique: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        unique.setdefault((finding.code, finding.subject), finding)
+    yield from unique.values()
+
+
+def _missing(subject: str, message: str) -> Finding:
+    return Finding("checkpoint.missing_tensor", subject=subject, message=message, hint=_CONVERT)
+
+
+def _vocabulary(
+    metadata: Mapping[str, Any], shapes: Shapes, name: str, exact: bool
+) -> Iterator[Finding]:
+    def finding(subject: str, message: str) -> Finding:
+        return Finding("checkpoint.vocabulary", subject=subject, message=message, hint=_CONVERT)
+
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not isinstance(tokens, (list, Unread)):
+        if exact and metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab"):
+            yield finding("tokenizer.ggml.tokens", f"is not in {name}, which names a tokenizer")
+        return
+    listed = f"{name} lists {counted(len(tokens), 'token')}"
+    for key in (EMBEDDING, "output.weight") if exact else (EMBEDDING,):
+        rows = shapes[key][0] if len(shapes.get(key, ())) == 2 else len(tokens)
+        if rows < len(tokens) or (exact and rows != len(tokens)):
+            yield finding(key, f"has {counted(rows, 'row')}, but {listed}")
+        elif rows > len(tokens):
+            message = f"has {counted(rows, 'row')}, but {listed}; llama.cpp expects as many"
+            yield replace(finding(key, message), severity="warn")
+    for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
+        values = metadata.get(key)
+        if isinstance(values, (list, Unread)) and len(values) < len(tokens):
+            yield finding(key, f"has {counted(len(values), 'value')}, but {listed}")
+
+
+def _absent_keys(model: Hyperparameters, name: str) -> Iterator[Finding]:
+    for key in needed_keys(model):
+        if key not in model.metadata:
+            message = f"is not in {name}, and llama.cpp loads no such model without it"
+            yield Finding("checkpoint.bad_header", subject=key, message=message, hint=_CONVERT)
+
+
+def _absent_ends(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Whatever its architecture, a language model embeds, and norms last if its blocks do first."""
+    outer = [key for key in shapes if not key.startswith("blk.")]
+    if "blk.0.attn_norm.weight" not in shapes:
+        return
+    if not any("embd" in key and "norm" not in key for key in outer):
+        yield _missing(EMBEDDING, f"is not in {name}, which has a tokenizer")
+    if not any("norm" in key for key in outer):
+        yield _missing("output_norm.weight", f"is not in {name}, which has no other final norm")
+
+
+def _absent_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    present = {int(match[1]) for key in shapes if (match := re.match(r"blk\.([0-9]{1,6})\.", key))}
+    if not present or model.blocks_differ:
+        return
+    said = f"{model.architecture}.block_count is {model.number('block_count')}"
+    for number in range(model.served_blocks):
+        if number not in present:
+            yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {said}")
+    if model.is_tabled and max(present) >= (model.number("block_count") or 0):
+        yield Finding(
+            "checkpoint.wrong_shape",
+            subject=f"blk.{max(present)}.*",
+            message=f"is in {name}, but {said}",
+            hint=_CONVERT,
+        )
+
+
+def _against_table(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    present = {key.split(".")[1] for key in shapes if key.startswith("blk.")}
+    for key, expected in needed_tensors(model, shapes.keys()):
+        actual = shapes.get(key)
+        if actual is None:
+            if not (present and key.startswith("blk.") and key.split(".")[1] not in present):
+                yield _missing(key, f"is not in {name}, but {model.architecture} needs it")
+        elif not _agrees(actual, expected):
+            wanted = ", ".join("any" if size is None else str(size) for size in expected)
+            yield Finding(
+                "checkpoint.wrong_shape",
+                subject=key,
+                message=f"is {list(actual)} in {name}, but its hyperparameters give [{wanted}]",
+                hint=_CONVERT,
+            )
+
+
+def _agrees(actual: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    # ggml pads every shape with outer dimensions of 1.
+    rank = max(len(actual), len(expected))
+    pairs = zip(((1,) * rank + actual)[-rank:], ((1,) * rank + expected)[-rank:], strict=True)
+    return all(wanted in (None, size) for size, wanted in pairs)
+
+
+def _gaps(weights: WeightSet) -> Iterator[Finding]:
+    """Other readers follow the offsets, but llama.cpp insists that they leave no room."""
+    for file in weights.files:
+        end = file.data_start
+        for tensor in file.tensors:
+            if tensor.offset > end:
+                yield Finding(
+                    "checkpoint.bad_tensor",
+                    severity="warn",
+                    subject=file.name,
+                    message=f"{counted(tensor.offset - end, 'unused byte')} lie before "
+                    f"{shortened(tensor.name)}, where llama.cpp allows none",
+                    hint=_CONVERT,
+                )
+                break
+            end = padded(tensor.offset + tensor.nbytes, alignment_of(file.metadata))
+
+
+def _against_peers(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Find a lone block that holds only a part of what most blocks of its stack hold."""
+    stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for key in shapes:
+        if len(key) < 256 and (match := _IN_BLOCK.fullmatch(key)):
+            stacks[match[1]][int(match[2])].add(match[3])
+    for prefix, blocks in stacks.items():
+        kinds = Counter(map(frozenset, blocks.values()))
+        usual, peers = max(kinds.items(), key=lambda kind: (kind[1], len(kind[0])))
+        if 2 * peers < len(blocks):
+            continue
+        ends = (min(blocks), max(blocks))
+        for number, parts in blocks.items():
+            if parts < usual and kinds[frozenset(parts)] == 1:
+                # First and last blocks are often special by design.
+                for part in sorted(usual - parts):
+                    if number not in ends or _CORE.fullmatch(part):
+                        message = (
+                            f"is not in {name}, though {counted(peers, 'other block')} have it"
+                        )
+                        yield _missing(f"{prefix}{number}.{part}", message)
+
+
+def _odd_shapes(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Find an inner block's matrix whose shape differs from one that all other blocks share."""
+    parts: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    numbers = set()
+    for key, shape in shapes.items():
+        if match := re.fullmatch(r"blk\.([0-9]{1,6})\.(.+)", key):
+            numbers.add(int(match[1]))
+            if _CORE.fullmatch(match[2]):
+                parts[match[2]][key] = shape
+    for held in parts.values():
+        ((usual, peers),) = Counter(held.values()).most_common(1)
+        if 1 < peers == len(held) - 1 == len(numbers) - 1:
+            key = next(key for key, shape in held.items() if shape != usual)
+            if min(numbers) < int(key.split(".")[1]) < max(numbers):
+                message = f"is {list(held[key])} in {name}, but {list(usual)} in every other block"
+                yield Finding("checkpoint.wrong_shape", subject=key, message=message, hint=_CONVERT)

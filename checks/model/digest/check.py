@@ -1,0 +1,181 @@
+"""The `digest` kind."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.lib.formats.layout import format_of
+from fleetcheck.checks.model._reading.pacing import Throttle, timeout_at
+from fleetcheck.checks.model._reading.source import CHANGED_CODES, FETCH_AFRESH
+from fleetcheck.checks.model.digest.hashing import Digests, Hasher
+from fleetcheck.checks.model.digest.references import (
+    Reference,
+    bad_manifest,
+    hub_reference,
+    read_manifest,
+    within,
+)
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import BytesPerSecond, Unit, counted, show
+
+_MOST_THREADS = 64
+# Besides weights, these decide what a model does: settings, tokenizer, code and ONNX's data.
+_LOADED = re.compile(r".*(\.(json|model|jinja|py|tiktoken|spm|bpe)|(vocab|merges)\.txt|onnx.data)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digest(Check):
+    """Each file has the SHA-256 that a manifest or the hub gives it, the same on every node."""
+
+    kind = "digest"
+    level = Level.DEEP
+    facts = {
+        "fingerprint": FactInfo(
+            "One SHA-256 over the weights, settings, tokenizer and code.", drift="fail"
+        ),
+        "files": FactInfo(
+            "The start of each of those files' SHA-256, to tell which one differs.", drift="fail"
+        ),
+    }
+    measurements = {
+        "hashed": "Bytes that were hashed.",
+        "read": "Bytes hashed a second. It depends on the page cache, so nodes are not compared.",
+    }
+    codes = {
+        "digest.mismatch": "A file's digest is not the one in the manifest or the hub cache.",
+        "digest.missing": "The manifest lists a file that is not there.",
+        "digest.unlisted": "The manifest leaves out a weight file (warns).",
+        "digest.bad_manifest": "The manifest cannot be read, or is for other files.",
+        **CHANGED_CODES,
+        **READ_CODES,
+    }
+
+    path: Path
+    """A model's folder or file, or a hub id in the node's cache."""
+    manifest: Path | None = None
+    """What `sha256sum` wrote, on the node. A relative path may start from the model's folder."""
+    max_read_rate: BytesPerSecond = 0
+    """The most to read a second, such as `200MB/s`, to spare shared storage. 0 is no limit."""
+
+    def default_timeout(self) -> float:
+        return timeout_at(self.max_read_rate)
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        checkpoint = yield from reading_checkpoint(self.path)
+        folder = checkpoint.folder
+        listed = yield from self._listed(checkpoint)
+        essential = _essential(checkpoint)
+        # Hashing an absent file gives the finding for it, unless the manifest already has.
+        names = {name for name in listed if os.path.lexists(folder / name)}
+        names.update(name for name in essential if name not in listed)
+        from_hub = {name: found for name in names if (found := hub_reference(folder, name))}
+        references = from_hub | {name: listed[name] for name in names & listed.keys()}
+        in_git = {name for name, reference in references.items() if reference.is_git}
+
+        hasher = Hasher(folder, names, in_git, Throttle(self.max_read_rate))
+        digests = yield from hasher.run(min(max(host.cpus, 2), _MOST_THREADS))
+        rate = hasher.progress.done / hasher.progress.seconds
+        yield Measurement("hashed", hasher.progress.done, Unit.BYTES)
+        yield Measurement("read", rate, Unit.BYTES_PER_SECOND)
+
+        compared = sorted(digests.keys() & references.keys())
+        wrong = [f for name in compared if (f := _mismatch(name, digests[name], references[name]))]
+        yield from wrong
+        yield from self._uncovered(sorted(digests.keys() - references.keys()))
+        if digests.keys() >= set(essential):
+            yield from _fingerprint({name: digests[name].sha256 for name in essential})
+        yield Summary(
+            f"{counted(len(digests), 'file')}, {show(hasher.progress.done, Unit.BYTES)} hashed; "
+            + (f"{len(compared) - len(wrong):,} as expected" if compared else "no reference")
+        )
+
+    def _listed(self, checkpoint: Checkpoint) -> Generator[Observation, None, dict[str, Reference]]:
+        """Read the manifest's entries for this model, and report those that have no file."""
+        if self.manifest is None:
+            return {}
+        yield Step(f"read {self.manifest}")
+        folder = checkpoint.folder
+        manifest = next(filter(os.path.lexists, [folder / self.manifest]), self.manifest)
+        entries = within(folder, checkpoint.listing, read_manifest(manifest))
+        if checkpoint.path != folder:
+            entries = {name: entries[name] for name in _essential(checkpoint) if name in entries}
+        # `sha256sum * > SHA256SUMS` may list its own unfinished output.
+        entries.pop(os.path.relpath(manifest, folder), None)
+        if not entries.keys() & set(checkpoint.listing):
+            raise bad_manifest(manifest, f"lists none of the files of {checkpoint.path}")
+        for name in entries:
+            if not os.path.lexists(folder / name):
+                yield Finding(
+                    "digest.missing",
+                    severity="fail" if format_of(name) or _LOADED.fullmatch(name) else "warn",
+                    subject=shortened(name),
+                    message=f"is listed in {manifest.name}, but does not exist",
+                    hint="copy it to this node",
+                )
+        return {name: Reference(digest, manifest.name) for name, digest in entries.items()}
+
+    def _uncovered(self, names: list[str]) -> Iterator[Observation]:
+        unlisted = [name for name in names if self.manifest and format_of(name)]
+        for name in unlisted:
+            yield Finding(
+                "digest.unlisted",
+                severity="warn",
+                subject=name,
+                message="is part of the model, but the manifest has no digest for it",
+                hint="make the manifest again from a good copy",
+            )
+        if rest := [name for name in names if name not in unlisted]:
+            subject = rest[0] + (f" and {len(rest) - 1:,} more" if rest[1:] else "")
+            yield NotChecked(subject, "no reference digest: only compared with other nodes")
+
+
+def _essential(checkpoint: Checkpoint) -> list[str]:
+    """The files that decide what the model does. Notes, logs and spare copies may differ."""
+    used = {name for found in checkpoint.sets for name in (found.name, *found.names)}
+    spare = {os.path.dirname(found.name) for found in checkpoint.spares}
+    spare -= {"", *map(os.path.dirname, used)}
+    return sorted(
+        used.union(
+            name
+            for name in checkpoint.listing
+            if _LOADED.fullmatch(name) and not format_of(name)
+            if os.path.dirname(name) not in spare
+        )
+    )
+
+
+def _mismatch(name: str, found: Digests, reference: Reference) -> Finding | None:
+    actual = found.git if reference.is_git else found.sha256
+    if actual == reference.digest:
+        return None
+    what = "Git hash" if reference.is_git else "SHA-256"
+    return Finding(
+        "digest.mismatch",
+        # People do edit a config.json in the cache, and it then serves as they meant it to.
+        severity="warn" if reference.is_git and not format_of(name) else "fail",
+        subject=shortened(name),
+        message=f"has {what} {actual}, but {reference.origin} says {reference.digest}",
+        hint=f"unless it was changed on purpose, {FETCH_AFRESH}",
+    )
+
+
+def _fingerprint(digests: Mapping[str, str]) -> Iterator[Fact]:
+    lines = "".join(f"{digest}  {name}\n" for name, digest in digests.items())
+    yield Fact("fingerprint", hashlib.sha256(os.fsencode(lines)).hexdigest())
+    yield Fact("files", {shortened(name): digest[:12] for name, digest in digests.items()})

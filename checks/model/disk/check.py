@@ -1,0 +1,108 @@
+"""The `disk` kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.model._reading.pacing import Progress
+from fleetcheck.checks.model._reading.source import CHANGED_CODES, reading
+from fleetcheck.checks.model.disk.cold import ColdReader, Sample, filesystem_of
+from fleetcheck.checks.observations import (
+    Better,
+    Fact,
+    FindingError,
+    Measurement,
+    NotChecked,
+    Observation,
+    Summary,
+)
+from fleetcheck.checks.units import Seconds, Unit, counted, show
+
+# Less than this is over too soon to hold one node against another.
+_LEAST_COMPARED = 64 << 20
+_IN_MEMORY = "keeps files in memory, so the figure is the speed of memory"
+_OWN_CACHE = "may answer from a cache of its own, so the figure may be a warm one"
+_NOT_COLD = {"tmpfs": _IN_MEMORY, "ramfs": _IN_MEMORY, "zfs": _OWN_CACHE, "fuse": _OWN_CACHE}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disk(Check):
+    """How fast the model's own files read when cold, and so how long a load takes at least."""
+
+    kind = "disk"
+    level = Level.DEEP
+    benchmark = True
+    facts = {
+        "filesystem": FactInfo("The type of file system that holds the weights.", drift="ignore"),
+        "method": FactInfo(
+            "`direct` (O_DIRECT), or `evicted` where that is refused.", drift="ignore"
+        ),
+    }
+    measurements = {
+        "read": "Cold read speed over the model's files, in bytes a second.",
+        "load_time": "Seconds to read all the weights at that speed.",
+        "sampled": "Bytes that were read.",
+    }
+    codes = {**CHANGED_CODES, **READ_CODES}
+
+    path: Path
+    """A model's folder or file, or a hub id in the node's cache."""
+    duration: Seconds = 30.0
+    """About the longest to read for. Each file gets a share, by its size."""
+
+    def __post_init__(self) -> None:
+        if self.duration <= 0:
+            raise ValueError("duration must be more than 0")
+
+    def default_timeout(self) -> float:
+        return self.duration + super().default_timeout()
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        checkpoint = yield from reading_checkpoint(self.path)
+        yield from (finding for finding in checkpoint.findings if finding.severity != "warn")
+        files = [file for file in checkpoint.files if file.size]
+        progress = Progress("read", sum(file.size for file in files))
+        reader = ColdReader(progress)
+        samples: dict[str, Sample] = {}
+        for file in files:
+            yield from progress.steps(file.name)
+            try:
+                with reading(file.path, file.name, file.size) as source:
+                    share = self.duration * file.size / progress.total
+                    sample = yield from reader.sample(source, share)
+                samples[file.name] = sample
+            except FindingError as error:
+                yield error.finding
+        if samples:
+            yield from _figures([file for file in files if file.name in samples], samples)
+        else:
+            yield Summary("no file could be read")
+
+
+def _figures(files: list[WeightFile], samples: Mapping[str, Sample]) -> Iterator[Observation]:
+    systems = sorted({filesystem_of(file.path) for file in files})
+    yield Fact("filesystem", ", ".join(systems))
+    yield Fact("method", ", ".join(sorted({sample.method for sample in samples.values()})))
+    doubts = {name: why for name in systems if (why := _NOT_COLD.get(name.partition(".")[0]))}
+    for name, why in doubts.items():
+        yield NotChecked("cold read speed", f"{name} {why}")
+    total = sum(file.size for file in files)
+    sampled = sum(sample.nbytes for sample in samples.values())
+    # File by file, so that one shard on slow storage weighs as it would in a load.
+    seconds = sum(f.size * samples[f.name].seconds / samples[f.name].nbytes for f in files)
+    comparable = sampled >= _LEAST_COMPARED or sampled < total
+    better: Better | None = "higher" if comparable and not doubts else None
+    yield Measurement("read", total / seconds, Unit.BYTES_PER_SECOND, better)
+    yield Measurement("load_time", seconds, Unit.SECONDS)
+    yield Measurement("sampled", sampled, Unit.BYTES)
+    yield Summary(
+        f"{show(total / seconds, Unit.BYTES_PER_SECOND)}{'' if doubts else ' cold'}: "
+        f"{show(total, Unit.BYTES)} in {counted(len(files), 'file')} would load in "
+        f"{show(seconds, Unit.SECONDS)}"
+    )

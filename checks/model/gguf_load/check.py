@@ -1,0 +1,164 @@
+"""The `gguf_load` kind."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, ComputingCheck, Device
+from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.files import list_files
+from fleetcheck.checks.lib.formats.layout import format_of
+from fleetcheck.checks.lib.formats.locate import locate
+from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.model._reading.source import CHANGED_CODES
+from fleetcheck.checks.model.gguf_load.steps import step_time, timed
+from fleetcheck.checks.observations import (
+    Fact,
+    NotChecked,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import Unit, counted, show
+
+if TYPE_CHECKING:
+    from fleetcheck.checks.model.gguf_load.dequantizer import Dequantizer
+
+# Beyond this, the threads wait for memory and for each other.
+_MOST_THREADS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufLoad(ComputingCheck):
+    """A GGUF loads, step by timed step: imports, open, dequantizing and a copy to the GPU."""
+
+    kind = "gguf_load"
+    benchmark = True
+    facts = {
+        "dequantizer": FactInfo(
+            "What ran for each type: `numba`, `gguf-py` or `ComfyUI-GGUF`.", drift="ignore"
+        ),
+        "tensor": FactInfo("Name, type and shape of the tensor that was copied.", drift="ignore"),
+        "types": FactInfo("How many tensors of each type were dequantized.", drift="ignore"),
+        "slowest": FactInfo("The 50 tensors that took longest, with their times.", drift="ignore"),
+    }
+    measurements = {
+        "step_time": "Seconds by `step`: import_torch, import_gguf, open, prepare, read_one, "
+        "dequantize_one, read_all, dequantize_all and, by `gpu`, start_gpu, copy, read_back and "
+        "dequantize_on_gpu.",
+        "dequantize": "Elements dequantized a second over all quantized tensors, by `dequantizer`.",
+        "type_rate": "The same by `type`.",
+        "type_time": "Seconds spent dequantizing, by `type`.",
+        "tensor_time": "Seconds to dequantize one tensor, by `stat`: mean, median or max.",
+    }
+    codes = {
+        "gguf_load.wrong_values": "Dequantized values are not those that gguf-py gives.",
+        "gguf_load.dequantize_failed": "ComfyUI-GGUF raised, or gave the wrong shape or type.",
+        "gguf_load.copy_failed": "The copy to a GPU, or back from it, raised an error.",
+        "gguf_load.copy_corrupt": "A tensor came back changed from a GPU.",
+        "gguf_load.no_comfyui": "ComfyUI-GGUF's dequant.py is missing, or cannot be imported.",
+        "weights.nan": "A quantized block's scale is NaN.",
+        "weights.infinity": "A quantized block's scale is infinite.",
+        **DEVICE_CODES,
+        **CHANGED_CODES,
+        **READ_CODES,
+    }
+
+    path: Path
+    """A GGUF file, its folder, or a hub id in the node's cache. Other formats are skipped."""
+    comfyui: Path | None = None
+    """A ComfyUI folder: time the dequantizer of its ComfyUI-GGUF node instead of the tuned one."""
+
+    def default_timeout(self) -> float:
+        # Without numba, a 70B model takes several minutes.
+        return 1800.0
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        yield Step(f"find {self.path}")
+        if _surely_no_gguf(locate(self.path)):
+            yield Skipped("the model is not a GGUF")
+            return
+        for library in ("torch", "gguf"):
+            yield from timed(
+                f"import_{library}", f"import {library}", partial(import_module, library)
+            )
+        files = yield from self._open()
+        devices = (yield from self.devices(host)) if files else []
+        if devices:
+            yield from self._load(files, devices, min(host.cpus, _MOST_THREADS))
+
+    def _open(self) -> Generator[Observation, None, list[WeightFile]]:
+        """Return the GGUF files. If there are none to load, the reason has been yielded."""
+        yield Step(f"open {self.path}")
+        started = time.perf_counter()
+        checkpoint = yield from reading_checkpoint(self.path)
+        yield step_time("open", time.perf_counter() - started)
+        sets = [found for found in checkpoint.sets if found.format == "gguf"]
+        yield from (f for found in sets for f in found.findings if f.severity != "warn")
+        if not sets:
+            yield Skipped("the model is not a GGUF")
+        files = [file for found in sets if found.intact for file in found.files]
+        if sets and not files:
+            yield Summary("not loaded: the file is damaged")
+        return files
+
+    def _load(
+        self, files: Sequence[WeightFile], devices: list[Device], threads: int
+    ) -> Iterator[Observation]:
+        from fleetcheck.checks.model.gguf_load.dequantizer import has_reference, is_quantized
+        from fleetcheck.checks.model.gguf_load.probe import choose_probe
+        from fleetcheck.checks.model.gguf_load.sweeping import Sweep
+
+        stored = sorted({tensor.dtype for file in files for tensor in file.tensors})
+        usable = [dtype for dtype in stored if has_reference(dtype)]
+        for dtype in filter(is_quantized, sorted({*stored} - {*usable})):
+            yield NotChecked(f"{dtype} tensors", "this interpreter's gguf cannot dequantize them")
+        probe = choose_probe(files, usable)
+        if probe is None:
+            yield Skipped("the file holds no tensor that can be dequantized")
+            return
+        wanted = [dtype for dtype in usable if is_quantized(dtype) or dtype == probe.tensor.dtype]
+        text = "import ComfyUI-GGUF" if self.comfyui else "compile the dequantizing kernels"
+        dequantizer, names = yield from timed(
+            "prepare", text, lambda: self._prepare(wanted, threads)
+        )
+        yield Fact("dequantizer", names)
+        yield from probe.run(dequantizer, names[probe.tensor.dtype], devices)
+
+        sweep = Sweep(dequantizer, names)
+        yield from sweep.run(files)
+        if not sweep.timings:
+            yield Summary(f"no quantized tensors; {probe.name} was converted to FP16")
+            return
+        yield step_time("read_all", sweep.read_seconds)
+        yield step_time("dequantize_all", sweep.seconds)
+        yield from sweep.figures()
+        gpus = sum(device.is_gpu for device in devices)
+        yield Summary(
+            f"{counted(len(sweep.timings), 'tensor')} dequantized by "
+            f"{' and '.join(sorted(set(names.values())))} in {show(sweep.seconds, Unit.SECONDS)}, "
+            f"{show(sweep.elements / sweep.seconds, Unit.ELEMENTS_PER_SECOND)}; "
+            + (f"one sent to {counted(gpus, 'GPU')}" if gpus else "no GPU used")
+        )
+
+    def _prepare(self, types: list[str], threads: int) -> tuple[Dequantizer, dict[str, str]]:
+        from fleetcheck.checks.model.gguf_load.comfyui import ComfyUi
+        from fleetcheck.checks.model.gguf_load.tuned import Tuned, numba_kernels
+
+        chosen = ComfyUi(self.comfyui) if self.comfyui else Tuned(threads, numba_kernels())
+        return chosen, {dtype: chosen.prepare(dtype) for dtype in types}
+
+
+def _surely_no_gguf(path: Path) -> bool:
+    """Judge by names alone, to spare other formats the import of torch."""
+    formats = set(map(format_of, list_files(path) if path.is_dir() else [path.name]))
+    return "gguf" not in formats and bool(formats - {None})

@@ -1,0 +1,72 @@
+"""What every dequantizer offers, and the reference against which its answers are held."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
+from fleetcheck.checks.lib.formats.tensors import Tensor
+
+# Raw bytes, one block a row.
+Blocks = NDArray[np.uint8]
+# How many blocks at the end of each part are held against the reference.
+CHECKED_BLOCKS = 8
+
+
+class Dequantizer(Protocol):
+    # The most raw bytes to hand it at once; None for whole tensors.
+    chunk_bytes: int | None
+    # How far its values may be from gguf-py's, as a share of the largest of them.
+    tolerance: float
+
+    def prepare(self, dtype: str) -> str:
+        """Get ready for a type, outside any timing, and name the implementation that will run."""
+
+    def to_fp16(self, blocks: Blocks, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+        """Turn a whole tensor into a torch tensor of FP16 with this shape."""
+
+    def sweep(self, blocks: Blocks, tensor: Tensor, shape: tuple[int, ...]) -> NDArray[Any]:
+        """Dequantize all the blocks, and keep only the values of the last CHECKED_BLOCKS."""
+
+
+def is_quantized(dtype: str) -> bool:
+    """Types that this version does not know count too: new ones are always quantized."""
+    return dtype not in BY_NAME or BY_NAME[dtype].block_elements > 1
+
+
+def reference(blocks: Blocks, dtype: str) -> NDArray[np.float32]:
+    """gguf-py's values, one block a row."""
+    # It works through 16 rows at a time, so it is given one long row.
+    with np.errstate(all="ignore"):
+        values = gguf.quants.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[dtype])
+    return np.asarray(values).reshape(len(blocks), -1)
+
+
+def has_reference(dtype: str) -> bool:
+    try:
+        reference(np.zeros((1, BY_NAME[dtype].block_bytes), np.uint8), dtype)
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
+def disagreement(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> str | None:
+    """Describe the first value that is further from the reference than allowed."""
+    if actual.size != expected.size:
+        return f"{actual.size:,} values where gguf-py gives {expected.size:,}"
+    actual = actual.reshape(-1)
+    with np.errstate(all="ignore"):
+        expected = expected.reshape(-1).astype(actual.dtype)
+        finite = np.isfinite(expected)
+        largest = float(np.abs(expected[finite]).max(initial=0))
+        # FP16 arithmetic loses the smallest scales altogether.
+        allowed = tolerance * max(largest, 1e-3)
+        wrong = finite & ~(np.abs(actual.astype(np.float32) - expected) <= allowed)
+    if not wrong.any():
+        return None
+    at = int(wrong.argmax())
+    return f"{actual[at]:.6g} where gguf-py gives {expected[at]:.6g}"

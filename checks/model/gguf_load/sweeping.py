@@ -1,0 +1,165 @@
+"""Takes every quantized tensor of a model through a dequantizer, timing it and checking it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
+from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.model._reading.source import Source, reading
+from fleetcheck.checks.model._values.floats import LAYOUTS, Tally, tally_of
+from fleetcheck.checks.model._values.nonfinite import judge_tally
+from fleetcheck.checks.model.gguf_load.dequantizer import (
+    CHECKED_BLOCKS,
+    Blocks,
+    Dequantizer,
+    disagreement,
+    is_quantized,
+    reference,
+)
+from fleetcheck.checks.observations import (
+    Better,
+    Fact,
+    Finding,
+    FindingError,
+    Measurement,
+    Observation,
+    Step,
+)
+from fleetcheck.checks.units import Unit
+
+_SLOWEST_LISTED = 50
+# A rate over less time than this is noise, and must not blame a node.
+_LEAST_COMPARED_SECONDS = 0.25
+
+
+class Timing(NamedTuple):
+    tensor: Tensor
+    seconds: float
+
+
+def read_blocks(source: Source, tensor: Tensor, start: int, into: NDArray[np.uint8]) -> Blocks:
+    """Read as many of a tensor's blocks as `into` holds, from `start` bytes into the tensor."""
+    size = BY_NAME[tensor.dtype].block_bytes
+    raw = into[: min(len(into) // size * size, tensor.nbytes - start)]
+    source.fill(raw.data, tensor.offset + start)
+    return raw.reshape(-1, size)
+
+
+def check_values(
+    values: NDArray[Any], blocks: Blocks, tensor: Tensor, tolerance: float, who: str
+) -> Iterator[Finding]:
+    if wrong := disagreement(values, reference(blocks, tensor.dtype), tolerance):
+        yield Finding(
+            "gguf_load.wrong_values",
+            subject=shortened(tensor.name),
+            message=f"{who} dequantized this {tensor.dtype} to {wrong}",
+            hint="if other nodes with the same software pass, suspect this node's hardware",
+        )
+
+
+@dataclass
+class Sweep:
+    dequantizer: Dequantizer
+    # The implementation for each type that is to be dequantized.
+    implementations: Mapping[str, str]
+    timings: list[Timing] = field(default_factory=list)
+    read_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return sum(timing.seconds for timing in self.timings)
+
+    @property
+    def elements(self) -> int:
+        return sum(timing.tensor.elements for timing in self.timings)
+
+    def run(self, files: Sequence[WeightFile]) -> Iterator[Observation]:
+        total, done = sum(tensor.nbytes for file in files for tensor in self._chosen(file)), 0
+        for file in files:
+            with reading(file.path, file.name, file.size) as source:
+                for tensor in self._chosen(file):
+                    yield Step(
+                        f"dequantize {shortened(tensor.name)} ({tensor.dtype})", done / total
+                    )
+                    try:
+                        yield from self._one(source, tensor, file.original_shape(tensor))
+                    except FindingError as error:
+                        if error.finding.subject == file.name:
+                            raise
+                        yield error.finding
+                    done += tensor.nbytes
+
+    def figures(self) -> Iterator[Observation]:
+        """The rate in all and by type, and the times of single tensors."""
+        by_type = defaultdict(list)
+        for timing in self.timings:
+            by_type[timing.tensor.dtype].append(timing)
+        names = "+".join(sorted({self.implementations[dtype] for dtype in by_type}))
+        yield _rate("dequantize", self.timings, {"dequantizer": names})
+        for dtype, timings in sorted(by_type.items()):
+            labels = {"type": dtype, "dequantizer": self.implementations[dtype]}
+            yield _rate("type_rate", timings, labels)
+            yield Measurement(
+                "type_time", sum(t.seconds for t in timings), Unit.SECONDS, None, labels
+            )
+        times = [timing.seconds for timing in self.timings]
+        for name, pick in (("mean", statistics.mean), ("median", statistics.median), ("max", max)):
+            yield Measurement("tensor_time", pick(times), Unit.SECONDS, labels={"stat": name})
+        yield Fact("types", {dtype: len(timings) for dtype, timings in sorted(by_type.items())})
+        slowest = sorted(self.timings, key=lambda timing: -timing.seconds)[:_SLOWEST_LISTED]
+        yield Fact("slowest", [_entry(timing) for timing in slowest])
+
+    def _chosen(self, file: WeightFile) -> list[Tensor]:
+        known = self.implementations
+        return [t for t in file.tensors if t.nbytes and t.dtype in known and is_quantized(t.dtype)]
+
+    def _one(self, source: Source, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[Finding]:
+        buffer = np.empty(
+            min(self.dequantizer.chunk_bytes or tensor.nbytes, tensor.nbytes), np.uint8
+        )
+        who, tolerance = self.implementations[tensor.dtype], self.dequantizer.tolerance
+        start, seconds, tally = 0, 0.0, Tally()
+        wrong: list[Finding] = []
+        while start < tensor.nbytes:
+            before = time.perf_counter()
+            blocks = read_blocks(source, tensor, start, buffer)
+            read = time.perf_counter()
+            last = self.dequantizer.sweep(blocks, tensor, shape)
+            seconds += time.perf_counter() - read
+            self.read_seconds += read - before
+            wrong += check_values(last, blocks[-CHECKED_BLOCKS:], tensor, tolerance, who)
+            if bad := tally_of(
+                blocks.reshape(-1).data, LAYOUTS[tensor.dtype], tensor.offset + start
+            ):
+                tally.add(bad)
+            start += blocks.nbytes
+        self.timings.append(Timing(tensor, seconds))
+        yield from wrong[:1]
+        yield from judge_tally(source.name, tensor, tally)
+
+
+def _rate(name: str, timings: Sequence[Timing], labels: Mapping[str, str]) -> Measurement:
+    seconds = max(sum(timing.seconds for timing in timings), 1e-9)
+    rate = sum(timing.tensor.elements for timing in timings) / seconds
+    better: Better | None = "higher" if seconds >= _LEAST_COMPARED_SECONDS else None
+    return Measurement(name, rate, Unit.ELEMENTS_PER_SECOND, better, labels)
+
+
+def _entry(timing: Timing) -> dict[str, Any]:
+    tensor = timing.tensor
+    return {
+        "name": shortened(tensor.name),
+        "type": tensor.dtype,
+        "elements": tensor.elements,
+        "seconds": round(timing.seconds, 6),
+    }

@@ -1,0 +1,208 @@
+"""The `model` kind."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.formats import faults as file_faults
+from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
+from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
+from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.lib.formats.locate import locate, locate_folder
+from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.model._architecture.skeleton import architecture_of
+from fleetcheck.checks.model.model.adapter import ADAPTER_CONFIG, adapter_faults
+from fleetcheck.checks.model.model.pipeline import PIPELINE_INDEX, judge_pipeline, sets_of
+from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer
+from fleetcheck.checks.model.model.transformers_model import Learned, judge_model
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    FindingError,
+    NotChecked,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.units import counted
+
+_TRANSFORMERS_KEYS = {"model_type", "architectures", "transformers_version"}
+_NEEDS_CONFIG = ("model.", "model-", "pytorch_model", "diffusion_pytorch_model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Check):
+    """A model's config, tensors and tokenizer load with the serving transformers, and agree.
+
+    The model's class is built without memory and the load is rehearsed from the files' headers,
+    so no weight is read. A GGUF, or a lone file of tensors, has no config and is skipped.
+    """
+
+    kind = "model"
+    level = Level.QUICK
+    facts = {
+        "model_type": FactInfo("The config's `model_type`, or a GGUF's architecture."),
+        "architecture": FactInfo("The class that the config names."),
+        "quantization": FactInfo("The config's `quant_method`."),
+        "vocabulary": FactInfo("The number of tokens that the tokenizer has."),
+    }
+    codes = {**MODEL_CODES, **READ_CODES}
+
+    path: Path
+    """A folder, or a hub id in the node's cache: `repo` or `repo@revision`."""
+    model_type: str | None = None
+    """The `model_type` that the config must have; for a GGUF, its `general.architecture`."""
+    trust_remote_code: bool = False
+    """Run the Python code that came with the checkpoint, where the config asks for it."""
+    tokenizer: Path | None = None
+    """The folder or hub id of the tokenizer, if it is not the model's own; `none` for none."""
+
+    def default_env(self) -> Mapping[str, str]:
+        return {
+            # Building a model looks its kernels up on the hub.
+            "HF_HUB_OFFLINE": "1",
+            "HF_DEACTIVATE_ASYNC_LOAD": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+
+    def default_timeout(self) -> float:
+        # Importing torch and transformers from a cold network disk can take minutes.
+        return 300.0
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        if self.trust_remote_code:
+            # transformers copies the code that it runs; keep that out of the user's cache.
+            os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
+        yield Step(f"find {self.path}")
+        path = locate(self.path)
+        part = Part(path if path.is_dir() else path.parent, "", self.trust_remote_code)
+        sets = yield from self._weights(part)
+        belongs = path.name.startswith(_NEEDS_CONFIG) and part.has("config.json")
+        if sets and all(weights.format == "gguf" for weights in sets):
+            yield from self._gguf(sets)
+        elif not (path.is_dir() or belongs):
+            yield from self._foreign("a lone file of tensors has no config to hold it against")
+        else:
+            yield from (finding for weights in sets for finding in weights.findings)
+            yield from self._folder(part, sets)
+
+    def _weights(self, part: Part) -> Generator[Observation, None, list[WeightSet]]:
+        try:
+            return (yield from reading_checkpoint(self.path)).sets
+        except FindingError as error:
+            if error.finding.code != "checkpoint.missing" or not part.has("config.json"):
+                raise
+            # The config and tokenizer can be checked before the weights arrive.
+            yield replace(error.finding, severity="warn")
+            return []
+
+    def _folder(self, part: Part, sets: Sequence[WeightSet]) -> Iterator[Observation]:
+        own = sets_of(part, sets)
+        if part.has(PIPELINE_INDEX):
+            name = part.read(PIPELINE_INDEX).get("_class_name", "pipeline")
+            yield from self._expect_type(name, PIPELINE_INDEX)
+            yield Fact("architecture", shortened(name))
+            components = yield from judge_pipeline(part, sets)
+            yield Summary(f"{shortened(name)}, {counted(components, 'component')}")
+        elif any(w.name.startswith("adapter_model") for w in own) and not any(
+            w.name.startswith(_NEEDS_CONFIG) for w in own
+        ):
+            yield from self._adapter(part, own)
+        elif part.has("config.json") or any(w.name.startswith(_NEEDS_CONFIG) for w in own):
+            settings = read_settings(part)
+            # timm's configs carry a `pretrained_cfg`, and diffusers' a `_class_name`.
+            if settings and not settings.keys() & _TRANSFORMERS_KEYS:
+                yield from self._foreign("its config.json is not one of transformers")
+            else:
+                yield from _misplaced(settings, own, sets)
+                yield from self._transformers(part, settings, own)
+        else:
+            yield from self._foreign("there is no config.json to hold these files against")
+
+    def _foreign(self, reason: str) -> Iterator[Observation]:
+        yield from self._expect_type(None, str(self.path))
+        if self.model_type is None:
+            yield Skipped(reason)
+
+    def _gguf(self, sets: Sequence[WeightSet]) -> Iterator[Observation]:
+        if self.model_type is None:
+            yield Skipped("a GGUF carries its own config and tokenizer, which `checkpoint` checks")
+            return
+        for weights in sets:
+            yield from weights.findings
+            architecture = weights.metadata.get("general.architecture")
+            if weights.intact and architecture != "clip":
+                yield Fact("model_type", shortened(architecture))
+                yield from self._expect_type(architecture, weights.name)
+        yield Summary("a GGUF: only its architecture was compared")
+
+    def _adapter(self, part: Part, sets: Sequence[WeightSet]) -> Iterator[Observation]:
+        settings = part.read(ADAPTER_CONFIG)
+        yield from adapter_faults(settings, sets)
+        base = shortened(settings.get("base_model_name_or_path") or "its base model")
+        yield NotChecked(ADAPTER_CONFIG, f"whether the adapter suits {base}")
+        if self.model_type is not None:
+            yield NotChecked("model_type", "an adapter has none of its own")
+        yield Summary(f"{shortened(settings.get('peft_type', 'an'))} adapter for {base}")
+
+    def _transformers(
+        self, part: Part, settings: Settings, sets: Sequence[WeightSet]
+    ) -> Iterator[Observation]:
+        model_type, architecture = settings.get("model_type"), architecture_of(settings)
+        yield from self._expect_type(model_type, "config.json")
+        if model_type:
+            yield Fact("model_type", shortened(model_type))
+        if architecture:
+            yield Fact("architecture", shortened(architecture))
+        learned = yield from judge_model(part, settings, sets)
+        if learned.quantization:
+            yield Fact("quantization", learned.quantization)
+        said = [shortened(architecture or model_type)]
+        if learned.tensors:
+            said.append(f"{counted(learned.tensors, 'tensor')} held against the config")
+        if tokens := (yield from self._tokenizer(part, learned)):
+            yield Fact("vocabulary", tokens)
+            said.append(counted(tokens, "token"))
+        yield Summary(", ".join(said))
+
+    def _tokenizer(self, part: Part, learned: Learned) -> Generator[Observation, None, int | None]:
+        if self.tokenizer == Path("none"):
+            yield NotChecked("tokenizer", "the spec says that there is none")
+            return None
+        if self.tokenizer is not None:
+            part = replace(part, root=locate_folder(self.tokenizer))
+        elif not (learned.needs_tokenizer or has_tokenizer(part)):
+            return None
+        yield Step("load the tokenizer and encode")
+        return (yield from judge_tokenizer(part, learned.embedding_rows))
+
+    def _expect_type(self, actual: object, subject: str) -> Iterator[Observation]:
+        if self.model_type not in (None, actual):
+            found = "no model_type" if actual is None else f"the type {shortened(actual, 80)!r}"
+            hint = "check that the path leads to the right model, or correct `model_type`"
+            yield fault("wrong_type", subject, f"has {found}, {self.model_type!r} expected", hint)
+
+
+def _misplaced(
+    settings: Settings, own: Sequence[WeightSet], sets: Sequence[WeightSet]
+) -> Iterator[Finding]:
+    """Find weights that are whole, but that from_pretrained would not come upon."""
+    if sets and not own and not any(weights.format in ("gguf", "onnx") for weights in sets):
+        yield file_faults.fault(
+            "missing",
+            "model.safetensors",
+            f"does not exist, nor do shards beside config.json; loaders pass over {sets[0].name}",
+            "finish the download, or give the path of the folder that holds the weights",
+            "fail" if architecture_of(settings) else "warn",
+        )
+    names = [weights.name for weights in own]
+    if names and all(name.startswith("model-") and name.endswith(".safetensors") for name in names):
+        message = "does not exist: vLLM reads the shards without it, but transformers cannot"
+        hint = "copy it from the model's source"
+        yield file_faults.fault("missing", "model.safetensors.index.json", message, hint, "warn")

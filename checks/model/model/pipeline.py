@@ -1,0 +1,68 @@
+"""Checks a diffusers pipeline: every component that model_index.json lists is there."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+
+from fleetcheck.checks.lib.formats.config import Part, read_settings
+from fleetcheck.checks.lib.formats.faults import fault, shortened
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.model.model.tokenizer import judge_tokenizer
+from fleetcheck.checks.model.model.transformers_model import judge_model
+from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
+
+PIPELINE_INDEX = "model_index.json"
+# Most servers pass None for these, and many downloads leave them out.
+_DISPENSABLE = ("safety_checker", "feature_extractor")
+
+
+def sets_of(part: Part, sets: Sequence[WeightSet]) -> list[WeightSet]:
+    return [w for w in sets if posixpath.dirname(w.name) == part.prefix.rstrip("/")]
+
+
+def judge_pipeline(root: Part, sets: Sequence[WeightSet]) -> Generator[Observation, None, int]:
+    """Return the number of components."""
+    components = {
+        name: entry
+        for name, entry in root.read(PIPELINE_INDEX).items()
+        if name.isidentifier()
+        and isinstance(entry, list)
+        and [type(word) for word in entry] == [str, str]
+    }
+    for name, (library, class_name) in components.items():
+        yield Step(f"check {name}")
+        part = replace(root, prefix=f"{name}/")
+        try:
+            yield from _component(part, library, class_name, sets_of(part, sets))
+        except FindingError as error:
+            finding = error.finding
+            yield replace(finding, severity="warn") if name in _DISPENSABLE else finding
+    return len(components)
+
+
+def _component(
+    part: Part, library: str, class_name: str, sets: Sequence[WeightSet]
+) -> Iterator[Observation]:
+    if not os.path.isdir(part.folder):
+        raise FindingError(_absent(part, class_name, "does not exist"))
+    if "Tokenizer" in class_name:
+        yield from judge_tokenizer(part, None)
+    elif "Scheduler" in class_name:
+        part.read("scheduler_config.json")
+    elif sets or part.has("config.json") or "Model" in class_name or "Autoencoder" in class_name:
+        settings = read_settings(part)
+        if not sets and "Processor" not in class_name:
+            raise FindingError(_absent(part, class_name, "holds no weights"))
+        if library == "transformers" and sets:
+            yield from judge_model(part, settings, sets)
+        else:
+            reason = f"{shortened(class_name)} is not a class of transformers"
+            yield NotChecked(f"{part.prefix}tensors", reason)
+
+
+def _absent(part: Part, class_name: str, problem: str) -> Finding:
+    message = f"{problem}, but {PIPELINE_INDEX} lists a {shortened(class_name)} there"
+    return fault("missing", shortened(part.prefix), message, "download this component too")

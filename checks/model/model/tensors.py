@@ -1,0 +1,206 @@
+"""Judges a rehearsed load: which differences between class and checkpoint are damage."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, fault
+from fleetcheck.checks.model._architecture.skeleton import Skeleton
+from fleetcheck.checks.model.model.experts import bank_of, expert_faults
+from fleetcheck.checks.model.model.loading import rehearse
+from fleetcheck.checks.model.model.quantization import Plain
+from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.units import counted
+
+# Used in training only, or added by the class whether or not the model was trained with it.
+_OPTIONAL = re.compile(r"(^|\.)(num_batches_tracked|masked_spec_embed|mask_token|pooler\..*)$")
+_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
+_LAYER = re.compile(r"(.*?\.[0-9]+\.)(.+)")
+
+
+def _pattern(name: str) -> str:
+    return _NUMBER.sub("*", name)
+
+
+def _listed(names: list[str]) -> str:
+    others = f" and {counted(len(names) - 1, 'other')}" if len(names) > 1 else ""
+    return shortened(min(names)) + others
+
+
+class TensorJudge:
+    """Holds one checkpoint's plain shapes against one skeleton."""
+
+    def __init__(self, part: Part, settings: Settings, skeleton: Skeleton, plain: Plain) -> None:
+        self._part, self._settings, self._skeleton, self._plain = part, settings, skeleton, plain
+        model = skeleton.model
+        self._keys = set(model.state_dict())
+        self._buffers = dict(model.named_buffers())
+        self._load = rehearse(model, plain.shapes)
+        self._certain = skeleton.certain and self._load.certain and plain.understood
+
+    def judge(self) -> Iterator[Finding | NotChecked]:
+        load = self._load
+        amiss = [*load.mismatched, *load.unfusable]
+        banks = {key: {bank_of(name) for name in load.sources.get(key, ())} for key in amiss}
+        suspects = {bank for found in banks.values() for bank in found if bank}
+        sure = {name: () if name in self._plain.unsure else shape
+                for name, shape in self._plain.shapes.items()}  # fmt: skip
+        of_experts = list(expert_faults(sure, suspects))
+        explained = {bank for bank, _ in of_experts}
+        yield from (finding for _, finding in of_experts)
+        yield from self._missing(tuple(explained))
+        for key in sorted(amiss):
+            if not banks[key] & explained:
+                yield from self._misshapen(key)
+        yield from self._unexpected()
+        if self._plain.unsure:
+            yield NotChecked(_listed(list(self._plain.unsure)), "their shapes, which packing hides")
+
+    @cached_property
+    def _loaded_like(self) -> dict[str, str]:
+        """For each pattern of names, one key that the checkpoint fills."""
+        return {_pattern(key): key for key in self._load.sources if key in self._keys}
+
+    def _stored_name(self, key: str) -> str:
+        """The name that a missing key would have in this checkpoint, going by its siblings."""
+        sibling = self._loaded_like.get(_pattern(key))
+        source = self._load.sources[sibling][0] if sibling else key
+        if sibling is None or _NUMBER.findall(source) != _NUMBER.findall(sibling):
+            return key
+        numbers = iter(_NUMBER.findall(key))
+        return _NUMBER.sub(lambda _: next(numbers), source)
+
+    def _missing(self, explained: tuple[str, ...]) -> Iterator[Finding | NotChecked]:
+        keys = sorted(key for key in self._load.missing if not self._may_be_absent(key))
+        if doubtful := [key for key in keys if self._may_be_renamed(key)]:
+            reason = f"{self._skeleton.name} needs them, and they may be stored under other names"
+            yield NotChecked(_listed(doubtful), reason)
+        by_layer = defaultdict(list)
+        keys = sorted(set(keys) - set(doubtful))
+        for key in keys:
+            if not self._stored_name(key).startswith(explained):
+                by_layer[match[1] if (match := _LAYER.fullmatch(key)) else key].append(key)
+        filled = {m[1] for key in self._load.sources if (m := _LAYER.fullmatch(key))}
+        needs = f"{self._skeleton.name} with this config needs"
+        if len(keys) > len(self._keys) / 2 and self._load.unexpected and by_layer:
+            message = (
+                f"{needs} {_listed(keys)}, but the checkpoint names its tensors "
+                f"{_listed(list(self._load.unexpected))}"
+            )
+            yield fault("missing_tensor", self._part.prefix + "config.json", message)
+            return
+        for layer, absent in by_layer.items():
+            if len(absent) > 3 and layer not in filled:
+                names = [self._stored_name(key) for key in absent]
+                subject = match[1] if (match := _LAYER.fullmatch(names[0])) else layer
+                message = f"this whole layer is absent, but {needs} it: {_listed(names)}"
+                yield fault("missing_tensor", f"{subject}*", message)
+            else:
+                yield from (self._one_missing(key, needs) for key in absent)
+
+    def _one_missing(self, key: str, needs: str) -> Finding:
+        name, hint = self._stored_name(key), SAME_SOURCE
+        learned = (
+            key.endswith(("running_mean", "running_var")) or _pattern(key) in self._loaded_like
+        )
+        if key in self._buffers and not learned:
+            message = "is absent, so this buffer keeps its initial value"
+            return fault("missing_tensor", name, message, severity="warn")
+        tied = getattr(self._skeleton.model.config, "tie_word_embeddings", False)
+        if key.endswith("lm_head.weight") and not tied:
+            hint = "if the head was tied in training, set tie_word_embeddings; else save it too"
+        message = f"is absent, but {needs} it; a loader would fill it with random values"
+        return fault("missing_tensor", name, message, hint)
+
+    def _may_be_absent(self, key: str) -> bool:
+        if key in self._buffers and not self._buffers[key].is_floating_point():
+            return True
+        model = self._skeleton.model
+        in_head = model.base_model is not model and not key.startswith(model.base_model_prefix)
+        # sentence-transformers loads the base model, whichever class the config names.
+        return bool(_OPTIONAL.search(key)) or (in_head and self._part.has("modules.json"))
+
+    def _may_be_renamed(self, key: str) -> bool:
+        if self._certain or not self._load.unexpected:
+            return False
+        return _pattern(key) not in self._loaded_like or key.rpartition(".")[0] in self._strangers
+
+    @cached_property
+    def _strangers(self) -> set[str]:
+        return {key.rpartition(".")[0] for key in self._load.unexpected}
+
+    def _misshapen(self, key: str) -> Iterator[Finding]:
+        names = self._load.sources.get(key) or [key]
+        if self._plain.unsure.intersection(names):
+            # Packing hides the experts' shapes, but not their number.
+            actual, expected = self._load.mismatched.get(key, ((), ()))
+            if (bank := bank_of(names[0])) and len(expected) == 3 and actual[0] != expected[0]:
+                held = counted(actual[0], "expert")
+                message = f"holds {held} for {key}, but the config gives it {expected[0]:,}"
+                yield fault("wrong_shape", f"{bank}*", message)
+            return
+        if key in self._load.unfusable:
+            shapes = sorted({self._plain.shapes.get(name, ()) for name in names})
+            parts = sorted({_pattern(name).rpartition("*.")[2] for name in names})
+            message = (
+                f"cannot be made from {_listed(names)}: a part is absent or misshapen "
+                f"(found {', '.join(parts)}, of shapes {[list(shape) for shape in shapes]})"
+            )
+            yield fault("wrong_shape", key, message)
+            return
+        actual, expected = self._load.mismatched[key]
+        # GPT-2 keeps its matrices transposed, and quantizers do not.
+        if names[0] in self._plain.quantized and actual == expected[::-1]:
+            module = self._skeleton.model.get_submodule(key.rpartition(".")[0])
+            if type(module).__name__ == "Conv1D":
+                return
+        verb = "stands for" if names[0] in self._plain.quantized else "is"
+        if len(names) > 1:
+            verb = f"(with {counted(len(names) - 1, 'other')}, as {key}) makes"
+        message = f"{verb} {list(actual)}, but the config gives it {list(expected)}"
+        hint = SAME_SOURCE
+        if 0 in actual:
+            hint = "it was saved while split over GPUs: gather the weights, and save them again"
+        yield fault("wrong_shape", names[0], message, hint)
+
+    def _unexpected(self) -> Iterator[Finding | NotChecked]:
+        """Extra heads and buffers are harmless; a layer or bias that is dropped is not."""
+        rest = set(self._load.unexpected)
+        if self._certain:
+            for layer, keys in self._dropped_layers().items():
+                rest -= keys
+                message = "this layer is in the checkpoint, but the config stops before it"
+                generates = self._skeleton.model.can_generate() and "vis" not in layer
+                yield fault(
+                    "unused_tensor", f"{layer}*", message, severity="fail" if generates else "warn"
+                )
+            biases = [
+                k for k in rest if k.endswith("proj.bias") and f"{k[:-4]}weight" in self._keys
+            ]
+            if biases and not self._plain.method:
+                rest -= set(biases)
+                message = "the config turns these biases off, so a loader drops them"
+                yield fault("unused_tensor", _listed(biases), message, severity="warn")
+        if rest:
+            yield NotChecked(_listed(list(rest)), f"not used by {self._skeleton.name}")
+
+    def _dropped_layers(self) -> dict[str, set[str]]:
+        # Layers for multi-token prediction are numbered on from the model's own.
+        if any(v and re.search("nextn|mtp", key) for key, v in nested_items(self._settings)):
+            return {}
+        known = {_pattern(key) for key in self._keys}
+        built = {match[1] for key in self._keys if (match := _LAYER.fullmatch(key))}
+        layers = defaultdict(set)
+        for key in self._load.unexpected:
+            if (match := _LAYER.fullmatch(key)) and match[1] not in built:
+                layers[match[1]].add(key)
+        return {
+            layer: keys
+            for layer, keys in sorted(layers.items())
+            if len(keys) > 3 and (not built or all(_pattern(key) in known for key in keys))
+        }

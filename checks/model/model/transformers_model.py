@@ -1,0 +1,152 @@
+"""Checks one transformers model: its config, then its tensors, then its tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fleetcheck.checks.lib.formats.config import (
+    Part,
+    Settings,
+    load_config,
+    nested_items,
+    version_faults,
+)
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.model._architecture.skeleton import (
+    GENERATORS,
+    CannotJudgeError,
+    Skeleton,
+    architecture_of,
+    build_skeleton,
+)
+from fleetcheck.checks.model.model.quantization import quantization_scheme, without_quantization
+from fleetcheck.checks.model.model.tensors import TensorJudge
+from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
+
+_SIDE_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_OWN_WEIGHTS = ("model", "pytorch_model")
+
+
+@dataclass
+class Learned:
+    """What the check of a model tells the check of its tokenizer, and the summary."""
+
+    quantization: str = ""
+    # How many tensors were held against the class.
+    tensors: int = 0
+    needs_tokenizer: bool = False
+    embedding_rows: int | None = None
+
+
+def judge_model(
+    part: Part, settings: Settings, sets: Sequence[WeightSet]
+) -> Generator[Observation, None, Learned]:
+    """`sets` are those in the part's own folder. A config that does not load is a FindingError."""
+    yield Step("import transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    subject = part.prefix + "config.json"
+    yield from version_faults(subject, settings, transformers.__version__)
+    yield from _side_faults(part)
+    yield Step(f"load {subject}")
+    config = load_config(part, settings)
+    yield Step(f"build the model of {subject}, without weights")
+    skeleton = None
+    try:
+        skeleton = build_skeleton(part, settings, config)
+    except CannotJudgeError as error:
+        yield NotChecked(f"{part.prefix}tensors", str(error))
+    except FindingError as error:
+        yield error.finding
+    learned = _text_input(settings, config, skeleton)
+    weights = _loaded_set(part, sets)
+    if weights is None or not weights.intact or not weights.tensors:
+        reason = "there are no whole safetensors files to hold against the config"
+        yield NotChecked(f"{part.prefix}tensors", reason)
+        return learned
+    yield Step(f"hold the tensors of {weights.name} against the config")
+    plain = without_quantization(weights.tensors, quantization_scheme(part, settings))
+    learned.quantization = plain.method
+    seen: list[Finding | NotChecked] = list(plain.findings)
+    if not plain.understood:
+        reason = f"which companions its method ({plain.method}) needs; layers were compared"
+        seen.append(NotChecked("quantization", reason))
+    if skeleton is not None:
+        seen += TensorJudge(part, settings, skeleton, plain).judge()
+        learned.tensors = len(weights.tensors)
+    yield from _placed(seen, part, weights)
+    return learned
+
+
+def _side_faults(part: Part) -> Iterator[Finding]:
+    for name in filter(part.has, _SIDE_SETTINGS):
+        try:
+            part.read(name)
+        except FindingError as error:
+            yield error.finding
+
+
+def _loaded_set(part: Part, sets: Sequence[WeightSet]) -> WeightSet | None:
+    """The set that from_pretrained takes: the single file, then the index, then any variant."""
+    ranked = ("model.safetensors", "model.safetensors.index.json")
+    names = {weights.name.removeprefix(part.prefix): weights for weights in sets}
+    own = [name for name in ranked if name in names] + [
+        n for n in names if n.startswith(_OWN_WEIGHTS)
+    ]
+    if own:
+        return names[own[0]]
+    # vLLM reads every safetensors file of a folder that has no index.
+    loose = [
+        weights
+        for name, weights in names.items()
+        if weights.format == "safetensors" and not name.startswith(("consolidated", "adapter"))
+    ]
+    if not loose:
+        return None
+    return WeightSet(
+        name=loose[0].name,
+        format="safetensors",
+        files=[file for weights in loose for file in weights.files],
+        findings=[finding for weights in loose for finding in weights.findings],
+    )
+
+
+def _placed(
+    seen: Sequence[Finding | NotChecked], part: Part, weights: WeightSet
+) -> Iterator[Observation]:
+    """Say which file holds a blamed tensor, or else which component lacks it."""
+    homes = {t.name: file.name for file in weights.files for t in file.tensors} if seen else {}
+    for observation in seen:
+        home = homes.get(observation.subject) or part.prefix
+        if isinstance(observation, Finding) and home:
+            yield replace(observation, message=f"{observation.message} (in {home})")
+        else:
+            yield observation
+
+
+def _text_input(settings: Settings, config: Any, skeleton: Skeleton | None) -> Learned:
+    """Whether the model reads or writes tokens, and how many it has room for."""
+    import torch
+
+    sizes = [
+        value
+        for key, value in nested_items(config.to_dict())
+        if key.endswith("vocab_size") and type(value) is int
+    ]
+    if skeleton is None:
+        generates = architecture_of(settings).endswith(GENERATORS)
+        return Learned(needs_tokenizer=generates, embedding_rows=max(sizes, default=None))
+    model = skeleton.model
+    reads_tokens = model.main_input_name == "input_ids"
+    if not sizes or not (reads_tokens or model.can_generate()):
+        return Learned()
+    try:
+        embedding = model.get_input_embeddings() if reads_tokens else None
+    except (NotImplementedError, AttributeError):
+        embedding = None
+    rows = embedding.num_embeddings if isinstance(embedding, torch.nn.Embedding) else max(sizes)
+    return Learned(needs_tokenizer=True, embedding_rows=rows)

@@ -1,0 +1,95 @@
+"""The `weights` kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.model._reading.pacing import Progress, Throttle, timeout_at
+from fleetcheck.checks.model._reading.source import CHANGED_CODES
+from fleetcheck.checks.observations import (
+    FindingError,
+    Measurement,
+    NotChecked,
+    Observation,
+    Skipped,
+    Summary,
+)
+from fleetcheck.checks.units import BytesPerSecond, Unit, counted, show
+
+# More threads than this only queue for the interpreter's lock.
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights(Check):
+    """Every stored value is read: no NaN, no infinity, no zeroed hole from an unfinished copy."""
+
+    kind = "weights"
+    level = Level.STANDARD
+    measurements = {
+        "scanned": "Tensor data that was read, in bytes.",
+        "read": "Bytes scanned a second. It depends on the page cache, so nodes are not compared.",
+    }
+    codes = {
+        "weights.nan": "A value, or a quantized block's scale, is NaN.",
+        "weights.infinity": "A value or scale is infinite, outside a mask or a clipping bound.",
+        "weights.hole": "A run of zeros cuts through tensors, as an unfinished download leaves.",
+        "weights.suspect_zeros": "A long run of zeros fits both pruned rows and a hole (warns).",
+        "weights.zero_tensor": "A weight matrix is all zeros (warns; fails for a vocabulary's).",
+        **CHANGED_CODES,
+        **READ_CODES,
+    }
+
+    path: Path
+    """A model's folder or file, or a hub id in the node's cache."""
+    max_read_rate: BytesPerSecond = 0
+    """The most to read a second, such as `200MB/s`, to spare shared storage. 0 is no limit."""
+
+    def default_timeout(self) -> float:
+        return timeout_at(self.max_read_rate)
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        checkpoint = yield from reading_checkpoint(self.path)
+        faults = [finding for finding in checkpoint.findings if finding.severity != "warn"]
+        yield from faults
+        for spare in checkpoint.spares:
+            yield NotChecked(spare.name, "a spare copy, which loaders pass over")
+        files: list[WeightFile] = []
+        for found in checkpoint.sets:
+            if found.format in ("safetensors", "gguf"):
+                files += [f for f in found.files if all(x.severity == "warn" for x in f.findings)]
+            else:
+                yield NotChecked(found.name, f"the values of {found.format} files are not read")
+        if files:
+            yield from self._scan(files, min(max(host.cpus, 2), _MOST_THREADS))
+        elif faults:
+            yield Summary("no values read: the headers are damaged")
+        else:
+            yield Skipped(f"only safetensors and GGUF are scanned, not {checkpoint.format}")
+
+    def _scan(self, files: Sequence[WeightFile], threads: int) -> Iterator[Observation]:
+        from fleetcheck.checks.model.weights.scan import Scanner
+
+        progress = Progress("scan", sum(file.size - file.data_start for file in files))
+        scanner = Scanner(threads, Throttle(self.max_read_rate), progress)
+        whole: list[WeightFile] = []
+        for file in files:
+            try:
+                yield from scanner.scan(file)
+                whole.append(file)
+            except FindingError as error:
+                yield error.finding
+        rate = progress.done / progress.seconds
+        yield Measurement("scanned", progress.done, Unit.BYTES)
+        yield Measurement("read", rate, Unit.BYTES_PER_SECOND)
+        yield Summary(
+            f"{counted(sum(len(file.tensors) for file in whole), 'tensor')} in "
+            f"{counted(len(whole), 'file')}, {show(progress.done, Unit.BYTES)} "
+            f"at {show(rate, Unit.BYTES_PER_SECOND)}"
+        )

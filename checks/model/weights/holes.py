@@ -1,0 +1,163 @@
+"""Decides which of a file's runs of zeros are holes, and says where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model._reading.source import FETCH_AFRESH
+from fleetcheck.checks.model._values import roles
+from fleetcheck.checks.model.weights.zero_runs import PAGE, End, Run, row_bytes
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
+from fleetcheck.checks.units import Unit, counted, show
+
+# No chance alignment is trusted to condemn a run shorter than this.
+_LONG = 64 * 1024
+_MOST_LISTED = 20
+_COMPARE = "run `digest` against the source's checksums; if they match, the model was saved so"
+
+
+@dataclass
+class HoleJudge:
+    """Takes one file's runs in order. What it keeps does not grow with their number."""
+
+    file: str
+    data_start: int
+    holes: int = 0
+    hole_bytes: int = 0
+    # By tensor name: the first run of whole rows that also fits the pages.
+    _doubtful: dict[str, Run] = field(default_factory=dict)
+    # Tensors that have zeros where no hole would put them.
+    _patterned: set[str] = field(default_factory=set)
+    _zero_rows: dict[str, int] = field(default_factory=dict)
+
+    def judge(self, run: Run) -> Iterator[Finding]:
+        emptied = [
+            tensor
+            for tensor in run.tensors
+            if run.overlap(tensor) == tensor.nbytes >= PAGE and not roles.may_be_all_zero(tensor)
+        ]
+        if _cuts_data(run) or self._swallows_tensors(run, emptied):
+            yield from self._hole(run)
+            return
+        yield from map(self._zero_tensor, emptied)
+        rows = [end.tensor for end in run.ends if end.place == "row"]
+        if not run.paged:
+            self._patterned.update(end.tensor.name for end in run.ends)
+        elif rows and all(end.place != "pattern" for end in run.ends):
+            self._doubtful.setdefault(rows[0].name, run)
+        pruned = [t for t in rows if not roles.is_table(t) and not roles.may_be_all_zero(t)]
+        idle = [t for t in run.tensors if roles.is_output_projection(t) and run.overlap(t) >= PAGE]
+        for tensor in dict.fromkeys(pruned + idle):
+            zero_bytes = self._zero_rows.get(tensor.name, 0)
+            self._zero_rows[tensor.name] = zero_bytes + run.overlap(tensor)
+
+    def finish(self) -> Iterator[Observation]:
+        for name, run in self._doubtful.items():
+            if name not in self._patterned:
+                yield from self._judge_doubtful(run)
+        if self.holes > _MOST_LISTED:
+            total = f"{counted(self.holes, 'hole')}, {show(self.hole_bytes, Unit.BYTES)} in all"
+            message = f"should have no holes, but has {total}; the first {_MOST_LISTED} are listed"
+            yield self._hole_finding(message)
+        if self._zero_rows and not self.holes:
+            amount = show(sum(self._zero_rows.values()), Unit.BYTES)
+            yield NotChecked(
+                self.file,
+                f"{amount} of whole rows are zero in {_names(list(self._zero_rows))}, as pruning "
+                "or padding leaves them; only `digest` can tell whether they should be",
+            )
+
+    def _swallows_tensors(self, run: Run, emptied: list[Tensor]) -> bool:
+        """Whether a run that cuts nothing covers too much to be meant."""
+        if not emptied:
+            return False
+        if run.is_tail and run.start <= self.data_start:
+            return True
+        several = sum("expert" not in tensor.name for tensor in emptied) > 1
+        stops_inside = any(end.place != "tensor" for end in run.ends)
+        if several:
+            return run.paged or run.is_tail or stops_inside
+        return run.paged and stops_inside
+
+    def _judge_doubtful(self, run: Run) -> Iterator[Observation]:
+        tensors = [end.tensor for end in run.ends if end.place == "row"]
+        tables = all(map(roles.is_table, tensors))
+        if tables and (run.ends[1].place == "tensor" or len(run.tensors) > 1):
+            reason = (
+                f"{shortened(tensors[0].name)} has zero rows from file offset {run.start}: "
+                "a padded vocabulary, unless `digest` says otherwise"
+            )
+            yield NotChecked(self.file, reason)
+        # Where rows are whole pages, zeroed rows fit the pages as a matter of course.
+        elif not tables and (run.is_tail or any(row_bytes(tensor) % PAGE for tensor in tensors)):
+            yield from self._hole(run)
+        elif run.nbytes >= _LONG:
+            message = f"{_describe(run)}; they are whole rows, as if pruned, but also whole pages"
+            yield Finding(
+                "weights.suspect_zeros",
+                severity="warn",
+                subject=self.file,
+                message=message,
+                hint=_COMPARE,
+            )
+
+    def _hole(self, run: Run) -> Iterator[Finding]:
+        self.holes += 1
+        self.hole_bytes += run.nbytes
+        if self.holes <= _MOST_LISTED:
+            yield self._hole_finding(_describe(run))
+
+    def _hole_finding(self, message: str) -> Finding:
+        hint = f"a download or copy left a part unwritten: {FETCH_AFRESH}"
+        return Finding("weights.hole", subject=self.file, message=message, hint=hint)
+
+    def _zero_tensor(self, tensor: Tensor) -> Finding:
+        severity: Severity = "fail" if roles.is_vocabulary(tensor) else "warn"
+        return Finding(
+            "weights.zero_tensor",
+            severity=severity,
+            subject=self.file,
+            message=f"{shortened(tensor.name)} should hold trained values, but all of its "
+            f"{show(tensor.nbytes, Unit.BYTES)} are zero (file offset {tensor.offset})",
+            hint=_COMPARE,
+        )
+
+
+def _cuts_data(run: Run) -> bool:
+    """Whether the run's ends break into data in a way that no model's own zeros do."""
+    cuts = [end for end in run.ends if end.place == "cut"]
+    if any(end.learned and _breaks_a_matrix(run, end, len(cuts)) for end in cuts):
+        return True
+    if len(cuts) == 2:
+        crosses = len(run.tensors) > 1 and any(end.learned for end in cuts)
+        return run.paged or run.nbytes >= _LONG or crosses
+    if len(cuts) == 1:
+        deep = cuts[0].learned and run.overlap(cuts[0].tensor) >= _LONG
+        return deep or (run.paged and (run.is_tail or run.nbytes >= _LONG))
+    return False
+
+
+def _breaks_a_matrix(run: Run, cut: End, cuts: int) -> bool:
+    row = row_bytes(cut.tensor)
+    return row < cut.tensor.nbytes and (cuts == 2 or cut.paged or run.nbytes >= row)
+
+
+def _describe(run: Run) -> str:
+    # The overshoot into a neighbour's own zero bytes does not make that neighbour a victim.
+    hit = [tensor for tensor in run.tensors if run.overlap(tensor) >= min(tensor.nbytes, 8)]
+    until = "the end of the data" if run.is_tail else str(run.stop)
+    return (
+        f"{show(run.nbytes, Unit.BYTES)} of zeros stand where values should be, in "
+        f"{_names([tensor.name for tensor in hit or run.tensors])} "
+        f"(file offset {run.start} to {until})"
+    )
+
+
+def _names(names: list[str]) -> str:
+    shown = [shortened(name) for name in (names if len(names) <= 4 else [*names[:3], names[-1]])]
+    if len(names) > 4:
+        shown.insert(3, f"{len(names) - 4:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -1,0 +1,1 @@
+"""Loads a language model through transformers and passes its cache along."""

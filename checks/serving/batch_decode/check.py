@@ -1,0 +1,274 @@
+"""The `batch_decode` kind."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, is_device_error, on_each
+from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.files import read_json
+from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    FindingError,
+    NotChecked,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.serving._language_model.errors import one_line
+from fleetcheck.checks.units import Ratio, Unit, counted, show
+
+if TYPE_CHECKING:
+    from fleetcheck.checks.serving._language_model.loading import Blueprint
+
+_GRADED_BATCH = 8
+_GRADES = ((5.0, "good"), (2.0, "fair"), (0.0, "poor"))
+# Of the free memory. A CPU also holds the file's own copy while a weight is widened.
+_GPU_SHARE, _CPU_SHARE = 0.85, 0.5
+# A CPU reads every weight at every step, so more than this would take it many minutes.
+_CPU_BYTES = 8 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchDecode(ComputingCheck):
+    """The real model decodes with a KV cache, and a batch gives the logits of its sequences alone.
+
+    It also measures what batching gains. Anything but a decoder-only transformers model is skipped.
+    """
+
+    kind = "batch_decode"
+    benchmark = True
+    facts = {
+        "layers": FactInfo("The layers that ran, on the device that ran fewest.", drift="ignore"),
+        "dtype": FactInfo("The type that the model computed in."),
+        "grade": FactInfo(
+            "The least batch-8 speed-up: good from 5x, fair from 2x, else poor. It gates nothing.",
+            drift="ignore",
+        ),
+    }
+    measurements = {
+        "time_per_token": "Seconds of the median step over its sequences, by `batch` and `layers`.",
+        "speedup": "Time per token alone over time per token in the batch, by `batch`.",
+        "difference": "How far batched logits are from single ones, over their spread, by `batch`.",
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        **READ_CODES,
+        "batch_decode.cannot_load": "transformers could not load the model.",
+        "batch_decode.no_room": "The device has too little free memory, even for the first layer.",
+        "batch_decode.missing_weights": "The checkpoint lacks weights; random ones stood in.",
+        "batch_decode.step_failed": "The model loaded, but a step raised an error.",
+        "batch_decode.bad_logits": "Logits are NaN or infinite, or the same for every token.",
+        "batch_decode.mismatch": "A sequence has other logits in a batch than alone.",
+    }
+
+    path: Path
+    """The model's folder, or its hub id in the node's cache."""
+    batch_sizes: tuple[int, ...] = (2, 4, 8)
+    """The batches to compare with single sequences."""
+    steps: int = 10
+    """The timed steps of each sequence, after a prompt of 16 tokens."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the checkpoint's type on a GPU, and float32 on the CPU."""
+    layers: int | None = None
+    """Run at most this many first layers. Default: all that fit on the device."""
+    tolerance: Ratio | None = None
+    """The largest `difference`. Default: 1% in float32, 10% in float16 and 20% in bfloat16."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model."""
+
+    def __post_init__(self) -> None:
+        if not any(size > 1 for size in self.batch_sizes) or min(self.batch_sizes) < 1:
+            raise ValueError("batch_sizes must be positive, and one of them at least 2")
+        if self.steps < 1 or (self.layers is not None and self.layers < 1):
+            raise ValueError("steps and layers must be at least 1")
+
+    def default_timeout(self) -> float:
+        # Each GPU in turn reads as much of the model as it holds.
+        return 1800.0
+
+    def default_env(self) -> Mapping[str, str]:
+        return {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        checkpoint = yield from reading_checkpoint(self.path)
+        if reason := _not_for_transformers(checkpoint):
+            yield Skipped(reason)
+            return
+        if damage := [found for found in checkpoint.findings if found.severity != "warn"]:
+            yield from damage
+            return
+        yield Step("import transformers and read the config")
+        # transformers copies a model's own code there before it runs it.
+        os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
+        from fleetcheck.checks.serving._language_model.loading import NoDecoderError
+
+        try:
+            yield from self._check_model(host, self._blueprint(checkpoint.folder))
+        except NoDecoderError as refusal:
+            yield Skipped(str(refusal))
+
+    def _blueprint(self, folder: Path) -> Blueprint:
+        from fleetcheck.checks.serving._language_model.loading import NoDecoderError, read_blueprint
+
+        try:
+            return read_blueprint(folder, self.trust_remote_code)
+        except NoDecoderError:
+            raise
+        except Exception as error:
+            raise _cannot_load(folder, error) from error
+
+    def _check_model(self, host: Host, blueprint: Blueprint) -> Iterator[Observation]:
+        devices = yield from self.devices(host)
+        ran: list[int] = []
+        speedups: list[dict[int, float]] = []
+
+        def check_on(device: Device) -> Iterator[Observation]:
+            if loaded := (yield from self._load(blueprint, device)):
+                ran.append(loaded[1])
+                yield Fact("layers", min(ran))
+                speedups.append((yield from self._compare(blueprint, device, *loaded)))
+
+        for device in devices:
+            yield from on_each([device], check_on)
+            # A model's reference cycles would keep its weights.
+            if device.is_gpu:
+                gc.collect()
+        if ran:
+            yield from _conclude(blueprint, devices, min(ran), speedups)
+
+    def _load(
+        self, blueprint: Blueprint, device: Device
+    ) -> Generator[Observation, None, tuple[Any, int] | None]:
+        """Return the model and the number of its layers."""
+        from fleetcheck.checks.serving._language_model.loading import NoDecoderError
+
+        yield Step(f"load the model on {device.subject}")
+        dtype = blueprint.dtype_on(device, self.dtype)
+        try:
+            layers, why = self._layers_for(blueprint, device, dtype.itemsize)
+            model, missing = blueprint.load(layers, dtype, device) if layers else (None, [])
+        except Exception as error:
+            if is_device_error(error):
+                raise
+            # Servers bring kernels of their own for these; transformers needs further libraries.
+            if getattr(blueprint.config, "quantization_config", None):
+                raise NoDecoderError(
+                    f"transformers cannot load this quantized model here: {one_line(error)}"
+                ) from error
+            raise _cannot_load(blueprint.folder, error) from error
+        if not layers:
+            yield _no_room(device, f"cannot hold even the first layer: {why}")
+            return None
+        yield Fact("dtype", str(dtype).removeprefix("torch."))
+        if layers < blueprint.layers:
+            yield NotChecked(f"layers after the first {layers} on {device.subject}", why)
+        if missing:
+            yield Finding(
+                "batch_decode.missing_weights",
+                severity="warn",
+                subject=missing[0],
+                message=f"the checkpoint lacks {counted(len(missing), 'weight')} of this model",
+                hint="run the `model` check, which judges them",
+            )
+        return model, layers
+
+    def _layers_for(self, blueprint: Blueprint, device: Device, width: int) -> tuple[int, str]:
+        """How many layers to run, and why no more."""
+        from fleetcheck.checks.serving._language_model.loading import (
+            layers_that_fit,
+            loads_directly,
+        )
+
+        fixed, each = blueprint.parameters()
+        room = device.free_bytes() * (_GPU_SHARE if device.is_gpu else _CPU_SHARE)
+        if device.is_gpu and not loads_directly(device):
+            room = min(room, available_host_bytes() * _GPU_SHARE)
+        layers = layers_that_fit(fixed, each, room / width)
+        if layers and not device.is_gpu:
+            room = min(room, _CPU_BYTES)
+            layers = min(
+                layers, max(layers_that_fit(fixed, each, room / width), blueprint.fewest_layers)
+            )
+        if self.layers and self.layers <= layers:
+            return self.layers, f"`layers` is {self.layers}"
+        needed = show((fixed + sum(each)) * width, Unit.BYTES)
+        return layers, f"the model takes {needed}, and there is room for {show(room, Unit.BYTES)}"
+
+    def _compare(
+        self, blueprint: Blueprint, device: Device, model: Any, layers: int
+    ) -> Generator[Observation, None, dict[int, float]]:
+        from fleetcheck.checks.serving.batch_decode.comparison import Comparison
+
+        sizes = sorted(set(self.batch_sizes) - {1})
+        comparison = Comparison(model, device, layers, blueprint, self.tolerance)
+        return (yield from comparison.run(sizes, self.steps))
+
+
+def _not_for_transformers(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.format == "gguf":
+        return "a GGUF is not decoded through transformers; `graph_ops` checks its operations"
+    if checkpoint.format == "onnx":
+        return "an ONNX model is not decoded through transformers"
+    if os.path.lexists(checkpoint.folder / "model_index.json"):
+        return "a diffusers pipeline does not decode tokens"
+    config = checkpoint.folder / "config.json"
+    if not os.path.lexists(config):
+        return "there is no config.json to build a transformers model from"
+    if "model_type" not in read_json(config, config.name, "batch_decode.cannot_load"):
+        return "config.json names no model_type, so this is no transformers model"
+    return None
+
+
+def _conclude(
+    blueprint: Blueprint, devices: list[Device], layers: int, speedups: list[dict[int, float]]
+) -> Iterator[Observation]:
+    extent = counted(layers, "layer")
+    if layers < blueprint.layers:
+        extent = f"only the first {layers} of {blueprint.layers} layers"
+    summary = f"{blueprint.config.model_type}, {extent}, on {describe_devices(devices)}"
+    if sizes := {size for by_size in speedups for size in by_size}:
+        size = _GRADED_BATCH if _GRADED_BATCH in sizes else max(sizes)
+        least = min(by_size[size] for by_size in speedups if size in by_size)
+        summary += f": {least:.1f}x at batch {size}"
+        if size == _GRADED_BATCH:
+            yield Fact("grade", grade(least))
+            summary += f" ({grade(least)}; 2x is fair, 5x good)"
+    yield Summary(summary)
+
+
+def grade(speedup: float) -> str:
+    return next(name for floor, name in _GRADES if speedup >= floor)
+
+
+def _cannot_load(folder: Path, error: Exception) -> FindingError:
+    return FindingError(
+        Finding(
+            "batch_decode.cannot_load",
+            severity="error",
+            subject=str(folder),
+            message=f"transformers cannot load it: {one_line(error)}",
+            hint="run the `model` check, and see that `python` is the serving interpreter",
+        )
+    )
+
+
+def _no_room(device: Device, message: str) -> Finding:
+    return Finding(
+        "batch_decode.no_room",
+        severity="error",
+        subject=device.subject,
+        message=message,
+        hint="free its memory, or lower `layers`, `batch_sizes` or `dtype`",
+    )

@@ -1,0 +1,239 @@
+"""The `graph_ops` kind."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.lib.devices.selection import (
+    DEVICE_CODES,
+    TORCH_DEVICE,
+    ComputingCheck,
+    Device,
+)
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    FindingError,
+    NotChecked,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.serving.graph_ops import reporting
+from fleetcheck.checks.serving.graph_ops.faults import EXPORT_CODES, obstacle
+from fleetcheck.checks.serving.graph_ops.ggml.devices import (
+    HOST_DEVICES,
+    GgmlDevice,
+    choose_devices,
+    survey,
+)
+from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf
+from fleetcheck.checks.serving.graph_ops.ggml.install import Install, find_install
+from fleetcheck.checks.serving.graph_ops.ggml.text_form import read_text
+from fleetcheck.checks.serving.graph_ops.portable import read_portable
+from fleetcheck.checks.serving.graph_ops.records import Export, Operation, Settings
+from fleetcheck.checks.serving.graph_ops.replayer import Replayer, Task
+from fleetcheck.checks.serving.graph_ops.sources import (
+    ExportedFile,
+    GgufModel,
+    NoGraphsError,
+    Source,
+    identify_source,
+)
+from fleetcheck.checks.serving.graph_ops.supervisor import DeviceLost, Replayed, supervise
+from fleetcheck.checks.units import Parsed, Seconds
+
+# Attention over a model's whole context can take the CPU reference many minutes.
+_LONGEST_CONTEXT = 4096
+# What `optional` turns into a skip.
+_EXCUSED = ("graph_ops.no_library", "graph_ops.unknown_layout", "graph_ops.not_exported")
+_GGML_DEVICE = re.compile(r"CPU|BLAS|blas|[A-Za-z]{2,20}[0-9]{1,3}")
+
+
+def _parse_device(written: object) -> str:
+    text = str(written)
+    if not (TORCH_DEVICE.fullmatch(text) or _GGML_DEVICE.fullmatch(text)):
+        raise ValueError(f"{written!r} is not auto, cpu, cuda, cuda:N or a ggml name like Vulkan0")
+    return "cpu" if text == "CPU" else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOps(ComputingCheck):
+    """Every unique operation of the model's graphs gives the CPU's answer on the node's devices.
+
+    A GGUF is replayed through llama.cpp's ggml, and a transformers model through torch. The inputs
+    are seeded; no weights are read. A crash or hang costs one operation, not the rest.
+    """
+
+    kind = "graph_ops"
+    benchmark = True
+    facts = {
+        "backend": FactInfo("`ggml` or `torch`."),
+        "library": FactInfo("What built the graphs, and its version.", drift="ignore"),
+        "operations": FactInfo("How many unique operations compute something."),
+    }
+    measurements = {
+        "time": "One run of an operation, by `backend`, `op`, `shape` and `number` in the export.",
+        "total_time": "The sum of those times, by `backend`, if all ran or are unsupported.",
+        "error": "The largest normalised mean squared error, by `backend` and `op`.",
+        "correct": "Operations that gave the CPU's answer, by `backend`.",
+        "unsupported": "Operations without a kernel, other than embedding lookups, by `backend`.",
+    }
+    codes = {**DEVICE_CODES, **READ_CODES, **EXPORT_CODES, **reporting.REPLAY_CODES}
+
+    device: Annotated[str, Parsed(_parse_device, "device")] = "auto"
+    """`auto`, `cpu`, `cuda`, `cuda:N`, or for ggml a name such as `Vulkan0`, `ROCm1` or `BLAS`."""
+    path: Path
+    """A GGUF, a transformers folder, a hub id in the node's cache, or what `ops` exported."""
+    llama_cpp: Path | None = None
+    """The folder in which llama.cpp is installed or built. Default: the usual places."""
+    context: int | None = None
+    """Tokens in the cache, over all sequences. Default: the model's own, up to 4,096."""
+    ubatch: int = 512
+    """Tokens in one step of prompt processing."""
+    parallel: int = 1
+    """Sequences that generate side by side."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type in which a transformers model is served. `auto` is the config's."""
+    hang_after: Seconds = 120.0
+    """How long one operation may take on a device, compiling included."""
+    optional: bool = False
+    """Skip, rather than give an error, if llama.cpp is missing or the graphs cannot be built."""
+    trust_remote_code: bool = False
+    """Run the code that comes with a transformers model."""
+
+    def __post_init__(self) -> None:
+        sizes = (1 if self.context is None else self.context, self.ubatch, self.parallel)
+        if not all(0 < size < 1 << 31 for size in sizes):
+            raise ValueError("context, ubatch and parallel must be at least 1, and below 2^31")
+        if self.hang_after <= 0:
+            raise ValueError("hang_after must be more than 0")
+
+    def default_timeout(self) -> float:
+        return 1800.0
+
+    def default_env(self) -> Mapping[str, str]:
+        return {"HF_HUB_OFFLINE": "1"}
+
+    def uses_gpu(self) -> bool:
+        return self.device.lower() not in HOST_DEVICES
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        yield Step(f"list the operations of {self.path}")
+        try:
+            export = self._export(identify_source(self.path), host)
+            install = find_install(self.llama_cpp) if export.backend == "ggml" else None
+        except NoGraphsError as reason:
+            yield Skipped(str(reason))
+            return
+        except FindingError as error:
+            if not (self.optional and error.finding.code in _EXCUSED):
+                raise
+            yield Skipped(str(error))
+            return
+        yield from (Fact("backend", export.backend), Fact("library", export.library))
+        yield from (NotChecked(export.model, caveat) for caveat in export.caveats)
+        devices = yield from self._devices(host, install)
+        if devices:
+            make = partial(_ggml_replayer, install) if install else _torch_replayer
+            yield from self._replay(make, export.operations, devices)
+
+    def _export(self, source: Source, host: Host) -> Export:
+        settings = Settings(self.context or 0, self.ubatch, self.parallel)
+        if isinstance(source, ExportedFile):
+            return self._read(source)
+        if isinstance(source, GgufModel):
+            request = Request(source.path, settings, _LONGEST_CONTEXT)
+            return export_gguf(find_install(self.llama_cpp), request)[0]
+        # transformers copies a model's own code there before it runs it.
+        os.environ["HF_MODULES_CACHE"] = str(host.scratch / "modules")
+        from fleetcheck.checks.serving.graph_ops.aten.trace import trace_model
+
+        return trace_model(
+            *(source.folder, source.name, settings),
+            dtype=self.dtype,
+            longest_context=_LONGEST_CONTEXT,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+    def _read(self, file: ExportedFile) -> Export:
+        try:
+            export = read_portable(file.text) if file.portable else self._read_text(file)
+            if not any(operation.elements for operation in export.operations):
+                raise ValueError("holds no operations")
+        except ValueError as error:
+            hint = "export it again with `fleetcheck ops MODEL --out FILE.json`, which is portable"
+            raise obstacle("bad_file", file.path, str(error), hint) from error
+        return export
+
+    def _read_text(self, file: ExportedFile) -> Export:
+        build = survey(find_install(self.llama_cpp), gpus=False)
+        return Export(
+            backend="ggml",
+            model=file.path.name,
+            library=build.version,
+            settings=Settings(),
+            graphs=(),
+            caveats=("which build wrote it: its numbers fit this one, but only JSON has names",),
+            operations=read_text(file.text, build.numbering),
+        )
+
+    def _devices(
+        self, host: Host, install: Install | None
+    ) -> Generator[Observation, None, list[Device]]:
+        if install:
+            return (yield from choose_devices(install, self.device, self.when_busy, host))
+        if TORCH_DEVICE.fullmatch(self.device):
+            return (yield from self.devices(host))
+        yield Finding(
+            "device.unavailable",
+            severity="error",
+            subject=f"device {self.device}",
+            message="is a name of ggml's, but this model's operations are torch's",
+            hint="set `device` to auto, cpu, cuda or cuda:N",
+        )
+        return []
+
+    def _replay(
+        self, make: Callable[[], Replayer], operations: Sequence[Operation], devices: list[Device]
+    ) -> Iterator[Observation]:
+        # The graphs of recurrent models hold operations on nothing.
+        numbered = [(n, each) for n, each in enumerate(operations, 1) if each.elements]
+        yield Fact("operations", len(numbered))
+        tasks = [Task(n, operation, device) for n, operation in numbered for device in devices]
+        results: list[Replayed] = []
+        for event in supervise(make, tasks, self.hang_after):
+            if isinstance(event, Replayed):
+                results.append(event)
+                yield from reporting.report(event, _backend_of(event.task.device))
+            else:
+                yield reporting.report_lost(event) if isinstance(event, DeviceLost) else event
+        for device in devices:
+            own = [replayed for replayed in results if replayed.task.device == device]
+            yield from reporting.totals(device, _backend_of(device), own)
+        yield Summary(reporting.summary(devices, results, len(numbered)))
+
+
+def _backend_of(device: Device) -> str:
+    return device.backend if isinstance(device, GgmlDevice) else "torch"
+
+
+def _ggml_replayer(install: Install) -> Replayer:
+    from fleetcheck.checks.serving.graph_ops.ggml.replayer import GgmlReplayer
+
+    return GgmlReplayer(install)
+
+
+def _torch_replayer() -> Replayer:
+    from fleetcheck.checks.serving.graph_ops.aten.replayer import TorchReplayer
+
+    return TorchReplayer()

@@ -1,0 +1,185 @@
+"""The devices that a llama.cpp build offers, and which of them a `device` option means."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fleetcheck.checks.base import Host
+from fleetcheck.checks.lib.devices.busy import WhenBusy, idle_gpus, ray_allows
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.devices.visibility import visible_gpus
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
+from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
+from fleetcheck.checks.observations import Finding, Observation, Step
+from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.ggml.export import NO_GPUS
+from fleetcheck.checks.serving.graph_ops.ggml.install import Install
+from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
+from fleetcheck.checks.serving.graph_ops.ggml.numbering import Numbering
+from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
+from fleetcheck.checks.units import counted
+
+HOST_DEVICES = ("cpu", "blas")
+
+# The backends that `cuda` means. Asking one for a device's address would open a context on it.
+_VENDORS: dict[str, Vendor] = {"CUDA": "nvidia", "ROCm": "amd"}
+_SOFTWARE = ("llvmpipe", "SwiftShader")
+
+
+@dataclass(frozen=True)
+class GgmlDevice(Device):
+    """Its `name` is ggml's, such as `Vulkan0`, except that the CPU is `cpu`."""
+
+    backend: str = "CPU"
+    # CPU, GPU, IGPU (shares the host's memory) or ACCEL (a helper of the CPU, such as BLAS).
+    role: str = "CPU"
+    address: str = ""
+
+    @property
+    def ggml_name(self) -> str:
+        return "CPU" if self.name == "cpu" else self.name
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.role in ("GPU", "IGPU")
+
+    @property
+    def subject(self) -> str:
+        return self.ggml_name + (f", {super().subject}" if self.gpu else "")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a build says of itself."""
+
+    version: str
+    numbering: Numbering
+    devices: tuple[GgmlDevice, ...]
+
+
+def survey(install: Install, *, gpus: bool) -> Survey:
+    with Worker(_survey_job, install, env={} if gpus else NO_GPUS) as worker:
+        try:
+            found: Survey = worker.receive()
+        except WorkerLostError as lost:
+            message = f"{lost}, while listing its devices"
+            hint = "run `llama-server --list-devices` on the node, and check the GPU's driver"
+            raise obstacle("no_library", install.library, message, hint) from lost
+    return found
+
+
+def _survey_job(install: Install) -> Iterator[Survey]:
+    with known_layout(install):
+        library = Library(install)
+        library.load_backends()
+        handles = map(library.ggml_backend_dev_get, range(library.ggml_backend_dev_count()))
+        devices = tuple(_describe(library, handle) for handle in handles)
+        yield Survey(library.version, library.numbering, devices)
+
+
+def _describe(library: Library, handle: int) -> GgmlDevice:
+    roles = {n: name for name, n in library.headers.enum("ggml_backend_dev_type").items()}
+    name = library.ggml_backend_dev_name(handle).decode()
+    device = GgmlDevice(
+        "cpu" if name == "CPU" else name,
+        backend=library.ggml_backend_reg_name(
+            library.ggml_backend_dev_backend_reg(handle)
+        ).decode(),
+        role=roles.get(library.ggml_backend_dev_type(handle), "").rpartition("_")[2],
+    )
+    if not device.is_gpu:
+        return device
+    return replace(
+        device,
+        hardware=library.ggml_backend_dev_description(handle).decode(errors="replace"),
+        address="" if device.backend in _VENDORS else _address(library, handle),
+    )
+
+
+def _address(library: Library, handle: int) -> str:
+    properties = library.headers.struct("ggml_backend_dev_props", spare=1024)()
+    library.ggml_backend_dev_get_props(handle, ctypes.byref(properties))
+    address = getattr(properties, "device_id", None)
+    return ctypes.string_at(address).decode(errors="replace").lower() if address else ""
+
+
+def choose_devices(
+    install: Install, wanted: str, when_busy: WhenBusy, host: Host
+) -> Generator[Observation, None, list[Device]]:
+    """Return the devices to work on. If there are none, the reason has been yielded."""
+    gpus = wanted.lower() not in HOST_DEVICES
+    if gpus and not (yield from ray_allows(host, when_busy)):
+        return []
+    yield Step("list llama.cpp's devices")
+    inventory = read_inventory() if gpus else Inventory()
+    listed = identify(survey(install, gpus=gpus).devices, inventory)
+    chosen = meant_by(wanted, listed, inventory)
+    if problem := shortfall(wanted, chosen, inventory):
+        names = ", ".join(device.ggml_name for device in listed)
+        yield Finding(
+            "device.unavailable",
+            severity="error",
+            subject=f"device {wanted}",
+            message=f"{problem}; {install.library} lists {names}",
+            hint="check the driver, and that `llama_cpp` is the build that serves; or set `device`",
+        )
+    idle = yield from idle_gpus(list(dict.fromkeys(d.gpu for d in chosen if d.gpu)), when_busy)
+    return [device for device in chosen if device.gpu is None or device.gpu in idle]
+
+
+def identify(devices: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDevice]:
+    """Match devices with the driver's GPUs: by address, else by name and order."""
+    matched: list[GgmlDevice] = []
+    for device in devices:
+        free = _reachable(device.backend, inventory) if device.is_gpu else []
+        taken = [other.gpu for other in matched if other.backend == device.backend and other.gpu]
+        for earlier in taken:
+            if earlier in free:
+                free.remove(earlier)
+        gpu = _likeliest(device, free, inventory)
+        partition = taken.count(gpu) if gpu and gpu.partitions > 1 else None
+        matched.append(replace(device, gpu=gpu, partition=partition))
+    return matched
+
+
+def _reachable(backend: str, inventory: Inventory) -> list[Gpu]:
+    vendor = _VENDORS.get(backend)
+    return visible_gpus(inventory.gpus, vendor) if vendor else list(inventory.gpus)
+
+
+def _likeliest(device: GgmlDevice, free: list[Gpu], inventory: Inventory) -> Gpu | None:
+    if device.address:
+        return next((gpu for gpu in inventory.gpus if gpu.address == device.address), None)
+    named = [gpu for gpu in free if gpu.name == device.hardware]
+    # CUDA and ROCm list the driver's GPUs and nothing else, so their order will do.
+    return next(iter(named or (free if device.backend in _VENDORS else [])), None)
+
+
+def meant_by(wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDevice]:
+    if wanted == "auto":
+        # When a GPU's driver breaks, Vulkan may offer a software one in its place.
+        real = [d for d in listed if not (inventory.has_gpu and d.hardware.startswith(_SOFTWARE))]
+        # As llama.cpp chooses: a built-in GPU only if there is no other.
+        gpus = [d for d in real if d.role == "GPU"] or [d for d in real if d.is_gpu]
+        return gpus if gpus or inventory.has_gpu else [d for d in listed if d.name == "cpu"]
+    if wanted == "cuda" or wanted.startswith("cuda:"):
+        gpus = [device for device in listed if device.backend in _VENDORS]
+        return gpus if wanted == "cuda" else gpus[int(wanted.removeprefix("cuda:")) :][:1]
+    return [device for device in listed if device.name.lower() == wanted.lower()]
+
+
+def shortfall(wanted: str, chosen: Sequence[GgmlDevice], inventory: Inventory) -> str | None:
+    """Say how the chosen devices fall short of what was asked for."""
+    if not chosen:
+        return "this host has a GPU, but llama.cpp has none" if wanted == "auto" else "is not there"
+    if wanted not in ("auto", "cuda") or "GGML_VK_VISIBLE_DEVICES" in os.environ:
+        return None
+    reachable = _reachable(chosen[0].backend, inventory)
+    gpus = [gpu for gpu in reachable if gpu in inventory.serving]
+    expected = 1 if any(gpu.mig for gpu in gpus) else len(gpus) + len(inventory.lost)
+    if len(chosen) < expected:
+        return f"expected {counted(expected, 'GPU')}, but llama.cpp has {len(chosen)}"
+    return None

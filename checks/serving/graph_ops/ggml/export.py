@@ -1,0 +1,188 @@
+"""Has libllama build a GGUF model's graphs, without its weights, and lists their operations."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.ggml.install import Install
+from fleetcheck.checks.serving.graph_ops.ggml.layout import LayoutError
+from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
+from fleetcheck.checks.serving.graph_ops.ggml.numbering import Numbering
+from fleetcheck.checks.serving.graph_ops.ggml.parameters import context_parameters, model_parameters
+from fleetcheck.checks.serving.graph_ops.records import (
+    Export,
+    GgmlOperation,
+    Graph,
+    Settings,
+    Tensor,
+)
+from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
+
+VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
+# For a worker that must leave the GPUs alone.
+NO_GPUS = {
+    "GGML_DISABLE_VULKAN": "1",
+    "GGML_VK_VISIBLE_DEVICES": "",
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+}
+# It has C++ linkage in most builds; the mangled name also vouches for its signature.
+_RESERVE = ("_Z19llama_graph_reserveP13llama_contextjjj", "llama_graph_reserve")
+_POINTER = ctypes.c_void_p
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    settings: Settings
+    # The most that the model's own context counts for; 0 for no limit.
+    longest_context: int = 0
+    # Metadata to try first, from `without_vocabulary`.
+    overrides: Mapping[str, int | str] | None = None
+
+
+class _Node(NamedTuple):
+    """What makes an operation unique, in the order by which llama.cpp sorts them."""
+
+    op: int
+    type: int
+    shape: tuple[int, ...]
+    params: tuple[int, ...]
+    sources: tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
+
+
+def without_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int | str]:
+    """Overrides that spare building the tokenizer, which is most of the time and memory."""
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not hasattr(tokens, "__len__"):
+        return {}
+    size_key = f"{metadata.get('general.architecture')}.vocab_size"
+    return {"tokenizer.ggml.model": "no_vocab", size_key: len(tokens or ())}
+
+
+def export_gguf(install: Install, request: Request) -> tuple[Export, Numbering]:
+    """Raises a FindingError, with one of EXPORT_CODES."""
+    with Worker(_export_job, install, request, env=NO_GPUS) as worker:
+        try:
+            answer: tuple[Export, Numbering] = worker.receive()
+        except WorkerLostError as lost:
+            raise _refused(request.model, f"{lost}") from lost
+    return answer
+
+
+def _refused(model: Path, how: str) -> FindingError:
+    hint = "try a newer llama.cpp, or a smaller context, ubatch or parallel"
+    return obstacle("not_exported", model.name, f"llama.cpp {how}", hint)
+
+
+def _export_job(install: Install, request: Request) -> Iterator[tuple[Export, Numbering]]:
+    with known_layout(install):
+        library = Library(install)
+        library.load_backends()
+        yield export_graphs(library, _load(library, request), request), library.numbering
+
+
+def _load(library: Library, request: Request) -> int:
+    # A few architectures need something of their vocabulary, so the plain load is the fallback.
+    for overrides in [request.overrides, {}] if request.overrides else [{}]:
+        params = model_parameters(library, overrides)
+        load = library.function(
+            "llama_model_load_from_file", _POINTER, ctypes.c_char_p, type(params)
+        )
+        library.errors.clear()
+        if model := load(os.fsencode(request.model), params):
+            return int(model)
+    raise _refused(request.model, f"cannot load it: {_first_error(library)}")
+
+
+def _first_error(library: Library) -> str:
+    """The first is the cause; it starts with the name of a C function."""
+    return library.errors[0].split(": ", 1)[-1] if library.errors else "it gave no reason"
+
+
+def export_graphs(library: Library, model: int, request: Request) -> Export:
+    """Reserve the two graphs of a loaded model, as llama.cpp's export-graph-ops does."""
+    if not (symbol := next(filter(library.has, _RESERVE), None)):
+        raise LayoutError("it has no llama_graph_reserve, which newer builds have")
+    reserve = library.function(symbol, _POINTER, _POINTER, *[ctypes.c_uint32] * 3)
+    context = _new_context(library, model, request)
+    used = Settings(
+        library.llama_n_ctx(context),
+        library.llama_n_ubatch(context),
+        library.llama_n_seq_max(context),
+    )
+    names: dict[_Node, str] = {}
+    graphs = []
+    for label, tokens in (
+        ("prompt", min(used.context, used.ubatch)),
+        ("generation", used.parallel),
+    ):
+        if not (graph := reserve(context, tokens, used.parallel, tokens)):
+            raise _refused(
+                request.model, f"cannot build its {label} graph: {_first_error(library)}"
+            )
+        graphs.append(_collect(library, graph, label, names))
+    return Export(
+        backend="ggml",
+        model=request.model.name,
+        library=library.version,
+        settings=used,
+        graphs=tuple(graphs),
+        operations=tuple(_named(node, names[node], library.numbering) for node in sorted(names)),
+    )
+
+
+def _new_context(library: Library, model: int, request: Request) -> int:
+    settings = request.settings
+    if not settings.context and 0 < request.longest_context < library.llama_model_n_ctx_train(
+        model
+    ):
+        settings = replace(settings, context=request.longest_context)
+    params = context_parameters(library, settings)
+    library.errors.clear()
+    make = library.function("llama_init_from_model", _POINTER, _POINTER, type(params))
+    if not (context := make(model, params)):
+        raise _refused(request.model, f"cannot make a context for it: {_first_error(library)}")
+    return int(context)
+
+
+def _collect(library: Library, graph: int, label: str, names: dict[_Node, str]) -> Graph:
+    """Add the graph's new operations to `names`, each under the name of its first node."""
+    views = {library.numbering.ops[name] for name in VIEWS}
+    total, skipped, before = library.ggml_graph_n_nodes(graph), 0, len(names)
+    for place in range(total):
+        tensor = library.ggml_graph_node(graph, place).contents
+        if tensor.op in views:
+            skipped += 1
+            continue
+        sources = map(library.tensor.from_address, takewhile(bool, tensor.src))
+        node = _Node(
+            tensor.op,
+            tensor.type,
+            tuple(tensor.ne[:]),
+            tuple(tensor.op_params[:]),
+            tuple((s.type, tuple(s.ne[:]), tuple(s.nb[:])) for s in sources),
+        )
+        names.setdefault(node, tensor.name.decode(errors="replace"))
+    return Graph(label, len(names) - before, total, skipped)
+
+
+def _named(node: _Node, name: str, numbering: Numbering) -> GgmlOperation:
+    op, function, params = numbering.named(node.op, node.params)
+    return GgmlOperation(
+        op=op,
+        function=function,
+        name=name,
+        type=numbering.type_name(node.type),
+        shape=node.shape,
+        params=params,
+        sources=tuple(Tensor(numbering.type_name(t), ne, nb) for t, ne, nb in node.sources),
+    )

@@ -1,0 +1,51 @@
+"""The numbers that one build of ggml gives to operations and types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fleetcheck.checks.serving.graph_ops.records import GgmlOperation
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Each mapping leads from a name to its number."""
+
+    ops: Mapping[str, int]
+    types: Mapping[str, int]
+    # For UNARY and GLU, whose first parameter says which function they compute.
+    functions: Mapping[str, Mapping[str, int]]
+
+    def params(self, operation: GgmlOperation) -> tuple[int, ...]:
+        """The parameters as this build reads them."""
+        if operation.op not in self.functions:
+            return operation.params
+        return (self.functions[operation.op][operation.function], *operation.params[1:])
+
+    def unknown_names(self, operation: GgmlOperation) -> list[str]:
+        """What the operation names that this build does not have."""
+        types = dict.fromkeys([operation.type, *(source.type for source in operation.sources)])
+        unknown = [f"type {name}" for name in types if name not in self.types]
+        if operation.op not in self.ops:
+            unknown.append(f"operation {operation.op}")
+        elif operation.function not in self.functions.get(operation.op, [""]):
+            unknown.append(f"{operation.op} function {operation.function!r}")
+        return unknown
+
+    def named(self, op: int, params: tuple[int, ...]) -> tuple[str, str, tuple[int, ...]]:
+        """The operation's name, its function's, and its portable parameters."""
+        name = _name_of(op, self.ops, "operation")
+        if name not in self.functions or not params:
+            return name, "", params
+        return name, _name_of(params[0], self.functions[name], "function"), (0, *params[1:])
+
+    def type_name(self, number: int) -> str:
+        return _name_of(number, self.types, "type")
+
+
+def _name_of(number: int, numbers: Mapping[str, int], what: str) -> str:
+    for name, candidate in numbers.items():
+        if candidate == number:
+            return name
+    raise ValueError(f"has the {what} number {number}, which this build does not have")

@@ -1,0 +1,198 @@
+"""Rebuilds one operation as a graph of its own, and computes it on a ggml device."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fleetcheck.checks.lib.devices.selection import CPU
+from fleetcheck.checks.serving.graph_ops.comparison import Values, require_finite
+from fleetcheck.checks.serving.graph_ops.ggml.bounds import error_bound
+from fleetcheck.checks.serving.graph_ops.ggml.devices import GgmlDevice
+from fleetcheck.checks.serving.graph_ops.ggml.encoding import Encoder
+from fleetcheck.checks.serving.graph_ops.ggml.export import VIEWS
+from fleetcheck.checks.serving.graph_ops.ggml.inputs import unknown_indices
+from fleetcheck.checks.serving.graph_ops.ggml.install import Install
+from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
+from fleetcheck.checks.serving.graph_ops.ggml.spot_check import spot_check
+from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.records import GgmlOperation, Tensor
+from fleetcheck.checks.serving.graph_ops.replayer import require_host_memory, time_warm
+
+# The result of these is a view of the source at this place.
+_WRITES_INTO = {"CPY": 1, "SET_ROWS": 2}
+# These work in place if the parameter at this place is set.
+_IN_PLACE_FLAG = {"ACC": 4, "SET": 4}
+# One copy to fill from, one on the device (which may be the host), and the reference.
+_HOST_COPIES = 3
+_MOST_THREADS = 32
+
+
+@dataclass(frozen=True)
+class _Built:
+    node: Any
+    # The tensors that own the memory of each source, and of the result.
+    memory: list[Any]
+    result: Any
+
+
+class GgmlReplayer:
+    def __init__(self, install: Install) -> None:
+        with known_layout(install):
+            self._library = Library(install)
+            self._encoder = Encoder(self._library)
+        self._library.load_backends()
+        self._backends: dict[GgmlDevice, int] = {}
+        self._cpu = self._library.ggml_backend_dev_by_name(b"CPU")
+        self._reference = self._start(self._cpu)
+        # The plain loops, where the build has them, so that the CPU's fast paths are tested too.
+        self._tell(self._cpu, self._reference, "ggml_backend_cpu_set_use_ref", ctypes.c_bool(True))
+
+    def open(self, device: GgmlDevice) -> None:
+        self._backends[device] = self._start(self._handle(device))
+
+    def admit(self, operation: GgmlOperation, device: GgmlDevice) -> None:
+        if unknown := self._library.numbering.unknown_names(operation):
+            raise SettledError(Verdict.UNKNOWN, f"{self._library.version} has no {unknown[0]}")
+        if "CUSTOM" in operation.op or operation.op in VIEWS:
+            raise SettledError(Verdict.NOT_CHECKED, "it is not computed by a backend's kernel")
+        result = Tensor(operation.type, operation.shape, (0, 0, 0, 0))
+        require_host_memory(_HOST_COPIES * sum(map(self._span, (result, *operation.sources))))
+        with self._library.context() as context:
+            node = self._build(context, operation).node
+            if not self._library.ggml_backend_dev_supports_op(self._handle(device), node):
+                raise SettledError(Verdict.UNSUPPORTED, f"{device.backend} has no kernel for it")
+            if not self._library.ggml_backend_dev_supports_op(self._cpu, node):
+                raise SettledError(Verdict.NOT_CHECKED, "the CPU has no kernel to compare with")
+        if unknown_indices(operation):
+            raise SettledError(Verdict.NOT_CHECKED, "the valid range of its indices is not known")
+
+    def reference(self, operation: GgmlOperation) -> Values:
+        with self._computed(operation, self._reference) as (values, _):
+            require_finite(values, infinity_allowed=operation.op == "FILL")
+            spot_check(operation, values, self._encoder)
+            return values
+
+    def run(self, operation: GgmlOperation, device: GgmlDevice) -> tuple[Values, float]:
+        with self._computed(operation, self._backends[device]) as (values, again):
+            # ggml's compute call waits for the device by itself.
+            return values, time_warm(again, CPU)
+
+    def bound(self, operation: GgmlOperation, device: GgmlDevice) -> float:
+        return error_bound(operation, device.backend)
+
+    def _handle(self, device: GgmlDevice) -> int:
+        if not (handle := self._library.ggml_backend_dev_by_name(device.ggml_name.encode())):
+            raise SettledError(Verdict.CRASHED, "is no longer listed by ggml")
+        return int(handle)
+
+    def _start(self, handle: int) -> int:
+        if not (backend := self._library.ggml_backend_dev_init(handle, None)):
+            raise SettledError(Verdict.CRASHED, f"did not start{self._last_error()}")
+        threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._tell(handle, backend, "ggml_backend_set_n_threads", ctypes.c_int(threads))
+        return int(backend)
+
+    def _tell(self, handle: int, backend: int, setter: str, value: Any) -> None:
+        """Call one of the optional functions of a device's backend."""
+        registry = self._library.ggml_backend_dev_backend_reg(handle)
+        if address := self._library.ggml_backend_reg_get_proc_address(registry, setter.encode()):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p, type(value))(address)(backend, value)
+
+    def _last_error(self) -> str:
+        return f": {self._library.errors.pop()}" if self._library.errors else ""
+
+    @contextmanager
+    def _computed(
+        self, operation: GgmlOperation, backend: int
+    ) -> Iterator[tuple[Values, Callable[[], None]]]:
+        """Compute once; give the result, and a way to compute again."""
+        library = self._library
+        with library.context() as context:
+            built = self._build(context, operation)
+            graph = library.ggml_new_graph(context)
+            library.ggml_build_forward_expand(graph, built.node)
+
+            def compute() -> None:
+                if status := library.ggml_backend_graph_compute(backend, graph):
+                    detail = f"failed with status {status}{self._last_error()}"
+                    raise SettledError(Verdict.CRASHED, detail)
+
+            if not (buffer := library.ggml_backend_alloc_ctx_tensors(context, backend)):
+                detail = f"its tensors do not fit in the device's memory{self._last_error()}"
+                raise SettledError(Verdict.NOT_CHECKED, detail)
+            try:
+                library.ggml_backend_buffer_clear(buffer, 0)
+                self._fill(operation, built)
+                compute()
+                yield self._read(operation, built.result), compute
+            finally:
+                library.ggml_backend_buffer_free(buffer)
+
+    def _fill(self, operation: GgmlOperation, built: _Built) -> None:
+        for place, tensor in enumerate(built.memory):
+            data = self._encoder.seeded(operation, place, self._library.ggml_nbytes(tensor))
+            self._library.ggml_backend_tensor_set(tensor, data.ctypes.data, 0, data.size)
+
+    def _read(self, operation: GgmlOperation, tensor: Any) -> Values:
+        data = np.empty(self._library.ggml_nbytes(tensor), np.uint8)
+        self._library.ggml_backend_tensor_get(tensor, data.ctypes.data, 0, data.size)
+        values = self._encoder.decode(data, operation.type)
+        if operation.op == "TOP_K":
+            # It promises no order.
+            return np.sort(values.reshape(-1, operation.shape[0])).ravel()
+        return values
+
+    def _build(self, context: int, operation: GgmlOperation) -> _Built:
+        library = self._library
+        sources = [self._source(context, source) for source in operation.sources]
+        if (target := _written_source(operation)) is None:
+            node = result = self._new_tensor(context, operation.type, operation.shape)
+        else:
+            node, result = library.ggml_view_tensor(context, sources[target][0]), sources[target][1]
+        fields = node.contents
+        fields.op = library.numbering.ops[operation.op]
+        params = library.numbering.params(operation)
+        fields.op_params[: len(params)] = params
+        fields.src[: len(sources)] = [ctypes.addressof(view.contents) for view, _ in sources]
+        return _Built(node, [owner for _, owner in sources], result)
+
+    def _new_tensor(self, context: int, type_name: str, shape: tuple[int, ...]) -> Any:
+        number = self._library.numbering.types[type_name]
+        return self._library.ggml_new_tensor_4d(context, number, *shape)
+
+    def _source(self, context: int, source: Tensor) -> tuple[Any, Any]:
+        """A tensor with the source's strides, and the one that owns its memory."""
+        if source.strides == self._dense_strides(source):
+            plain = self._new_tensor(context, source.type, source.shape)
+            return plain, plain
+        elements, nbytes = self._encoder.block(source.type)
+        length = max(-(-self._span(source) // nbytes), 1) * elements
+        owner = self._new_tensor(context, source.type, (length, 1, 1, 1))
+        view = self._library.ggml_view_4d(context, owner, *source.shape, *source.strides[1:], 0)
+        view.contents.nb[0] = source.strides[0]
+        return view, owner
+
+    def _dense_strides(self, source: Tensor) -> tuple[int, ...]:
+        elements, nbytes = self._encoder.block(source.type)
+        row = source.shape[0] // elements * nbytes
+        return nbytes, row, row * source.shape[1], row * source.shape[1] * source.shape[2]
+
+    def _span(self, source: Tensor) -> int:
+        """The bytes from its first value to the end of its last; at least its dense size."""
+        elements, nbytes = self._encoder.block(source.type)
+        counts = (source.shape[0] // elements, *source.shape[1:])
+        reach = sum(max(n - 1, 0) * step for n, step in zip(counts, source.strides, strict=True))
+        return max(reach + nbytes, source.elements // elements * nbytes)
+
+
+def _written_source(operation: GgmlOperation) -> int | None:
+    if operation.op in _IN_PLACE_FLAG and operation.params[_IN_PLACE_FLAG[operation.op]]:
+        return 0
+    return _WRITES_INTO.get(operation.op)

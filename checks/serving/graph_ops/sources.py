@@ -1,0 +1,119 @@
+"""Works out what a path holds: a GGUF model, a transformers model, or exported operations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
+from fleetcheck.checks.lib.formats.faults import refusal
+from fleetcheck.checks.lib.formats.files import list_files, opened
+from fleetcheck.checks.lib.formats.layout import format_of
+from fleetcheck.checks.lib.formats.locate import locate
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.serving.graph_ops.faults import obstacle
+
+DEFAULT_QUANT = "Q4_K_M"
+
+_MOST_BYTES = 64 << 20
+
+
+class NoGraphsError(Exception):
+    """The model is of a sort that neither llama.cpp nor transformers runs. The text says why."""
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    # The first part, if it is split.
+    path: Path
+    metadata: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class TransformersModel:
+    folder: Path
+    name: str
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    path: Path
+    text: str
+
+    @property
+    def portable(self) -> bool:
+        return self.text.lstrip().startswith("{")
+
+
+Source = GgufModel | TransformersModel | ExportedFile
+
+
+def identify_source(model: Path | str) -> Source:
+    """Raises NoGraphsError, or a FindingError with one of READ_CODES or EXPORT_CODES."""
+    path = locate(model)
+    if path.is_dir():
+        return _in_folder(path, model)
+    kind = format_of(path.name)
+    if path.name == "config.json" or kind in ("safetensors", "pytorch", "onnx"):
+        return _transformers(path.parent)
+    with opened(path, str(path)) as (stream, size):
+        head = stream.read(4)
+        if kind == "gguf" or head == b"GGUF":
+            return gguf_model(path)
+        if size > _MOST_BYTES or b"\0" in (content := head + stream.read()):
+            message = "is neither a GGUF nor a file of operations"
+            raise obstacle(
+                "bad_file", path, message, "give a model, or what `fleetcheck ops` wrote"
+            )
+    return ExportedFile(path, content.decode("utf-8-sig", errors="replace"))
+
+
+def _in_folder(folder: Path, model: Path | str) -> Source:
+    formats = set(map(format_of, list_files(folder)))
+    if "gguf" in formats and not formats & {"safetensors", "pytorch"}:
+        return gguf_model(_default_quantization(model) or folder)
+    if not formats - {None} and not (folder / "config.json").exists():
+        message = "holds neither a GGUF nor a config.json"
+        raise refusal("missing", str(folder), message, "finish the download, or correct the path")
+    return _transformers(folder)
+
+
+def _default_quantization(model: Path | str) -> Path | None:
+    """A bare hub id means the same file in a node's cache as it does on the hub."""
+    try:
+        return None if os.path.exists(model) else locate(f"{model}:{DEFAULT_QUANT}")
+    except FindingError:
+        return None
+
+
+def _transformers(folder: Path) -> TransformersModel:
+    if not (folder / "config.json").exists():
+        raise NoGraphsError(f"{folder} has no config.json, so it is no transformers model")
+    # In a hub cache the folder is named after a commit.
+    cached = folder.parent.name == "snapshots"
+    repo = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    return TransformersModel(folder, repo if cached else folder.resolve().name)
+
+
+def gguf_model(path: Path) -> GgufModel:
+    checkpoint = read_checkpoint(path)
+    # The image projector that lies beside many models has no tokenizer, nor has a diffusion model.
+    models = [found for found in checkpoint.sets if _may_be_language_model(found)]
+    if not models:
+        raise NoGraphsError(f"{path.name} is no language model, so llama.cpp has no graph for it")
+    if len(models) > 1:
+        message = f"holds several models: {', '.join(found.name for found in models)}"
+        raise refusal("ambiguous", str(path), message, "give the path of one, or REPO:QUANT")
+    (model,) = models
+    for finding in model.findings:
+        if finding.severity != "warn":
+            raise FindingError(finding)
+    return GgufModel(model.files[0].path, model.metadata)
+
+
+def _may_be_language_model(found: WeightSet) -> bool:
+    return found.format == "gguf" and (not found.intact or "tokenizer.ggml.model" in found.metadata)

@@ -1,0 +1,74 @@
+"""The check's side of a replay: a crash or hang costs one operation, then a new worker goes on."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import Step
+from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, Verdict
+from fleetcheck.checks.serving.graph_ops.replayer import Phase, Replayer, Task, replay_tasks
+from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
+
+_FAULTS = (Verdict.CRASHED, Verdict.NON_FINITE, Verdict.WRONG)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    task: Task
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class DeviceLost:
+    """The device could not be opened, so none of its remaining operations ran."""
+
+    device: Device
+    detail: str
+
+
+def supervise(
+    make_replayer: Callable[[], Replayer], tasks: Sequence[Task], hang_after: float
+) -> Iterator[Step | Replayed | DeviceLost]:
+    """Replay every task. `make_replayer` is called in each worker, so it must pickle."""
+    pending = deque(tasks)
+    while pending:
+        with Worker(replay_tasks, make_replayer, list(pending)) as worker:
+            usable, phase = True, Phase.START
+            while pending and usable:
+                task = pending.popleft()
+                done = 1 - (len(pending) + 1) / len(tasks)
+                yield Step(f"replay {task.operation} on {task.device.subject}", done)
+                phase, outcome, usable = _follow(worker, phase, hang_after)
+                if phase is Phase.OPEN:
+                    yield DeviceLost(task.device, outcome.detail)
+                    pending = deque(other for other in pending if other.device != task.device)
+                    break
+                yield Replayed(task, _blamed(outcome, phase, task.device))
+
+
+def _follow(worker: Worker, phase: Phase, hang_after: float) -> tuple[Phase, Outcome, bool]:
+    """Wait for one task: its last phase, its outcome, and whether to keep the worker."""
+    try:
+        while True:
+            # The CPU may be slow on a large operation; the check's own timeout covers it.
+            message = worker.receive(hang_after if phase in (Phase.OPEN, Phase.DEVICE) else None)
+            if isinstance(message, Outcome):
+                # After an error that CUDA reports, every later call in that process fails too.
+                return phase, message, message.verdict is not Verdict.CRASHED
+            phase = message
+    except WorkerLostError as lost:
+        if phase is Phase.START:
+            hint = "check that the library suits this node's CPU, drivers and Python"
+            raise obstacle("no_library", "the replay", f"did not start: it {lost}", hint) from lost
+        return phase, Outcome(Verdict.HUNG if lost.hung else Verdict.CRASHED, str(lost)), False
+
+
+def _blamed(outcome: Outcome, phase: Phase, device: Device) -> Outcome:
+    """A fault of the reference says nothing about a device other than the CPU."""
+    if phase is Phase.REFERENCE and outcome.verdict in _FAULTS and device.name != "cpu":
+        return Outcome(Verdict.NO_REFERENCE, f"the CPU reference {outcome.detail}")
+    return outcome

@@ -1,0 +1,114 @@
+"""Runs a generator in a process of its own, because ggml and GPU drivers abort on a fault."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import resource
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import fleetcheck
+from fleetcheck.checks.lib.programs import describe_exit
+from fleetcheck.checks.observations import FindingError
+
+# The package need not be installed in this interpreter, so it is imported from where it lies.
+_START = """
+import runpy, sys
+sys.path[:] = sys.argv[3:]
+from pathlib import Path
+package = Path(sys.argv[1])
+runpy.run_path(str(package / "checks" / "lib" / "vendored.py"))["import_from"](package, "fleetcheck")
+from fleetcheck.checks.serving.graph_ops.worker import serve
+serve(int(sys.argv[2]))
+"""
+# Otherwise ggml starts a debugger when it aborts.
+_ENV = {"GGML_NO_BACKTRACE": "1"}
+_EXIT_SECONDS = 5.0
+_TAIL_BYTES = 2000
+
+
+class WorkerLostError(Exception):
+    """The worker crashed, or was stopped because it said nothing for too long."""
+
+    def __init__(self, how: str, *, hung: bool = False) -> None:
+        super().__init__(how)
+        self.hung = hung
+
+
+class Worker:
+    """Starts `job(*arguments)`. Use it in a `with`, which ends the process."""
+
+    def __init__(
+        self, job: Callable[..., Iterator[Any]], *arguments: Any, env: Mapping[str, str] = {}
+    ) -> None:
+        # Only what was written after the last message can explain a crash.
+        self._log, self._log_mark = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        reader, writer = os.pipe()
+        self._messages = Connection(reader, writable=False)
+        package = str(Path(fleetcheck.__file__).parent)
+        with tempfile.TemporaryFile() as request, open(writer, "wb"):
+            pickle.dump((job, arguments), request)
+            request.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, package, str(writer), *sys.path],
+                stdin=request,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[writer],
+                env={**os.environ, **_ENV, **env},
+            )
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # It is never asked to exit by itself: on some boards a GPU's user hangs as it does.
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._messages.close()
+        self._log.close()
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next value that the job yields. Its FindingError or missing module is raised here."""
+        if not self._messages.poll(timeout):
+            raise WorkerLostError(f"gave no answer in {timeout:g} s", hung=True)
+        try:
+            message, self._log_mark = self._messages.recv()
+        except (EOFError, OSError):
+            raise WorkerLostError(self._cause_of_death()) from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _cause_of_death(self) -> str:
+        try:
+            how = describe_exit(self._process.wait(_EXIT_SECONDS))
+        except subprocess.TimeoutExpired:
+            how = "stopped answering"
+        start = max(self._log_mark, os.fstat(self._log.fileno()).st_size - _TAIL_BYTES)
+        tail = os.pread(self._log.fileno(), _TAIL_BYTES, start).decode(errors="replace")
+        lines = [line.strip() for line in tail.splitlines() if line.strip()]
+        # Python names the cause on its last line; ggml may take several.
+        last_words = lines[-1:] if how == describe_exit(1) else lines[-4:]
+        return f"{how}: {'; '.join(last_words)}" if last_words else how
+
+
+def serve(descriptor: int) -> None:
+    """The worker's side."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.set_inheritable(descriptor, False)
+    messages = Connection(descriptor, readable=False)
+    job, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        for message in job(*arguments):
+            messages.send((message, os.fstat(sys.stderr.fileno()).st_size))
+    except (FindingError, ModuleNotFoundError) as error:
+        messages.send((error, 0))

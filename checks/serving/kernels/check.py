@@ -1,0 +1,208 @@
+"""The `kernels` kind."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
+from fleetcheck.checks.lib.devices.timing import median_seconds
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each
+from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.units import Unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fleetcheck.checks.serving.kernels.eager import Layer
+
+# The largest error, as a share of the largest value, by the bytes of an element. Rounding to half
+# precision gives about 1e-3.
+_BOUND = {2: 1e-2, 4: 1e-4}
+_SECONDS_PER_KERNEL = 0.25
+_TITLES = {
+    "triton": "Triton",
+    "interpreter": "Triton's interpreter",
+    "compile": "torch.compile",
+    "eager": "torch's own operations",
+}
+_FIRST_CALL_HINTS = {
+    "compile": "torch.compile needs a C++ compiler and Python's headers: run the `toolchain` check",
+    "eager": "this torch may have no kernels for the device: run the `compute` check",
+}
+_TRITON_HINT = (
+    "Triton needs a C compiler, Python's headers and the release that torch was built with: "
+    "run the `toolchain` check"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels(ComputingCheck):
+    """Five batched kernels compile from cold, run, and agree with a double-precision reference.
+
+    They are a transformer's feed-forward block: `rms_norm`, `quantized_matmul` (4-bit weights),
+    `gate_up` (fused with SiLU), `down` and `add`.
+    """
+
+    kind = "kernels"
+    benchmark = True
+    facts = {
+        "backends": FactInfo("What ran the kernels: triton, interpreter, compile or eager."),
+    }
+    measurements = {
+        "compile_time": "Seconds of the first call, with an empty cache, by `kernel`.",
+        "run_time": "Seconds a call, with its launch, by `kernel`.",
+        "error": "The largest difference from the reference over its largest value, by `kernel`.",
+    }
+    codes = {
+        **WORKLOAD_CODES,
+        "kernels.compile_failed": "A kernel did not compile, or its first launch failed.",
+        "kernels.wrong_result": "A kernel's result is not finite, or not the reference's.",
+        "kernels.no_target": "`backend` is triton, and Triton cannot compile for this GPU.",
+    }
+
+    backend: Literal["auto", "triton", "compile", "eager"] = "auto"
+    """`auto` is Triton on a GPU (eager where it has no target) and torch.compile on the CPU."""
+    batch_size: int = 16
+    """The rows that each kernel works on at once."""
+    hidden_size: int | None = None
+    """The width of a row, a multiple of 128. Default: 2048, or 256 in Triton's interpreter."""
+    intermediate_size: int | None = None
+    """The width between the up and down projections. Default: four times `hidden_size`."""
+
+    def __post_init__(self) -> None:
+        batch, hidden, intermediate = sizes = self._sizes("triton")
+        if min(sizes) < 1:
+            raise ValueError("batch_size, hidden_size and intermediate_size must be at least 1")
+        if hidden % 128:
+            raise ValueError("hidden_size must be a multiple of 128, the quantization group")
+        if max(batch * hidden, batch * intermediate, hidden * intermediate) >= 1 << 31:
+            raise ValueError("these sizes give a matrix of 2^31 elements or more")
+
+    def _sizes(self, backend: str) -> tuple[int, int, int]:
+        usual = 256 if backend == "interpreter" else 2048
+        hidden = usual if self.hidden_size is None else self.hidden_size
+        intermediate = 4 * hidden if self.intermediate_size is None else self.intermediate_size
+        return self.batch_size, hidden, intermediate
+
+    def default_env(self) -> Mapping[str, str]:
+        # Five small graphs do not repay a pool of compiling processes.
+        return {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        # A cached kernel would prove nothing about the compiler, and the server's cache is its own.
+        os.environ["TRITON_CACHE_DIR"] = str(host.scratch / "triton")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(host.scratch / "inductor")
+        devices = yield from self.devices(host)
+        used: set[str] = set()
+
+        def check_on(device: Device) -> Iterator[Observation]:
+            used.add((yield from self._check_device(device)))
+            yield Fact("backends", sorted(used))
+
+        yield from on_each(devices, check_on)
+        if used:
+            titles = " and ".join(_TITLES[backend] for backend in sorted(used))
+            yield Summary(f"5 kernels through {titles} on {describe_devices(devices)}")
+
+    def _backend_for(self, device: Device) -> str:
+        if self.backend == "triton" and not device.is_gpu:
+            # Triton reads this as it is imported.
+            os.environ["TRITON_INTERPRET"] = "1"
+        automatic = "triton" if device.is_gpu else "compile"
+        backend = automatic if self.backend == "auto" else self.backend
+        interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+        return "interpreter" if backend == "triton" and interpreting else backend
+
+    def _check_device(self, device: Device) -> Generator[Observation, None, str]:
+        """Run every kernel on one device, and return the backend that did it."""
+        from fleetcheck.checks.serving.kernels.backends import NoTargetError, layers_of
+
+        backend, arch = self._backend_for(device), device.gpu.arch if device.gpu else None
+        if backend == "interpreter":
+            yield NotChecked("compiling and speed", "Triton's interpreter ran the kernels")
+        try:
+            for name, layer in layers_of(backend, arch).items():
+                yield from self._check_kernel(name, layer, backend, device)
+            return backend
+        except NoTargetError:
+            reason = f"Triton has no target for {arch or device.hardware}"
+        if self.backend == "auto":
+            yield NotChecked(
+                f"Triton on {device.subject}", f"{reason}; torch's own operations were verified"
+            )
+        else:
+            hint = "set `backend: auto` to verify torch's own operations on such a GPU"
+            yield Finding("kernels.no_target", subject=device.subject, message=reason, hint=hint)
+        for name, layer in layers_of("eager", arch).items():
+            yield from self._check_kernel(name, layer, "eager", device)
+        return "eager"
+
+    def _check_kernel(
+        self, name: str, layer: Layer, backend: str, device: Device
+    ) -> Iterator[Observation]:
+        import torch
+
+        from fleetcheck.checks.serving.kernels import backends, eager
+
+        subject, labels = f"{name} on {device.subject}", {"kernel": name, "backend": backend}
+        yield Step(f"prepare {subject}")
+        half = device.is_gpu or backend == "interpreter"
+        shape = eager.Shape(*self._sizes(backend))
+        on_host = eager.inputs(name, shape, torch.float16 if half else torch.float32)
+        expected = eager.reference(name, on_host)
+        arguments = [tensor.to(device.name) for tensor in on_host]
+
+        yield Step(f"compile and launch {subject}")
+        started = time.perf_counter()
+        try:
+            results = [backends.first_call(layer, arguments)]
+        except backends.FirstCallError as failure:
+            if isinstance(failure, backends.NoTargetError) and backend == "triton":
+                raise
+            yield Finding(
+                "kernels.compile_failed",
+                subject=subject,
+                message=f"failed in {_TITLES[backend]}:\n{failure}",
+                hint=_FIRST_CALL_HINTS.get(backend, _TRITON_HINT),
+            )
+            return
+        if backend in ("triton", "compile"):
+            seconds = time.perf_counter() - started
+            yield device.measurement("compile_time", seconds, Unit.SECONDS, **labels)
+
+        bound, run_time = _BOUND[on_host[0].element_size()], None
+        if backend != "interpreter" and _error(results, expected) <= bound:
+            yield Step(f"time {subject}")
+            run_time = median_seconds(lambda: layer(*arguments), device, budget=_SECONDS_PER_KERNEL)
+            results.append(layer(*arguments).cpu())
+        error = _error(results, expected)
+        if math.isfinite(error):
+            yield device.measurement("error", error, Unit.RATIO, **labels)
+        if error > bound:
+            yield _wrong(subject, results[-1], error, bound)
+        elif run_time:
+            yield device.measurement("run_time", run_time, Unit.SECONDS, "lower", **labels)
+
+
+def _error(results: list[Tensor], expected: Tensor) -> float:
+    worst = max(float((r - expected).abs().nan_to_num(math.inf, math.inf).max()) for r in results)
+    return worst / float(expected.abs().max())
+
+
+def _wrong(subject: str, result: Tensor, error: float, bound: float) -> Finding:
+    message = (
+        f"differs from the reference by {error:.2g} of its largest value; {bound:g} is allowed"
+    )
+    hint = "run `compute` and `memory` here: if they pass, suspect the compiler, not the device"
+    if bad := int((~result.isfinite()).sum()):
+        message = f"{bad:,} of {result.numel():,} values are NaN or infinite; none should be"
+    elif not result.any():
+        message = "returned nothing but zeros"
+        hint = "the kernel may be built for another architecture: check HSA_OVERRIDE_GFX_VERSION"
+    return Finding("kernels.wrong_result", subject=subject, message=message, hint=hint)

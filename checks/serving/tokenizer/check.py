@@ -1,0 +1,243 @@
+"""The `tokenizer` kind."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import statistics
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
+from fleetcheck.checks.lib.devices.visibility import visible_gpus
+from fleetcheck.checks.lib.formats.faults import LOCATE_CODES, shortened
+from fleetcheck.checks.lib.formats.locate import locate
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.serving.tokenizer.engine import Engine, InapplicableError
+from fleetcheck.checks.serving.tokenizer.own import OwnTokenizer, tokenizer_folder
+from fleetcheck.checks.serving.tokenizer.round_trip import check_round_trips
+from fleetcheck.checks.serving.tokenizer.texts import SAMPLES, documents
+from fleetcheck.checks.units import Unit, show
+
+_LARGEST_BATCH = 1_000_000
+_FINGERPRINT_DOCUMENTS = 1000
+_SECONDS_PER_SIZE = 0.5
+_LEAST_SAMPLES = 3
+_SPOT_CHECKS = 32
+_REBUILD = "rebuild xerv-crayon where its GPU compiler works; the `build` check shows why not"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenizer(Check):
+    """The tokenizer loads, gives text back as it was, gives the same ids everywhere, and is fast.
+
+    A GGUF, a diffusers pipeline and a model without tokenizer files are skipped.
+    """
+
+    kind = "tokenizer"
+    level = Level.STANDARD
+    benchmark = True
+    facts = {
+        "implementation": FactInfo("The tokenizer's class, or xerv-crayon's engine."),
+        "device": FactInfo("Where it ran: cpu, cuda or rocm."),
+        "vocabulary_size": FactInfo("The number of tokens, with added ones."),
+        "fingerprint": FactInfo("A hash of the ids of fixed texts.", drift="fail"),
+        "round_trip": FactInfo("By script: exact, normalized, uncovered, changed or corrupted."),
+    }
+    measurements = {
+        "documents": "Documents encoded a second, by `batch`.",
+        "tokens": "Tokens made a second, by `batch`.",
+    }
+    codes = {
+        **LOCATE_CODES,
+        **BUSY_CODES,
+        "tokenizer.cannot_load": "The tokenizer does not load, or loads with no vocabulary.",
+        "tokenizer.round_trip": "A text came back as something else.",
+        "tokenizer.batch_mismatch": "A document has other ids in a batch than alone.",
+        "tokenizer.no_backend": "xerv-crayon fell back to the CPU from the `device` asked for.",
+        "tokenizer.on_cpu": "xerv-crayon ran on the CPU although a GPU, or its backend, is there.",
+    }
+
+    path: Path | None = None
+    """The model's folder, or its hub id in the node's cache. For the `model` backend."""
+    backend: Literal["model", "crayon"] = "model"
+    """`model` is the model's own tokenizer, through transformers; `crayon` is xerv-crayon."""
+    batch_sizes: tuple[int, ...] = (1000, 10_000, 50_000)
+    """The numbers of documents to encode in one call."""
+    scripts: tuple[str, ...] = ()
+    """Scripts that the vocabulary must cover, of: english, code, latin, greek, cyrillic, arabic,
+    devanagari, chinese, japanese, korean, emoji. All are tried in any case."""
+    trust_remote_code: bool = False
+    """Run the tokenizer code that comes with the model."""
+    profile: str = "lite"
+    """xerv-crayon's vocabulary: `lite`, `standard` or the path of a .dat file."""
+    device: Literal["auto", "cpu", "cuda", "rocm"] = "auto"
+    """Where xerv-crayon runs. `auto` is a GPU if its backend was built."""
+    when_busy: WhenBusy = "error"
+    """What xerv-crayon does about a GPU that other work is using: `error`, `skip` or `share`."""
+
+    def __post_init__(self) -> None:
+        if self.backend == "model" and self.path is None:
+            raise ValueError("give the model's `path`, or set `backend: crayon`")
+        if self.backend == "model" and (self.device in ("cuda", "rocm") or self.profile != "lite"):
+            raise ValueError("`profile` and a GPU `device` are for `backend: crayon`")
+        if not self.batch_sizes or not all(1 <= n <= _LARGEST_BATCH for n in self.batch_sizes):
+            raise ValueError(f"batch_sizes needs one or more sizes from 1 to {_LARGEST_BATCH:,}")
+        if unknown := [script for script in self.scripts if script not in SAMPLES]:
+            raise ValueError(f"scripts: {unknown[0]!r} is none of {', '.join(SAMPLES)}")
+
+    def default_env(self) -> Mapping[str, str]:
+        return {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "true"}
+
+    def uses_gpu(self) -> bool:
+        return self.backend == "crayon" and self.device != "cpu"
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        gpu = None
+        if self.backend == "crayon":
+            gpu = _first_gpu(self.device)
+            engine = yield from self._load_crayon(host, gpu)
+        else:
+            engine = yield from self._load_own(host)
+        if engine is None:
+            return
+        yield Fact("implementation", engine.implementation)
+        yield Fact("device", engine.device)
+        yield Fact("vocabulary_size", engine.vocabulary_size)
+        survivors = yield from check_round_trips(engine, self.scripts)
+
+        texts = documents(max(*self.batch_sizes, _FINGERPRINT_DOCUMENTS))
+        yield Fact("fingerprint", _fingerprint(engine, texts[:_FINGERPRINT_DOCUMENTS]))
+        speed = ""
+        for size in sorted(set(self.batch_sizes)):
+            rate = yield from _measure(
+                engine, texts[:size], None if engine.device == "cpu" else gpu
+            )
+            if rate:
+                speed = f"{show(rate, Unit.TOKENS_PER_SECOND)} at batch {size:,}; "
+        yield Summary(
+            f"{engine.implementation} on {engine.device}: {speed}"
+            f"{survivors} of {len(SAMPLES)} scripts round-trip"
+        )
+
+    def _load_own(self, host: Host) -> Generator[Observation, None, Engine | None]:
+        yield Step(f"load the tokenizer of {self.path}")
+        # transformers copies a model's own code there before it runs it.
+        os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
+        try:
+            return OwnTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code)
+        except InapplicableError as reason:
+            yield Skipped(str(reason))
+            return None
+
+    def _load_crayon(
+        self, host: Host, gpu: Gpu | None
+    ) -> Generator[Observation, None, Engine | None]:
+        yield Step("load xerv-crayon")
+        from fleetcheck.checks.serving.tokenizer import xerv
+
+        backends = xerv.gpu_backends()
+        if backends and self.uses_gpu():
+            if not (yield from ray_allows(host, self.when_busy)):
+                return None
+            if gpu and not (yield from idle_gpus([gpu], self.when_busy)):
+                return None
+        # Its own `auto` imports torch, only to fall back to the CPU for want of a backend.
+        device = next(iter(backends), "cpu") if self.device == "auto" else self.device
+        engine = xerv.Crayon(self.profile, device)
+        if engine.device != "cpu":
+            return engine
+        if self.device in ("cuda", "rocm"):
+            message = f"{self.device} was asked for, but xerv-crayon fell back to the CPU"
+            yield Finding(
+                "tokenizer.no_backend", subject=self.device, message=message, hint=_REBUILD
+            )
+            return None
+        if backends:
+            yield _on_cpu(f"its {backends[0]} backend is there", f"set `device: {backends[0]}`")
+        elif gpu and self.device == "auto":
+            yield _on_cpu(f"{gpu.subject} is there: it has no backend for it", _REBUILD)
+        return engine
+
+
+def _first_gpu(device: str) -> Gpu | None:
+    """The GPU that xerv-crayon would take."""
+    if device == "cpu":
+        return None
+    gpus = read_inventory().serving
+    nvidia = [] if device == "rocm" else visible_gpus(gpus, "nvidia")
+    return next(iter([*nvidia, *visible_gpus(gpus, "amd")]), None)
+
+
+def _on_cpu(although: str, hint: str) -> Finding:
+    message = f"ran on the CPU although {although}"
+    return Finding(
+        "tokenizer.on_cpu", severity="warn", subject="xerv-crayon", message=message, hint=hint
+    )
+
+
+def _fingerprint(engine: Engine, texts: list[str]) -> str:
+    ids = [engine.ids(result) for result in engine.encode_batch([*SAMPLES.values(), *texts])]
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
+
+
+def _measure(
+    engine: Engine, texts: list[str], gpu: Gpu | None
+) -> Generator[Observation, None, float | None]:
+    """Time one batch size. Return tokens a second, or None if the ids were wrong."""
+    yield Step(f"encode {len(texts):,} documents")
+    results = engine.encode_batch(texts)
+    samples: list[float] = []
+    deadline = time.perf_counter() + _SECONDS_PER_SIZE
+    while len(samples) < _LEAST_SAMPLES or time.perf_counter() < deadline:
+        # Freeing the last results is no part of encoding the next.
+        results = []
+        started = time.perf_counter()
+        results = engine.encode_batch(texts)
+        samples.append(time.perf_counter() - started)
+    if problem := _batch_problem(engine, texts, results):
+        yield Finding(
+            "tokenizer.batch_mismatch",
+            subject=f"batch of {len(texts):,}",
+            message=problem,
+            hint="do not encode in batches with this build of the library: try another version",
+        )
+        return None
+    labels, hardware = (
+        {"batch": str(len(texts)), **(gpu.labels if gpu else {})},
+        gpu.name if gpu else "",
+    )
+    seconds, tokens = statistics.median(samples), sum(map(len, results))
+    yield Measurement(
+        "documents", len(texts) / seconds, Unit.DOCUMENTS_PER_SECOND, "higher", labels, hardware
+    )
+    yield Measurement(
+        "tokens", tokens / seconds, Unit.TOKENS_PER_SECOND, "higher", labels, hardware
+    )
+    return tokens / seconds
+
+
+def _batch_problem(engine: Engine, texts: list[str], results: Sequence[Sized]) -> str | None:
+    if len(results) != len(texts):
+        return f"gave {len(results):,} results for {len(texts):,} documents"
+    for index in range(len(texts) - 1, -1, -max(len(texts) // _SPOT_CHECKS, 1)):
+        batched = engine.ids(results[index])
+        alone = engine.ids(engine.encode_batch([texts[index]])[0])
+        if batched != alone:
+            return f"document {index:,} is {shortened(batched)}, but {shortened(alone)} alone"
+    return None

@@ -1,0 +1,222 @@
+"""The `toolchain` kind."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.serving.toolchain import probes
+from fleetcheck.checks.serving.toolchain.tools import (
+    TOOLS,
+    Tool,
+    ToolError,
+    ToolHungError,
+    ToolMissingError,
+    find_tool,
+)
+from fleetcheck.checks.serving.toolchain.torch_build import TorchBuild, read_torch_build
+from fleetcheck.checks.serving.toolchain.wanted import compiler_for, required_versions, satisfies
+
+_REMEDY = {
+    "nvcc": "install the CUDA toolkit that torch was built with, or point CUDA_HOME at it",
+    "hipcc": "install the ROCm that torch was built with, or point ROCM_PATH at it",
+    "cxx": "install a current g++, or point CXX at one",
+    "ninja": "pip install ninja",
+    "python_headers": "install this Python's development package, such as python3-dev",
+}
+_STACK = {"nvcc": "CUDA", "hipcc": "HIP"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Toolchain(Check):
+    """The tools that compile kernels on the node are there, agree with torch, and compile.
+
+    They are `nvcc`, `hipcc`, `cxx` (the C++ compiler), `ninja` and `python_headers`. A fault in a
+    required tool fails. Any other tool may be absent, and a fault in it only warns.
+    """
+
+    kind = "toolchain"
+    level = Level.QUICK
+    facts = {
+        "versions": FactInfo("The version of each tool that was found."),
+        "paths": FactInfo("Where each tool was found.", drift="ignore"),
+        "torch": FactInfo("torch's version, its CUDA or HIP version, and its C++ standard."),
+        "compiled_for": FactInfo("The GPU architectures for which the probe compiled."),
+    }
+    codes = {
+        "toolchain.missing": "A required tool was not found.",
+        "toolchain.broken": "A tool is there, but cannot even give its version.",
+        "toolchain.wrong_version": "A tool's version is outside the required range.",
+        "toolchain.mismatch": "A tool's version disagrees with torch's build or the interpreter.",
+        "toolchain.probe_failed": "A small program did not compile.",
+    }
+
+    require: tuple[str, ...] = ()
+    """Tools that must work, each with any version range: `[nvcc>=12.8, cxx, ninja]`."""
+    arch: tuple[str, ...] = ()
+    """Architectures to compile for, such as `sm_120` or `gfx942`, which makes their compiler
+    required. Default: those of the node's GPUs."""
+
+    def __post_init__(self) -> None:
+        required_versions(self.require)
+        if unknown := [arch for arch in self.arch if not compiler_for(arch)]:
+            raise ValueError(f"arch {unknown[0]!r} is not written like sm_120 or gfx942")
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        required = {str(compiler_for(a)): "" for a in self.arch} | required_versions(self.require)
+        yield Step("list the GPUs")
+        archs = list(dict.fromkeys(self.arch)) or _node_architectures()
+        audit = _Audit(required, archs, read_torch_build(), host.scratch, {}, [])
+        if audit.torch:
+            yield Fact("torch", asdict(audit.torch))
+        for name in TOOLS:
+            for seen in audit.check(name):
+                if isinstance(seen, Finding) and name not in required:
+                    yield replace(seen, severity="warn")
+                else:
+                    yield seen
+        found = audit.found.values()
+        yield Fact("versions", {tool.name: tool.version for tool in found})
+        yield Fact("paths", {tool.name: tool.path for tool in found})
+        yield Fact("compiled_for", audit.compiled_for)
+        parts = {
+            "": [f"{tool.name} {tool.version or ''}".strip() for tool in found],
+            "compiles for ": audit.compiled_for,
+            "no ": [name for name in TOOLS if name not in audit.found],
+        }
+        yield Summary("; ".join(lead + ", ".join(items) for lead, items in parts.items() if items))
+
+
+@dataclass
+class _Audit:
+    """One pass over the tools. It reports each fault as though its tool were required."""
+
+    required: dict[str, str]
+    archs: list[str]
+    torch: TorchBuild | None
+    scratch: Path
+    found: dict[str, Tool]
+    compiled_for: list[str]
+
+    def check(self, name: str) -> Iterator[Observation]:
+        yield Step(f"find {name}")
+        try:
+            tool = self.found[name] = find_tool(name)
+        except ToolMissingError as error:
+            if name in self.required:
+                yield _fault("missing", name, str(error))
+            return
+        except ToolError as error:
+            yield _fault("broken", name, str(error), error)
+            return
+        yield from self._check_range(tool)
+        if name in _STACK:
+            yield from self._check_gpu_compiler(tool)
+        elif name == "cxx":
+            standard = self.torch.standard if self.torch else "c++17"
+            what = f"a {standard} library" + (
+                ", which torch's extensions are" if self.torch else ""
+            )
+            yield from self._probe(name, what, partial(probes.compile_library, tool, standard))
+        elif name == "ninja":
+            yield from self._probe(name, "a file", partial(probes.run_ninja, tool))
+        else:
+            yield from self._check_headers(tool)
+
+    def _check_range(self, tool: Tool) -> Iterator[Observation]:
+        versions = self.required.get(tool.name)
+        if versions and not (tool.version and satisfies(tool.version, versions)):
+            message = f"{tool.path} is {tool.version or 'of unknown version'}; expected {versions}"
+            finding = _fault("wrong_version", tool.name, message)
+            yield finding if tool.version else replace(finding, severity="error")
+
+    def _check_gpu_compiler(self, tool: Tool) -> Iterator[Observation]:
+        archs = [arch for arch in self.archs if compiler_for(arch) == tool.name]
+        stacks = {"nvcc": self.torch.cuda, "hipcc": self.torch.hip} if self.torch else {}
+        built_with = stacks.get(tool.name)
+        if not (archs or built_with or tool.name in self.required):
+            return
+        yield from self._check_agreement(tool, built_with)
+        for arch in archs:
+            probe = partial(probes.compile_kernel, tool, arch)
+            if (yield from self._probe(tool.name, f"a kernel for {arch}", probe)):
+                self.compiled_for.append(arch)
+        if not archs:
+            reason = "there is no such GPU here and no `arch`, so it built for its default target"
+            yield NotChecked(f"{tool.name}'s target", reason)
+            yield from self._probe(
+                tool.name, "a kernel", partial(probes.compile_kernel, tool, None)
+            )
+
+    def _check_agreement(self, tool: Tool, built_with: str | None) -> Iterator[Observation]:
+        stack, subject = _STACK[tool.name], f"{tool.name} against torch"
+        if not self.torch:
+            yield NotChecked(subject, "this interpreter has no torch")
+        elif not built_with:
+            yield NotChecked(subject, f"torch {self.torch.version} is no {stack} build")
+        elif not tool.version:
+            yield NotChecked(subject, f"{tool.path} gives no version that can be read")
+        elif _release(tool.version) != _release(built_with):
+            message = (
+                f"{tool.path} is {stack} {tool.version}, but torch {self.torch.version} "
+                f"was built with {stack} {built_with}"
+            )
+            # torch refuses another major version, and builds with another minor one.
+            minor_only = _release(tool.version)[0] == _release(built_with)[0]
+            finding = _fault("mismatch", tool.name, message)
+            yield replace(finding, severity="warn") if minor_only else finding
+
+    def _check_headers(self, headers: Tool) -> Iterator[Observation]:
+        running = [str(part) for part in sys.version_info[:2]]
+        if headers.version and _release(headers.version) != running:
+            message = f"{headers.path} is for Python {headers.version}, not {'.'.join(running)}"
+            yield _fault("mismatch", headers.name, message)
+        elif cxx := self.found.get("cxx"):
+            probe = partial(probes.compile_extension, cxx, headers)
+            yield from self._probe(headers.name, "an extension module", probe)
+        else:
+            yield NotChecked("compiling against Python.h", "there is no working C++ compiler")
+
+    def _probe(
+        self, name: str, what: str, probe: Callable[[Path], None]
+    ) -> Generator[Observation, None, bool]:
+        yield Step(f"build {what} with {name}")
+        try:
+            probe(self.scratch)
+        except ToolError as error:
+            finding = _fault("probe_failed", name, f"cannot build {what}: {error}", error)
+            if name in _STACK:
+                hint = "it must know this GPU and accept the host's compiler: "
+                finding = replace(finding, hint=hint + finding.hint)
+            yield finding
+            return False
+        return True
+
+
+def _fault(code: str, tool: str, message: str, cause: ToolError | None = None) -> Finding:
+    finding = Finding(f"toolchain.{code}", subject=tool, message=message, hint=_REMEDY[tool])
+    if isinstance(cause, ToolHungError):
+        return replace(finding, severity="error", hint="check the node's load and its mounts")
+    return finding
+
+
+def _release(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def _node_architectures() -> list[str]:
+    archs = {gpu.arch for gpu in read_inventory().serving if gpu.arch}
+    # Under this override ROCm loads only the borrowed architecture's code.
+    override = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
+    if override:
+        borrowed = "gfx{}{:x}{:x}".format(*map(int, override.groups()))
+        archs = {borrowed if arch.startswith("gfx") else arch for arch in archs}
+    return sorted(archs)

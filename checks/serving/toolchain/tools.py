@@ -1,0 +1,125 @@
+"""Finds each tool where torch's extension builder would, and asks for its version."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fleetcheck.checks.lib.hardware.sysfs import read_text
+from fleetcheck.checks.lib.programs import describe_exit, run_program
+
+TOOLS = ("nvcc", "hipcc", "cxx", "ninja", "python_headers")
+PATIENCE = 60.0
+
+# The variables that name each toolkit's home, and its usual place.
+_HOMES = {
+    "nvcc": (("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda"),
+    "hipcc": (("ROCM_HOME", "ROCM_PATH"), "/opt/rocm"),
+}
+_VERSION = {
+    "nvcc": r", V(\d+(?:\.\d+)+)",
+    "hipcc": r"HIP version: (\d+(?:\.\d+)+)",
+    # GCC puts the packager's own version first, in brackets.
+    "cxx": r"(?:version |\) )(\d+(?:\.\d+)+)",
+    "ninja": r"^(\d+(?:\.\d+)+)",
+}
+# Left alone, hipcc prefers an nvcc that it finds, and runs rocminfo, which opens the GPUs.
+_HIPCC_ENV = {"HIP_PLATFORM": "amd", "HCC_AMDGPU_TARGET": "gfx90a"}
+
+
+class ToolError(Exception):
+    """A tool ran and failed, or could not be started."""
+
+
+class ToolMissingError(ToolError):
+    """The text says where the tool was looked for."""
+
+
+class ToolHungError(ToolError):
+    """A tool gave no answer in time."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    path: str
+    # None if it answers in words that are not known here.
+    version: str | None = None
+    # CXX may hold several words, as in `ccache g++`.
+    arguments: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, *arguments: str | Path, cwd: Path | None = None) -> str:
+        """Return what it prints. Raises ToolError."""
+        # ccache would answer from memory, and write to the user's cache.
+        env = {"CCACHE_DISABLE": "1", "LC_ALL": "C", **self.env}
+        argv = [self.path, *self.arguments, *arguments]
+        try:
+            done = run_program(argv, env=env, cwd=cwd, timeout=PATIENCE)
+        except OSError as error:
+            raise ToolError(f"{self.path} cannot be started: {error.strerror}") from None
+        if done.code is None:
+            raise ToolHungError(f"{self.path} gave no answer in {PATIENCE:g} s")
+        if done.code:
+            raise ToolError(f"{self.path} {describe_exit(done.code)}:\n{done.tail}".rstrip(":\n"))
+        return done.stdout
+
+
+def find_tool(name: str) -> Tool:
+    """Raises ToolMissingError, or another ToolError if the tool cannot even give its version."""
+    if name == "python_headers":
+        return _python_headers()
+    path, *arguments = _cxx() if name == "cxx" else [_program(name)]
+    env = _HIPCC_ENV if name == "hipcc" else {}
+    said = Tool(name, path, None, tuple(arguments), env).run("--version")
+    version = re.search(_VERSION[name], said)
+    return Tool(name, path, version[1] if version else None, tuple(arguments), env)
+
+
+def _which(program: str) -> str | None:
+    # A server runs with its environment active, which puts the programs from pip on PATH.
+    folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    return found and os.path.abspath(found)
+
+
+def _program(name: str) -> str:
+    variables, usual = _HOMES.get(name, ((), None))
+    for variable in variables:
+        if home := os.environ.get(variable):
+            if found := _which(f"{home}/bin/{name}"):
+                return found
+            raise ToolMissingError(f"{variable} is {home}, which has no bin/{name}")
+    if found := _which(name) or (usual and _which(f"{usual}/bin/{name}")):
+        return found
+    raise ToolMissingError("is not on PATH" + (f" or in {usual}/bin" if usual else ""))
+
+
+def _cxx() -> list[str]:
+    written = os.environ.get("CXX", "")
+    try:
+        program, *arguments = shlex.split(written) or ["c++"]
+    except ValueError as error:
+        raise ToolError(f"CXX is {written!r}, which cannot be read: {error}") from None
+    if found := _which(program):
+        return [found, *arguments]
+    raise ToolMissingError(
+        f"CXX is {written}, which is no program" if written else "c++ is not on PATH"
+    )
+
+
+def _python_headers() -> Tool:
+    folder = Path(sysconfig.get_path("include"))
+    if not os.path.isfile(folder / "Python.h"):
+        raise ToolMissingError(f"there is no Python.h in {folder}")
+    version = re.search(
+        r'define\s+PY_VERSION\s+"(\d+(?:\.\d+)+)', read_text(folder / "patchlevel.h")
+    )
+    return Tool("python_headers", str(folder), version[1] if version else None)

@@ -1,1 +1,0 @@
-"""Readers for the operating system and the interpreter."""
