@@ -34,7 +34,7 @@ benchmarks: bytecode
 
 docs: .venv/installed-dev
 	$(BIN)/python scripts/write_reference.py
-	$(BIN)/python -m fleetcheck.coordinator.schemas docs/schemas
+	$(BIN)/python -m fleetcheck.coordinator.spec.schema docs/schemas
 
 # As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE every process would compile it all anew.
 bytecode: .venv/installed-dev

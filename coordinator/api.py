@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 
 from fleetcheck.checks.base import Level
-from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.audit.run import Target, audit
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.plan import make_filters, make_plan
-from fleetcheck.coordinator.report import Report
-from fleetcheck.coordinator.saved import load_report
+from fleetcheck.coordinator.report.loading import load_report
+from fleetcheck.coordinator.report.model import Report
 from fleetcheck.coordinator.spec.model import Spec
 
 

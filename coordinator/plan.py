@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
-from fleetcheck.coordinator.report import Filters, Report
+from fleetcheck.coordinator.report.model import Filters, Report
 from fleetcheck.coordinator.spec.model import Entry, Group, Spec
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fleetcheck.checks.units import Bytes, Seconds, Unit
     from fleetcheck.coordinator.api import run
     from fleetcheck.coordinator.errors import UsageError
-    from fleetcheck.coordinator.report import Report
+    from fleetcheck.coordinator.report.model import Report
     from fleetcheck.coordinator.spec.loading import load_spec
 
 __version__ = "0.1.0"
@@ -54,7 +54,7 @@ _HOMES = (
     "checks.observations",
     "checks.units",
     "coordinator.errors",
-    "coordinator.report",
+    "coordinator.report.model",
     "coordinator.spec.loading",
     "coordinator.api",
 )

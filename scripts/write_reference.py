@@ -9,8 +9,7 @@ from pathlib import Path
 
 from fleetcheck.checks.base import Check, Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
-from fleetcheck.coordinator import catalog
-from fleetcheck.coordinator.spec import keys
+from fleetcheck.coordinator.spec import catalog, keys
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 # `<!-- keys: GroupKeys -->` in the page; `SpecKeys - GroupKeys` leaves out the inherited ones.

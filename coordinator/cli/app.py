@@ -12,10 +12,10 @@ from typing import Annotated
 import typer
 
 from fleetcheck import __version__
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
-from fleetcheck.coordinator.outputs.log import log
-from fleetcheck.coordinator.outputs.text import printable
-from fleetcheck.coordinator.report import EXIT_CODES
+from fleetcheck.coordinator.log import log
+from fleetcheck.coordinator.report.model import EXIT_CODES
 
 BAD_INPUT = 2
 _INTERRUPTED_IN_TYPER = 130

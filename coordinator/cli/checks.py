@@ -13,7 +13,7 @@ from typer import Argument
 
 from fleetcheck.checks.base import Check, Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
-from fleetcheck.coordinator import catalog
+from fleetcheck.coordinator.spec import catalog
 from fleetcheck.coordinator.spec.keys import CheckKeys
 from fleetcheck.coordinator.spec.kinds import find_kind
 from fleetcheck.coordinator.spec.validation import keys_of

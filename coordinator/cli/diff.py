@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.difference import Difference
-from fleetcheck.coordinator.saved import load_report
+from fleetcheck.coordinator.report.loading import load_report
 from fleetcheck.coordinator.spec.policy import TOLERANCE, parse_tolerance
 
 

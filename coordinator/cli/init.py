@@ -13,22 +13,22 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fleetcheck.agent.secrets import redactor, secret_values
+from fleetcheck.checks.lib.text import printable, some
 from fleetcheck.checks.units import counted
-from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.audit.dispatch import Job
+from fleetcheck.coordinator.audit.rounds import Watcher
+from fleetcheck.coordinator.audit.run import Target, audit
 from fleetcheck.coordinator.cli import options
-from fleetcheck.coordinator.dispatch import Job
-from fleetcheck.coordinator.drafting.draft import Draft, draft
-from fleetcheck.coordinator.drafting.survey import Question, unsurveyed
+from fleetcheck.coordinator.commands.init.draft import Draft, draft
+from fleetcheck.coordinator.commands.init.survey import Question, unsurveyed
+from fleetcheck.coordinator.commands.signals import stop_on
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.outputs.causes import Cause, causes
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.progress import progress
 from fleetcheck.coordinator.outputs.terminal import cause_lines
-from fleetcheck.coordinator.outputs.text import printable, some
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report import EXIT_CODES, Filters, Report, Result
-from fleetcheck.coordinator.rounds import Watcher
-from fleetcheck.coordinator.signals import stop_on
+from fleetcheck.coordinator.report.causes import Cause, causes
+from fleetcheck.coordinator.report.model import EXIT_CODES, Filters, Report, Result
 
 _EXISTS = "{} exists; pass --force to replace it, or --out to name another file"
 

@@ -53,7 +53,7 @@ def ops(
 ) -> None:
     """Export the unique operations of a model's graphs, without loading its weights."""
     from fleetcheck.checks.serving.graph_ops.records import Settings
-    from fleetcheck.coordinator.operations.exporting import Order, describe, export_operations
+    from fleetcheck.coordinator.commands.ops.exporting import Order, describe, export_operations
     from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 
     require_writable(out)

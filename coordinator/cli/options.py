@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fleetcheck.checks.base import Level
-from fleetcheck.coordinator.default_spec import default_spec
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
-from fleetcheck.coordinator.saved import load_report
+from fleetcheck.coordinator.report.loading import load_report
+from fleetcheck.coordinator.spec.default_plan import default_spec
 from fleetcheck.coordinator.spec.loading import load_spec
 
 _OUTPUTS = "Outputs (a file, or - for stdout)"

@@ -8,7 +8,7 @@ from typer import Argument, Exit
 
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.outputs.delivery import Delivery
-from fleetcheck.coordinator.saved import load_report
+from fleetcheck.coordinator.report.loading import load_report
 
 
 def report(

@@ -7,11 +7,11 @@ import sys
 
 import typer
 
-from fleetcheck.coordinator.audit import Target, audit
+from fleetcheck.coordinator.audit.run import Target, audit
 from fleetcheck.coordinator.cli import options
+from fleetcheck.coordinator.commands.signals import stop_on
 from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.outputs.progress import progress
-from fleetcheck.coordinator.signals import stop_on
 
 
 def run(

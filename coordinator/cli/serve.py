@@ -8,15 +8,15 @@ from typing import Annotated
 from typer import Option
 
 from fleetcheck.checks.units import parse_seconds
-from fleetcheck.coordinator.audit import Target
+from fleetcheck.coordinator.audit.run import Target
 from fleetcheck.coordinator.cli import options
-from fleetcheck.coordinator.cluster.address import choose_address
+from fleetcheck.coordinator.commands.serve.loop import Monitor
+from fleetcheck.coordinator.commands.serve.server import serving
+from fleetcheck.coordinator.commands.signals import stop_on
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.monitor.loop import Monitor
-from fleetcheck.coordinator.monitor.server import serving
-from fleetcheck.coordinator.outputs.log import log
+from fleetcheck.coordinator.fleet.cluster.address import choose_address
+from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.plan import Plan
-from fleetcheck.coordinator.signals import stop_on
 
 Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve; 0.0.0.0 for everyone.")]
 Every = Annotated[str, Option(metavar="TIME", help="From the start of one round to the next.")]

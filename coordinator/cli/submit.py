@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.cli import options
+from fleetcheck.coordinator.commands.signals import stop_on
+from fleetcheck.coordinator.commands.submit.submission import audit_as_job
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.jobs.submission import audit_as_job
+from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.outputs.delivery import Delivery
-from fleetcheck.coordinator.outputs.log import log
-from fleetcheck.coordinator.outputs.text import printable
-from fleetcheck.coordinator.signals import stop_on
 
 Url = Annotated[
     str | None,

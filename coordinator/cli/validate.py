@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fleetcheck.agent.secrets import redactor
+from fleetcheck.checks.lib.text import printable, some
 from fleetcheck.checks.units import Unit, counted, show
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.errors import did_you_mean
-from fleetcheck.coordinator.outputs.text import printable, some
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.spec.keys import Selector
 from fleetcheck.coordinator.spec.model import Entry, Group

@@ -11,7 +11,7 @@ from fleetcheck.coordinator.judge import outliers, regressions
 from fleetcheck.coordinator.judge.figures import Suspect, figures, loss, slot_of
 from fleetcheck.coordinator.judge.limits import describe
 from fleetcheck.coordinator.judge.result import soften, with_findings
-from fleetcheck.coordinator.report import PASSING, Result
+from fleetcheck.coordinator.report.model import PASSING, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 

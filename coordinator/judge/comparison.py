@@ -15,9 +15,9 @@ from fleetcheck.coordinator.judge.figures import Suspect
 from fleetcheck.coordinator.judge.outliers import outliers
 from fleetcheck.coordinator.judge.regressions import Baseline
 from fleetcheck.coordinator.judge.result import soften, with_findings
+from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.judge.waivers import waive
-from fleetcheck.coordinator.report import Report, Result
-from fleetcheck.coordinator.roster import Members
+from fleetcheck.coordinator.report.model import Report, Result
 from fleetcheck.coordinator.spec.model import Entry, Group
 
 # By node, then by the check's name.

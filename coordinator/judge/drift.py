@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetcheck.checks.base import FactInfo
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 from fleetcheck.coordinator.judge.facts import ABSENT, contrasted, parts, written
-from fleetcheck.coordinator.outputs.text import some
-from fleetcheck.coordinator.report import PASSING, Result
+from fleetcheck.coordinator.report.model import PASSING, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fleetcheck.checks.observations import Better, Measurement
 from fleetcheck.checks.units import Unit
-from fleetcheck.coordinator.report import Result
+from fleetcheck.coordinator.report.model import Result
 
 # Fewer figures than this have no majority.
 LEAST_PEERS = 3

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.judge.result import status_of
-from fleetcheck.coordinator.report import (
+from fleetcheck.coordinator.judge.roster import Members
+from fleetcheck.coordinator.report.model import (
     PASSING,
     GroupReport,
     NodeReport,
@@ -15,7 +16,6 @@ from fleetcheck.coordinator.report import (
     Verdict,
     worst,
 )
-from fleetcheck.coordinator.roster import Members
 
 _JOIN_HINT = (
     "see `ray list nodes`; a node whose Ray or Python version differs from the head's cannot join"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Measurement, NotChecked
 from fleetcheck.coordinator.judge.figures import (
     LEAST_PEERS,
@@ -13,8 +14,7 @@ from fleetcheck.coordinator.judge.figures import (
     pools,
     values_of,
 )
-from fleetcheck.coordinator.outputs.text import some
-from fleetcheck.coordinator.report import Result
+from fleetcheck.coordinator.report.model import Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fleetcheck.checks.observations import Finding
-from fleetcheck.coordinator.report import Report, Result
+from fleetcheck.coordinator.report.model import Report, Result
 
 Redact = Callable[[str], str]
 

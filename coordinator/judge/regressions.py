@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Measurement, NotChecked
 from fleetcheck.coordinator.judge.figures import (
     Pool,
@@ -15,8 +16,7 @@ from fleetcheck.coordinator.judge.figures import (
     pools,
     values_of,
 )
-from fleetcheck.coordinator.outputs.text import some
-from fleetcheck.coordinator.report import PASSING, Report, Result
+from fleetcheck.coordinator.report.model import PASSING, Report, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 

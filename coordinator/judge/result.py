@@ -15,7 +15,7 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.coordinator.judge.limits import breaches, unmatched
-from fleetcheck.coordinator.report import Result, Status, worst
+from fleetcheck.coordinator.report.model import Result, Status, worst
 from fleetcheck.coordinator.spec.model import Entry
 
 # JSON's readers and writers give up on deep nesting, and would lose the whole report.

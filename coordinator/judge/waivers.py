@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.judge.result import status_of, summary_of
-from fleetcheck.coordinator.report import Result
+from fleetcheck.coordinator.report.model import Result
 from fleetcheck.coordinator.spec.policy import Waiver
 
 

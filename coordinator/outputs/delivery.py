@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.garbage import uncollected
+from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
-from fleetcheck.coordinator.outputs.log import log
 from fleetcheck.coordinator.outputs.pushgateway import Gateway, instance_of
 from fleetcheck.coordinator.outputs.terminal import print_verdict
-from fleetcheck.coordinator.outputs.text import printable
-from fleetcheck.coordinator.report import EXIT_CODES, Report
+from fleetcheck.coordinator.report.model import EXIT_CODES, Report
 
 
 def _prometheus(report: Report) -> str:

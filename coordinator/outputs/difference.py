@@ -5,14 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fleetcheck.checks.lib.text import printable, some
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Unit, counted, show
 from fleetcheck.coordinator.judge.facts import ABSENT, all_parts, contrasted
 from fleetcheck.coordinator.judge.figures import Reference, Series, loss, slot_of
 from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.outputs.causes import scope, tally
-from fleetcheck.coordinator.outputs.text import printable, some
-from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, NodeReport, Report, Result
+from fleetcheck.coordinator.report.causes import scope, tally
+from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, NodeReport, Report, Result
 
 _MOST_LINES = 40
 _SECTIONS = ("Nodes", "Statuses", "Findings", "Facts", "Measurements")

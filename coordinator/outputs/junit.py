@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from fleetcheck.checks.lib.text import printable, printable_lines
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.limits import describe
 from fleetcheck.coordinator.judge.result import headline, status_of
-from fleetcheck.coordinator.outputs.causes import scope, tally
-from fleetcheck.coordinator.outputs.text import printable, printable_lines
-from fleetcheck.coordinator.report import NodeReport, Report, Result, Status
+from fleetcheck.coordinator.report.causes import scope, tally
+from fleetcheck.coordinator.report.model import NodeReport, Report, Result, Status
 
 _ELEMENTS = {"fail": "failure", "error": "error"}
 

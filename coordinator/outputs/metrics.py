@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from fleetcheck.checks.observations import Finding
-from fleetcheck.coordinator.report import (
+from fleetcheck.coordinator.report.model import (
     EXIT_CODES,
     PASSING,
     STATUSES_WORST_FIRST,

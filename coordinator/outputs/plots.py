@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from fleetcheck.checks.lib.text import markup, some
 from fleetcheck.checks.observations import Measurement
 from fleetcheck.checks.units import counted, show
 from fleetcheck.coordinator.judge.figures import Series, slot_of
 from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.outputs.text import markup, some
-from fleetcheck.coordinator.report import Report
+from fleetcheck.coordinator.report.model import Report
 
 _BLAMING = ("fleet.outlier", "fleet.regression", "limit.below", "limit.above")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 118, 372, 12, 118

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.checks.units import counted
-from fleetcheck.coordinator.dispatch import Job
-from fleetcheck.coordinator.outputs.log import log
-from fleetcheck.coordinator.outputs.text import printable
-from fleetcheck.coordinator.report import Result
-from fleetcheck.coordinator.rounds import Watcher
+from fleetcheck.coordinator.audit.dispatch import Job
+from fleetcheck.coordinator.audit.rounds import Watcher
+from fleetcheck.coordinator.log import log
+from fleetcheck.coordinator.report.model import Result
 
 if TYPE_CHECKING:
     from rich.live import Live

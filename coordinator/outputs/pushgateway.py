@@ -7,8 +7,8 @@ import socket
 from urllib.parse import quote, unquote, urlsplit
 
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.fleet import EMBEDDED_VIA
-from fleetcheck.coordinator.report import Report
+from fleetcheck.coordinator.fleet.base import EMBEDDED_VIA
+from fleetcheck.coordinator.report.model import Report
 
 _TIMEOUT = 15.0
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TextIO
 
+from fleetcheck.checks.lib.text import printable, some
 from fleetcheck.checks.units import counted
-from fleetcheck.coordinator.outputs.causes import Cause, causes, recheck, scope, tally, unjudged
-from fleetcheck.coordinator.outputs.text import printable, some
-from fleetcheck.coordinator.report import STATUSES_WORST_FIRST, Report
+from fleetcheck.coordinator.report.causes import Cause, causes, recheck, scope, tally, unjudged
+from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, Report
 
 # Pieces of text, each with its style.
 Line = list[tuple[str, str]]

@@ -2,8 +2,8 @@ import pytest
 
 from fleetcheck import Level, UsageError
 from fleetcheck.checks.registry import kind_names
-from fleetcheck.coordinator.default_spec import default_spec
 from fleetcheck.coordinator.plan import make_filters, make_plan
+from fleetcheck.coordinator.spec.default_plan import default_spec
 
 
 def planned(spec, level, only):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck import Finding, Measurement, Unit
-from fleetcheck.coordinator.pairing import Meeting, single_out
-from fleetcheck.coordinator.report import Result
+from fleetcheck.coordinator.audit.pairing import Meeting, single_out
+from fleetcheck.coordinator.report.model import Result
 
 
 def simulate(count, broken=(), slow=(), unaware=False):

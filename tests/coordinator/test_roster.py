@@ -1,10 +1,10 @@
 import pytest
 
 from fleetcheck import UsageError, load_spec
-from fleetcheck.coordinator.cluster.nodes import describe, name_nodes
-from fleetcheck.coordinator.fleet import Node
+from fleetcheck.coordinator.fleet.base import Node
+from fleetcheck.coordinator.fleet.cluster.nodes import describe, name_nodes
+from fleetcheck.coordinator.judge.roster import take_roster
 from fleetcheck.coordinator.plan import make_filters, make_plan
-from fleetcheck.coordinator.roster import take_roster
 from tests.support.cli import write_spec
 
 NODES = [

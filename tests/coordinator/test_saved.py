@@ -10,8 +10,8 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.delivery import FORMATS
 from fleetcheck.coordinator.outputs.difference import Difference
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report import Filters
-from fleetcheck.coordinator.saved import load_report, parse_report
+from fleetcheck.coordinator.report.loading import load_report, parse_report
+from fleetcheck.coordinator.report.model import Filters
 from fleetcheck.coordinator.spec.loading import load_spec
 from tests.support.cli import fleetcheck, write_spec
 from tests.support.fleets import COMMAND, blank, hostile_report

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from fleetcheck.coordinator.schemas import schema_files
+from fleetcheck.coordinator.spec.schema import schema_files
 from tests.support.cli import fleetcheck
 from tests.support.fleets import COMMAND, blank, hostile_report
 from tests.support.needs import ROOT
@@ -22,7 +22,7 @@ def test_the_published_schema_is_current(name):
     published = json.loads((FOLDER / name).read_text())
     Draft202012Validator.check_schema(published)
     current = published == json.loads(schema_files()[name])
-    assert current, "run: python -m fleetcheck.coordinator.schemas docs/schemas"
+    assert current, "run: python -m fleetcheck.coordinator.spec.schema docs/schemas"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/specs/*.yaml")), ids=lambda p: p.name)

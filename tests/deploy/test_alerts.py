@@ -4,7 +4,7 @@ import subprocess
 import yaml
 
 from fleetcheck.checks.registry import builtin_kind, kind_names
-from fleetcheck.coordinator.monitor.pages import Pages
+from fleetcheck.coordinator.commands.serve.pages import Pages
 from fleetcheck.coordinator.outputs.metrics import HELP
 from tests.support.needs import ROOT, program
 from tests.support.prometheus import CONFIGURATION

@@ -18,7 +18,7 @@ from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.judge.gate import missing_node
 from fleetcheck.coordinator.outputs.metrics import to_prometheus
 from fleetcheck.coordinator.outputs.pushgateway import Gateway
-from fleetcheck.coordinator.report import GroupReport, NodeReport, Report, Result
+from fleetcheck.coordinator.report.model import GroupReport, NodeReport, Report, Result
 from tests.support.cli import COMMAND, write_spec
 from tests.support.needs import ROOT, program
 from tests.support.prometheus import (

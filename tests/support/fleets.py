@@ -6,12 +6,12 @@ from datetime import date
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Fact, Finding, Measurement, NotChecked, Summary
 from fleetcheck.checks.units import Unit
-from fleetcheck.coordinator.audit import gated
+from fleetcheck.coordinator.audit.run import gated
 from fleetcheck.coordinator.judge.comparison import Comparison
 from fleetcheck.coordinator.judge.result import judge_result
+from fleetcheck.coordinator.judge.roster import Members, Roster
 from fleetcheck.coordinator.judge.waivers import waive
-from fleetcheck.coordinator.report import Report
-from fleetcheck.coordinator.roster import Members, Roster
+from fleetcheck.coordinator.report.model import Report
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.problems import Problems
 

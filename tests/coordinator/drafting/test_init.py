@@ -5,12 +5,12 @@ import yaml
 
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Skipped
 from fleetcheck.checks.units import Unit
-from fleetcheck.coordinator.drafting.draft import draft
-from fleetcheck.coordinator.drafting.survey import Question, unsurveyed
-from fleetcheck.coordinator.fleet import Node
+from fleetcheck.coordinator.commands.init.draft import draft
+from fleetcheck.coordinator.commands.init.survey import Question, unsurveyed
+from fleetcheck.coordinator.fleet.base import Node
+from fleetcheck.coordinator.judge.roster import take_roster
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report import Filters
-from fleetcheck.coordinator.roster import take_roster
+from fleetcheck.coordinator.report.model import Filters
 from fleetcheck.coordinator.spec.loading import load_spec
 from tests.support.cli import codes, fleetcheck
 from tests.support.fleets import judge

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.coordinator.judge.gate import judge_group, judge_node, overall
-from fleetcheck.coordinator.report import NodeReport, Result
-from fleetcheck.coordinator.roster import Members
+from fleetcheck.coordinator.judge.roster import Members
+from fleetcheck.coordinator.report.model import NodeReport, Result
 from fleetcheck.coordinator.spec.keys import MinPassing
 from tests.support.fleets import group_of
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.judge.outliers import outliers
-from fleetcheck.coordinator.report import Result
+from fleetcheck.coordinator.report.model import Result
 from tests.support.fleets import blamed, group_of, judge, judged, numbered, result_on, speed
 
 CODE = "fleet.outlier"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Skipped, Summary
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.judge.result import judge_result
-from fleetcheck.coordinator.saved import parse_report
+from fleetcheck.coordinator.report.loading import parse_report
 from tests.support.fleets import COMMAND, group_of, judged, result_on, speed
 
 

@@ -15,12 +15,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetcheck import Finding, load_spec
-from fleetcheck.coordinator.audit import Target
-from fleetcheck.coordinator.monitor import pages
-from fleetcheck.coordinator.monitor.loop import Monitor
-from fleetcheck.coordinator.monitor.memory import NodeMemory
+from fleetcheck.coordinator.audit.run import Target
+from fleetcheck.coordinator.commands.serve import pages
+from fleetcheck.coordinator.commands.serve.loop import Monitor
+from fleetcheck.coordinator.commands.serve.memory import NodeMemory
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report import Filters
+from fleetcheck.coordinator.report.model import Filters
 from tests.support.cli import Running, fleetcheck, write_spec
 from tests.support.cluster import Cluster, wait_until
 

@@ -6,8 +6,8 @@ import huggingface_hub.constants  # noqa: F401
 import pytest
 
 from fleetcheck.checks.serving.graph_ops.records import Settings
+from fleetcheck.coordinator.commands.ops.exporting import Order, export_operations
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
-from fleetcheck.coordinator.operations.exporting import Order, export_operations
 from tests.support import llama_cpp
 from tests.support.hub_server import COMMIT, REPO, serving_hub
 from tests.support.operations import write_config, write_llama

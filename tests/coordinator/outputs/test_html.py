@@ -2,10 +2,10 @@
 
 import pytest
 
+from fleetcheck.checks.lib.text import printable_lines
 from fleetcheck.checks.observations import Finding
-from fleetcheck.coordinator.audit import failed
+from fleetcheck.coordinator.audit.run import failed
 from fleetcheck.coordinator.outputs.html import to_html
-from fleetcheck.coordinator.outputs.text import printable_lines
 from tests.support.fleets import HOSTILE, LargeFleet, blank, hostile_report, judged, numbered, speed
 from tests.support.needs import lacking, program
 

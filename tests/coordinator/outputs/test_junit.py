@@ -3,10 +3,10 @@ from xml.etree import ElementTree
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.checks.observations import Finding, Skipped
-from fleetcheck.coordinator.audit import failed
+from fleetcheck.coordinator.audit.run import failed
 from fleetcheck.coordinator.outputs.junit import to_junit
-from fleetcheck.coordinator.outputs.text import printable
 from tests.support.fleets import HOSTILE, blank, group_of, hostile_report, judge, judged
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Fact, Finding, Skipped
-from fleetcheck.coordinator.outputs.causes import causes, recheck
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.plan import make_filters
-from fleetcheck.coordinator.report import Filters
+from fleetcheck.coordinator.report.causes import causes, recheck
+from fleetcheck.coordinator.report.model import Filters
 from tests.support.commands import parsed
 from tests.support.fleets import group_of, hostile_report, judge, judged, numbered
 

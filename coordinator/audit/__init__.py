@@ -1,0 +1,1 @@
+"""Runs one audit: sends checks to the nodes and collects their results."""

@@ -1,0 +1,129 @@
+"""Sends checks to nodes and gathers what each observes, until it ends one way or another."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetcheck.agent.protocol import Finished, Observed, Task, pack_check
+from fleetcheck.checks.base import Level
+from fleetcheck.checks.observations import Finding, Observation, Step
+from fleetcheck.coordinator.fleet.base import Fleet, Lost
+from fleetcheck.coordinator.spec.model import Entry
+
+
+@dataclass(eq=False)
+class Job:
+    """One check on one node."""
+
+    node: str
+    entry: Entry
+    task: Task
+    observations: list[Observation] = field(default_factory=list)
+    step: Step | None = None
+    seconds: float = 0.0
+    # It ended because its node was lost or the run was interrupted.
+    cut_short: bool = False
+
+
+class Dispatcher:
+    """Every job that is started comes back from `wait` exactly once, whatever befalls its node."""
+
+    def __init__(self, fleet: Fleet, max_parallel: int | None, stop: threading.Event) -> None:
+        self.max_parallel = max_parallel
+        self.hostnames = {node.name: node.hostname for node in fleet.nodes}
+        # Why each lost node was given up.
+        self.lost: dict[str, str] = {}
+        self.interrupted = False
+        self._fleet = fleet
+        self._stop = stop
+        self._ids = itertools.count()
+        self._unsent: dict[str, list[Job]] = {}
+        self._sent: dict[str, dict[int, Job]] = {}
+        self._ended: deque[Job] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unsent or self._ended or any(self._sent.values()))
+
+    @property
+    def running(self) -> list[Job]:
+        return [job for jobs in self._sent.values() for job in jobs.values()]
+
+    def start(
+        self,
+        node: str,
+        entry: Entry,
+        role: Mapping[str, Any] | None = None,
+        partner_holds_lock: bool = False,
+    ) -> Job:
+        task = Task(
+            id=next(self._ids),
+            name=entry.name,
+            check=pack_check(entry.check),
+            timeout=entry.timeout,
+            env=entry.env,
+            python=entry.python,
+            alone=entry.check.benchmark,
+            uses_gpu=entry.check.uses_gpu(),
+            light=entry.check.level is Level.QUICK and not entry.check.benchmark,
+            users_kind=not type(entry.check).__module__.startswith("fleetcheck."),
+            role=role or {},
+            partner_holds_lock=partner_holds_lock,
+        )
+        job = Job(node, entry, task)
+        self._unsent.setdefault(node, []).append(job)
+        return job
+
+    def wait(self) -> list[Job]:
+        """Send what may be sent, take in a moment's news, and return the jobs that ended."""
+        self.interrupted |= self._stop.is_set()
+        for node in dict.fromkeys([*self._unsent, *self._sent]):
+            if self.interrupted or node in self.lost:
+                self._cut_short(node)
+        if not self._ended:
+            self._send()
+            for node, event in self._fleet.poll():
+                self._take(node, event)
+        ended, self._ended = list(self._ended), deque()
+        return ended
+
+    def _send(self) -> None:
+        # A node that got its follow-up checks keeps its turn; the others make room.
+        for node in [n for n, jobs in self._sent.items() if not jobs and n not in self._unsent]:
+            del self._sent[node]
+        for node, jobs in list(self._unsent.items()):
+            full = self.max_parallel is not None and len(self._sent) >= self.max_parallel
+            # The two sides of a pair must run together.
+            if not full or node in self._sent or jobs[0].task.role:
+                self._sent.setdefault(node, {}).update((job.task.id, job) for job in jobs)
+                self._fleet.submit(node, [job.task for job in self._unsent.pop(node)])
+
+    def _take(self, node: str, event: Observed | Finished | Lost) -> None:
+        if isinstance(event, Lost):
+            self.lost.setdefault(node, event.reason)
+            self._cut_short(node)
+        elif job := self._sent.get(node, {}).get(event.task):
+            if isinstance(event, Finished):
+                job.seconds = event.seconds
+                self._ended.append(self._sent[node].pop(event.task))
+            elif isinstance(event.observation, Step):
+                job.step = event.observation
+            else:
+                job.observations.append(event.observation)
+
+    def _cut_short(self, node: str) -> None:
+        for job in (*self._sent.pop(node, {}).values(), *self._unsent.pop(node, ())):
+            job.cut_short = True
+            job.observations.append(self.why_unfinished(node, job.step))
+            self._ended.append(job)
+
+    def why_unfinished(self, node: str, step: Step | None = None) -> Finding:
+        when = f"at: {step.text}" if step else "before this check reported"
+        if node in self.lost:
+            return Finding("node.lost", severity="error", message=f"the node was lost {when}")
+        return Finding("run.interrupted", severity="error", message=f"interrupted {when}")

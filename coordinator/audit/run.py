@@ -1,0 +1,148 @@
+"""One audit: reach the fleet, run the plan, judge it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import date, datetime, timezone
+
+from fleetcheck import __version__
+from fleetcheck.agent.protocol import Settings
+from fleetcheck.agent.secrets import redactor, secret_values
+from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.audit.dispatch import Dispatcher
+from fleetcheck.coordinator.audit.rounds import Rounds, Watcher
+from fleetcheck.coordinator.errors import UnreachableError, UsageError
+from fleetcheck.coordinator.fleet.base import Fleet, LocalFleet
+from fleetcheck.coordinator.fleet.shipping import library_locations
+from fleetcheck.coordinator.judge.comparison import Comparison, Results
+from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
+from fleetcheck.coordinator.judge.redaction import Redact, redact_report, redact_result
+from fleetcheck.coordinator.judge.roster import Roster, take_roster
+from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.model import Report
+
+_INTERRUPTED = Finding(
+    "run.interrupted", severity="error", message="the run was interrupted; this report is partial"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where to run."""
+
+    address: str | None = None
+    local: bool = False
+
+    def __post_init__(self) -> None:
+        if self.local and self.address is not None:
+            raise UsageError("--local runs without Ray, so it takes no --address")
+        if self.address is not None and not self.address.strip():
+            raise UsageError("--address is empty")
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return ("--local",) if self.local else ("--address", self.address) if self.address else ()
+
+
+def audit(
+    plan: Plan, target: Target, watcher: Watcher | None = None, stop: threading.Event | None = None
+) -> Report:
+    """Whatever goes wrong once the plan is accepted, there is a report. `stop` ends it early."""
+    began = time.monotonic()
+    stop = stop or threading.Event()
+    report = blank_report(plan, target)
+    try:
+        with contextlib.closing(_reach(plan, target, stop)) as fleet:
+            report = _run(plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via))
+    except UsageError:
+        raise
+    except UnreachableError as error:
+        hint = "check the address, the token (RAY_AUTH_TOKEN) and that the head is up; nothing ran"
+        cause = Finding("run.unreachable", severity="error", message=str(error), hint=hint)
+        report = failed(report, _INTERRUPTED if stop.is_set() else cause)
+    except Exception:
+        message = traceback.format_exc().rstrip()
+        hint = "this is a fault in fleetcheck or on this machine, not a verdict on the fleet"
+        report = failed(
+            report, Finding("run.crashed", severity="error", message=message, hint=hint)
+        )
+    report = replace(report, seconds=round(time.monotonic() - began, 3))
+    return redact_report(report, _redactor(plan))
+
+
+def _redactor(plan: Plan) -> Redact:
+    redact = redactor(secret_values(os.environ).union(plan.spec.secrets))
+    # An argument that is not UTF-8 could not be written as JSON.
+    return lambda text: redact(text).encode(errors="backslashreplace").decode()
+
+
+def blank_report(plan: Plan, target: Target) -> Report:
+    baseline = ("--baseline", plan.baseline_file) if plan.baseline_file else ()
+    report = Report(
+        name=plan.spec.name,
+        verdict="error",
+        level=plan.level,
+        started=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        seconds=0.0,
+        version=__version__,
+        command=("fleetcheck", "run", *plan.spec.arguments, *target.arguments, *baseline),
+        filters=plan.filters,
+        baseline=plan.baseline.started if plan.baseline else None,
+    )
+    return redact_report(report, _redactor(plan))
+
+
+def failed(report: Report, cause: Finding) -> Report:
+    """Mark a run that did not get to its end."""
+    return replace(report, verdict="error", partial=True, findings=(*report.findings, cause))
+
+
+def _reach(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
+    settings = Settings(
+        cwd=os.getcwd(),
+        libraries=library_locations(),
+        user_modules=plan.spec.user_modules,
+        secrets=plan.spec.secrets,
+    )
+    if target.local:
+        return LocalFleet(settings)
+    from fleetcheck.coordinator.fleet.cluster.connect import connect
+
+    return connect(target.address, settings, stop)
+
+
+def _run(
+    plan: Plan, fleet: Fleet, watcher: Watcher, stop: threading.Event, report: Report
+) -> Report:
+    roster = take_roster(plan, fleet.nodes)
+    dispatcher = Dispatcher(fleet, plan.spec.max_parallel, stop)
+    today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
+    rounds = Rounds(plan, roster, dispatcher, watcher, today, redact)
+    rounds.run()
+    comparison = Comparison(roster.groups, rounds.results, plan.baseline)
+    results = comparison.judged(rounds.run_again(comparison.to_measure_again()), today)
+    results = {
+        node: {name: redact_result(result, redact) for name, result in own.items()}
+        for node, own in results.items()
+    }
+    report = gated(replace(report, findings=comparison.findings), roster, results, dispatcher.lost)
+    return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
+
+
+def gated(report: Report, roster: Roster, results: Results, lost: Mapping[str, str]) -> Report:
+    """Fill a blank report with its nodes, groups and verdict."""
+    judged = [(members, judge_members(members, results, lost)) for members in roster.groups]
+    groups = tuple(judge_group(m, nodes, bool(report.filters.nodes)) for m, nodes in judged)
+    return replace(
+        report,
+        verdict=overall(groups),
+        left_out=roster.left_out,
+        groups=groups,
+        nodes=tuple(node for _, nodes in judged for node in nodes),
+    )

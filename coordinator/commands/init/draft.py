@@ -1,0 +1,253 @@
+"""Writes a commented spec from a survey's report."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+from fleetcheck.agent.secrets import secret_values
+from fleetcheck.checks.lib.text import printable, some
+from fleetcheck.coordinator.commands.init.survey import Question, Traits, result_of, traits_of
+from fleetcheck.coordinator.report.model import NodeReport, Report, Result
+
+_PLAIN = re.compile(
+    r"(?!(null|true|false|yes|no|on|off|y|n)$)([a-z]|\d+(x-|GiB))[\w.-]*", re.I | re.A
+)
+_WIDTH = 92
+_PREAMBLE = """\
+# Written by `fleetcheck init` on {day}. It stops passing once a node changes or leaves.
+# `fleetcheck checks KIND` lists a kind's options, and `fleetcheck validate` checks your edits.
+version: 1
+name: fleet
+{python}
+
+# Within a group, nodes are also compared with each other. Each rule is off, warn or fail.
+compare: {{drift: warn, outliers: warn, tolerance: 12%}}
+
+# A known failure can be let off with a warning until a date:
+# waivers:
+#   - {{check: gpu_health, nodes: [NODE], reason: card on order, expires: {day}}}
+
+groups:"""
+
+
+@dataclass(frozen=True)
+class Draft:
+    text: str
+    # What the user should know of it.
+    remarks: tuple[str, ...]
+    # The survey's results for the checks that it keeps. Any failure among them is a real fault.
+    kept: tuple[NodeReport, ...]
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    traits: Traits
+    nodes: Sequence[NodeReport]
+    # How it differs from a larger group of the same hardware.
+    unlike: str
+
+    def results(self, check: str) -> list[Result]:
+        return [result_of(node, check) for node in self.nodes]
+
+
+def _scalar(value: object) -> str:
+    """YAML that a spec reads back as this value, with a secret left to its variable."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_scalar, value))}]"
+    if isinstance(value, int):
+        return str(value)
+    text = _escaped(str(value))
+    for name, secret in sorted(os.environ.items(), key=lambda pair: -len(pair[1])):
+        if secret in text and name.isidentifier() and secret_values({name: secret}):
+            text = text.replace(secret, f"${{{name}}}")
+    return _quoted(text)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+def _quoted(text: str) -> str:
+    if _PLAIN.fullmatch(text):
+        return text
+    return yaml.safe_dump(text, default_style='"', width=1 << 30).rstrip("\n")
+
+
+def _wrapped(opening: str, values: Iterable[str]) -> Iterator[str]:
+    line = f"{opening}["
+    for text in map(_quoted, map(_escaped, values)):
+        if len(line) + len(text) > _WIDTH:
+            yield line.rstrip()
+            line = " " * 8
+        line += f"{text}, "
+    yield line.removesuffix(", ") + "]"
+
+
+def _entry(kind: str, options: Mapping[str, Any]) -> str:
+    pairs = "".join(f", {key}: {_scalar(value)}" for key, value in options.items())
+    return f"- {{check: {kind}{pairs}}}"
+
+
+def _groups(nodes: Iterable[NodeReport]) -> Iterator[_Group]:
+    """Nodes of one hardware are split where they differ, so that each one's state is pinned."""
+    alike: dict[Traits, list[NodeReport]] = {}
+    for node in nodes:
+        alike.setdefault(traits_of(node), []).append(node)
+    largest: dict[str, Traits] = {}
+    seen: Counter[str] = Counter()
+    for traits, members in sorted(
+        alike.items(), key=lambda pair: (pair[0].hardware, -len(pair[1]))
+    ):
+        hardware = traits.hardware
+        seen[hardware] += 1
+        name = hardware if seen[hardware] == 1 else f"{hardware}.{seen[hardware]}"
+        yield _Group(name, traits, members, _unlike(traits, largest.setdefault(hardware, traits)))
+
+
+def _unlike(own: Traits, usual: Traits) -> str:
+    mine, theirs = (dict((*(t.gpus or ()), *t.versions)) for t in (own, usual))
+    return "; ".join(
+        f"{key} {mine.get(key, 'absent')}, not {theirs.get(key, 'absent')}"
+        for key in {**theirs, **mine}
+        if mine.get(key) != theirs.get(key)
+    )
+
+
+def _agreed(results: Iterable[Result], fact: str) -> dict[str, Any]:
+    values = {result.facts.get(fact) for result in results}
+    return {fact: values.pop()} if len(values) == 1 and all(values) else {}
+
+
+def _lacks_model(results: Iterable[Result]) -> bool:
+    return all(result.status == "fail" and not result.facts for result in results)
+
+
+class _Writer:
+    def __init__(self, question: Question, report: Report) -> None:
+        self._question, self._report = question, report
+        self._groups = list(_groups(report.nodes))
+        self.remarks: list[str] = []
+        # By node, the checks that the spec runs on it.
+        self.active: dict[str, set[str]] = {node.name: set() for node in report.nodes}
+
+    def lines(self) -> Iterator[str]:
+        python = self._question.python
+        example = "# python: /opt/vllm/bin/python  # the serving interpreter; see `init --python`"
+        yield _PREAMBLE.format(
+            day=self._report.started[:10],
+            python=example if python is None else f"python: {_scalar(python)}",
+        )
+        for number, group in enumerate(self._groups, 1):
+            if group.unlike:
+                names = some([node.name for node in group.nodes], 4)
+                unlike = f"differs from {group.traits.hardware}: {group.unlike}"
+                self.remarks.append(f"group {group.name} ({names}) {unlike}")
+                yield f"  # Same hardware, but it {printable(unlike)}."
+            yield f"  {_scalar(group.name)}:"
+            yield from (f"    {line}" for line in self._members(group, f"nodes{number}"))
+            yield "    checks:"
+            yield from (f"      {line}" for line in self._checks(group))
+            yield ""
+
+    def _members(self, group: _Group, anchor: str) -> Iterator[str]:
+        names = [node.name for node in group.nodes]
+        patterns = [glob.escape(name) for name in names]
+        yield f"# If names change, as pods' do, use `expect: {len(names)}` and select by labels."
+        if patterns != names:
+            yield f"expect: {len(names)}"
+            yield "select:"
+            yield from _wrapped("  nodes: ", patterns)
+        elif len(self._groups) == 1:
+            yield from _wrapped("expect: ", names)
+        else:
+            yield from _wrapped(f"expect: &{anchor} ", names)
+            yield f"select: {{nodes: *{anchor}}}"
+        yield "# min_passing: 90%  # default: all"
+
+    def _checks(self, group: _Group) -> Iterator[str]:
+        yield from ("- check: packages", "  require:")
+        yield from (f"    {_scalar(name)}: {_scalar(pin)}" for name, pin in group.traits.versions)
+        self._keep(group, "packages")
+        if group.traits.gpus is not None:
+            yield from self._surveyed(group, "gpus", dict(group.traits.gpus))
+            yield from self._surveyed(group, "gpu_health", {})
+            yield from self._surveyed(group, "kernel_log", {})
+        later: list[tuple[str, dict[str, Any]]] = [("compute", {})]
+        if group.traits.gpus is not None:
+            later += [(kind, {"needs": ("compute",)}) for kind in ("gemm", "memory", "transfer")]
+        if (model := self._question.model) is not None:
+            yield from self._model(group, model)
+            reading: dict[str, Any] = {"path": model, "needs": ("checkpoint",)}
+            later += [("weights", reading), ("digest", reading)]
+        yield "# These load the node, so `init` did not try them. Turn on those that you want."
+        yield from (f"# {_entry(kind, options)}" for kind, options in later)
+
+    def _model(self, group: _Group, model: str) -> Iterator[str]:
+        results, path = group.results("checkpoint"), {"path": model}
+        elsewhere = not _lacks_model(result_of(node, "checkpoint") for node in self._report.nodes)
+        has_gpus = any(other.traits.gpus is not None for other in self._groups)
+        # A head without GPUs rarely holds the model. On any other node, its absence is a fault.
+        if _lacks_model(results) and elsewhere and has_gpus and group.traits.gpus is None:
+            yield from self._left_out(group, "checkpoint", path, "these nodes lack the model")
+            return
+        yield from self._surveyed(group, "checkpoint", path | _agreed(results, "shards"))
+        if "checkpoint" in self.active[group.nodes[0].name]:
+            options = _agreed(group.results("model"), "model_type") | {"needs": ("checkpoint",)}
+            yield from self._surveyed(group, "model", path | options)
+
+    def _surveyed(self, group: _Group, kind: str, options: Mapping[str, Any]) -> Iterator[str]:
+        """A check that cannot run there is left out. One that found a fault never is."""
+        results = group.results(kind)
+        blocked = next((result for result in results if result.status == "error"), None)
+        if blocked and all(result.status != "fail" for result in results):
+            yield from self._left_out(
+                group, kind, options, f"it could not check: {blocked.summary}"
+            )
+        else:
+            self._keep(group, kind)
+            yield _entry(kind, options)
+
+    def _left_out(
+        self, group: _Group, kind: str, options: Mapping[str, Any], why: str
+    ) -> Iterator[str]:
+        self.remarks.append(f"group {group.name}: `{kind}` is commented out, as {why}")
+        yield f"# Left out, as {printable(why)}"
+        yield f"# {_entry(kind, options)}"
+
+    def _keep(self, group: _Group, kind: str) -> None:
+        for node in group.nodes:
+            self.active[node.name].add(kind)
+
+
+def _without_absences(packages: Result) -> Result:
+    """The survey asks for every package that it knows; the spec, for those that are there."""
+    findings = tuple(f for f in packages.findings if f.code != "packages.missing")
+    return replace(packages, findings=findings)
+
+
+def draft(question: Question, report: Report) -> Draft:
+    writer = _Writer(question, report)
+    text = "\n".join(writer.lines())
+    found = {name for node in report.nodes for name, _ in traits_of(node).versions}
+    writer.remarks += [f"no node has {name}" for name in question.packages if name not in found]
+    kept = tuple(
+        replace(
+            node,
+            results=tuple(
+                _without_absences(result) if result.name == "packages" else result
+                for result in node.results
+                if result.name in writer.active[node.name]
+            ),
+        )
+        for node in report.nodes
+    )
+    return Draft(text, tuple(writer.remarks), kept)

@@ -1,0 +1,152 @@
+"""The checks that `init` runs, and what it learns of each node from them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.coordinator.report.model import NodeReport, Report, Result
+from fleetcheck.coordinator.spec.loading import spec_from
+from fleetcheck.coordinator.spec.model import Spec
+from fleetcheck.coordinator.spec.problems import Problems
+
+# Pinned where they are installed.
+SERVING_PACKAGES = (
+    "python",
+    "torch",
+    "triton",
+    "vllm",
+    "sglang",
+    "tensorrt-llm",
+    "llama-cpp-python",
+    "transformers",
+    "tokenizers",
+    "safetensors",
+    "accelerate",
+    "diffusers",
+    "gguf",
+    "flash-attn",
+    "flashinfer-python",
+    "xformers",
+    "bitsandbytes",
+)
+# Without these, a node cannot be placed in a group.
+_ESSENTIAL = ("packages", "gpus")
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the caller wants in the spec."""
+
+    model: str | None = None
+    python: str | None = None
+    packages: tuple[str, ...] = ()
+
+    def spec(self) -> Spec:
+        checks: list[dict[str, Any]] = [
+            {"check": "packages", "require": dict.fromkeys(SERVING_PACKAGES + self.packages, "*")},
+            {"check": "gpus", "when_absent": "skip"},
+            {"check": "gpu_health", "when_absent": "skip"},
+            {"check": "kernel_log", "when_absent": "skip"},
+        ]
+        if self.model is not None:
+            checks.append({"check": "checkpoint", "path": self.model})
+            checks.append({"check": "model", "path": self.model, "needs": ["checkpoint"]})
+        document: dict[str, Any] = {"checks": checks, "compare": {"drift": "off"}}
+        if self.python is not None:
+            document["python"] = self.python
+        return spec_from(document, Problems("init"), "fleet")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is pinned, and so what the nodes of one group have in common."""
+
+    # As `8x-h100`.
+    hardware: str
+    # The options of the `gpus` check; None for a node without GPUs.
+    gpus: tuple[tuple[str, Any], ...] | None
+    versions: tuple[tuple[str, str], ...]
+
+
+def result_of(node: NodeReport, name: str) -> Result:
+    return next(result for result in node.results if result.name == name)
+
+
+def unsurveyed(report: Report) -> list[str]:
+    """The nodes of which too little is known."""
+    return [
+        node.name
+        for node in report.nodes
+        if node.findings or not all(_is_usable(result_of(node, name)) for name in _ESSENTIAL)
+    ]
+
+
+def _is_usable(result: Result) -> bool:
+    # A package that is not installed fails the survey's check, and that hides an error.
+    return all(finding.severity != "error" for finding in result.findings)
+
+
+def traits_of(node: NodeReport) -> Traits:
+    gpus, versions = result_of(node, "gpus"), tuple(_versions(result_of(node, "packages")))
+    if gpus.status == "skip":
+        return Traits("cpu", None, versions)
+    serving = _serving(gpus)
+    if not serving:
+        return Traits("gpus-out-of-order", (), versions)
+    names = Counter(_short(gpu["name"]) for gpu in serving)
+    hardware = "-".join(f"{count}x-{name}" for name, count in sorted(names.items()))
+    return Traits(hardware, tuple(_pins(gpus, serving)), versions)
+
+
+def _versions(packages: Result) -> Iterator[tuple[str, str]]:
+    doubtful = {f.subject for f in packages.findings if f.code != "packages.missing"}
+    for name, version in packages.facts.get("versions", {}).items():
+        yield name, version if name not in doubtful and _is_version(version) else "*"
+
+
+def _is_version(text: str) -> bool:
+    try:
+        carried("packaging.version").Version(text)
+    except ValueError:
+        return False
+    return text[0].isdigit()
+
+
+def _count(gpus: Result) -> int:
+    return next((int(m.value) for m in gpus.measurements if m.name == "count"), 0)
+
+
+def _serving(gpus: Result) -> list[dict[str, Any]]:
+    """The GPUs that the check's options apply to. In doubt, one built into the CPU is included."""
+    every = list(gpus.facts.get("gpus", ()))
+    nvidia = [gpu for gpu in every if gpu["vendor"] == "nvidia"]
+    return nvidia if len(nvidia) == _count(gpus) else every
+
+
+def _pins(gpus: Result, serving: Sequence[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    def all_of(key: str) -> set[Any]:
+        return {gpu[key] for gpu in serving}
+
+    yield "count", _count(gpus)
+    if len(all_of("name")) == 1:
+        yield "model", serving[0]["name"]
+    if None not in all_of("arch"):
+        yield "arch", tuple(sorted(all_of("arch")))
+    # A little less, since a driver's update can keep some more for itself.
+    if None not in all_of("memory_bytes") and (least := min(all_of("memory_bytes")) * 0.98 // _GIB):
+        yield "min_memory", f"{least:.0f}GiB"
+    driver = re.match(r"[0-9]+(\.[0-9]+)*", gpus.facts.get("driver") or "")
+    if driver and len(all_of("vendor")) == 1:
+        yield "driver", driver[0]
+
+
+def _short(name: str) -> str:
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    makers = ("nvidia", "amd", "geforce", "instinct", "tesla")
+    return "-".join([word for word in words if word not in makers][:4]) or "gpu"

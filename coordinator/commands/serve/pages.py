@@ -1,0 +1,71 @@
+"""What the monitor serves, rendered ahead of time so that a scrape never waits."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.audit.run import failed
+from fleetcheck.coordinator.outputs.html import to_html
+from fleetcheck.coordinator.outputs.metrics import to_prometheus
+from fleetcheck.coordinator.report.model import Report
+
+# A result is withdrawn at this many intervals (or rounds, if those take longer) without a new one.
+STALE_AFTER_ROUNDS = 3
+STALE_AFTER_AT_LEAST = 180.0
+_STALE = Finding(
+    "run.stale",
+    severity="error",
+    message="the latest round is overdue, so the last results are withdrawn",
+    hint="the monitor's log says what the round is waiting for",
+)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    metrics: bytes
+    json: bytes
+    html: bytes
+
+    @classmethod
+    def of(cls, report: Report) -> Rendered:
+        texts = (to_prometheus(report), report.to_json(), to_html(report))
+        return cls(*(text.encode("utf-8", "backslashreplace") for text in texts))
+
+
+class Pages:
+    """Written by the monitor's loop and read by the server's threads."""
+
+    def __init__(self, every: float) -> None:
+        self._every = every
+        # Replaced as a whole, so a reader never mixes two rounds.
+        self._latest: tuple[Rendered, Rendered, float] | None = None
+        self._own = CollectorRegistry()
+        self._gauge("interval_seconds", "How often a round starts.").set(every)
+        self._gauge("start_timestamp_seconds", "When the monitor started.").set(time.time())
+        self.reload_success = self._gauge(
+            "last_reload_success", "0 if the spec could not be reloaded, so an older one is in use."
+        )
+        self.reload_success.set(1)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"fleetcheck_monitor_{name}", text, registry=self._own)
+
+    def publish(self, report: Report) -> None:
+        withdrawn = failed(replace(report, groups=(), nodes=(), findings=()), _STALE)
+        life = max(STALE_AFTER_ROUNDS * max(self._every, report.seconds), STALE_AFTER_AT_LEAST)
+        self._latest = Rendered.of(report), Rendered.of(withdrawn), time.monotonic() + life
+
+    def current(self) -> Rendered | None:
+        """None until the first round has ended."""
+        if self._latest is None:
+            return None
+        fresh, withdrawn, expires = self._latest
+        return fresh if time.monotonic() < expires else withdrawn
+
+    def metrics(self) -> bytes:
+        current = self.current()
+        return generate_latest(self._own) + (current.metrics if current else b"")

@@ -1,0 +1,1 @@
+"""The ways to reach nodes: this machine alone, or a Ray cluster."""

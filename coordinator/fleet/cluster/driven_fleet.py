@@ -1,0 +1,161 @@
+"""A Ray fleet reached through a driver process of its own (see driver.py)."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing import Pipe
+from pathlib import Path
+
+from fleetcheck.agent.protocol import Settings, Task
+from fleetcheck.agent.workspace import PREFIX, Workspace
+from fleetcheck.checks.lib.programs import last_lines
+from fleetcheck.coordinator.errors import UnreachableError
+from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Lost, News, Node
+from fleetcheck.coordinator.fleet.cluster.address import EMBEDDED, require_answer
+
+_DRIVER = Path(__file__).with_name("driver.py")
+# A head that has answered is there, so a slow start is a busy machine. A proxy proves nothing.
+_START_SECONDS = 90.0
+_UNPROVEN_START_SECONDS = 16.0
+_SILENCE_SECONDS = 30.0
+_CLOSE_SECONDS = 12.0
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """Variables under which a new Ray listens on and contacts loopback only."""
+    # Without this file a head asks the cloud metadata addresses which provider it runs on.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        # Other users of this machine can reach loopback too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Packages installed with `pip --user` stay visible under the new HOME.
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local")),
+    }
+
+
+class DrivenFleet:
+    def __init__(self, address: str, settings: Settings, stop: threading.Event) -> None:
+        self._address = address
+        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._head_lost: UnreachableError | None = None
+        # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would break.
+        short = "/tmp" if os.access("/tmp", os.W_OK) else None
+        self._home = Workspace(Path(tempfile.mkdtemp(prefix=PREFIX, dir=short)))
+        self._log = self._home.folder / "driver.log"
+        env = dict(os.environ)
+        if address == EMBEDDED:
+            settings = replace(settings, environment=dict(env))
+            env = {name: value for name, value in env.items() if not name.startswith("RAY_")}
+            env |= loopback_environment(self._home.folder)
+        self._pipe, far_end = Pipe()
+        with far_end, self._log.open("wb") as log:
+            self._driver = subprocess.Popen(
+                [sys.executable, _DRIVER, str(far_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=env,
+                pass_fds=[far_end.fileno()],
+                # Ctrl-C is the coordinator's to handle.
+                start_new_session=True,
+            )
+        try:
+            self.via, self.nodes = self._connect(settings, stop)
+        except BaseException:
+            self._end_driver()
+            raise
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def submit(self, node: str, tasks: Sequence[Task]) -> None:
+        # If the driver is gone, the listener says so.
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send((node, tasks))
+
+    def poll(self) -> News:
+        news: News = []
+        with contextlib.suppress(queue.Empty):
+            news += self._news.get(timeout=POLL_SECONDS)
+            while True:
+                news += self._news.get_nowait()
+        return news + (
+            self._all_lost(f"the head was lost: {self._head_lost}") if self._head_lost else []
+        )
+
+    def close(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send(None)
+        # Without a head the driver can still close the agents, but then it blocks.
+        self._listener.join(_CLOSE_SECONDS / 4 if self._head_lost else _CLOSE_SECONDS)
+        self._end_driver()
+
+    def _connect(self, settings: Settings, stop: threading.Event) -> tuple[str, Sequence[Node]]:
+        began = time.monotonic()
+        doing = "start Ray" if self._address == EMBEDDED else f"join Ray at {self._address}"
+        try:
+            self._pipe.send(sys.path)
+            # Meanwhile the driver imports Ray.
+            seconds = _START_SECONDS if require_answer(self._address) else _UNPROVEN_START_SECONDS
+            self._pipe.send((self._address, settings))
+            threading.Thread(target=self._watch_head, daemon=True).start()
+            while not self._pipe.poll(POLL_SECONDS):
+                if self._head_lost:
+                    raise self._head_lost
+                if stop.is_set() or time.monotonic() - began > seconds:
+                    why = "interrupted" if stop.is_set() else f"no answer in {seconds:.0f} s"
+                    raise UnreachableError(f"could not {doing}: {why}")
+            reply: str | tuple[str, Sequence[Node]] = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            reply = last_lines(self._log.read_bytes())
+        if isinstance(reply, str):
+            raise UnreachableError(f"could not {doing}: {reply}")
+        return reply
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while self._pipe.poll(_SILENCE_SECONDS):
+                if news := self._pipe.recv():
+                    self._news.put(news)
+        self._kill_driver()
+        self._news.put(self._all_lost("the connection to the cluster ended; its head may be lost"))
+
+    def _all_lost(self, reason: str) -> News:
+        return [(node.name, Lost(reason)) for node in self.nodes if node.alive]
+
+    def _watch_head(self) -> None:
+        """Agents outlive their head by up to a minute, in which nothing new can start."""
+        try:
+            while not self._closing.wait(2):
+                require_answer(self._address)
+        except UnreachableError as error:
+            self._head_lost = error
+
+    def _kill_driver(self) -> None:
+        if self._driver.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._driver.pid, signal.SIGKILL)
+
+    def _end_driver(self) -> None:
+        self._closing.set()
+        self._kill_driver()
+        self._driver.wait()
+        self._pipe.close()
+        self._home.remove()

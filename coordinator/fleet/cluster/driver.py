@@ -1,0 +1,94 @@
+"""The process that is Ray's driver for one run: `python driver.py DESCRIPTOR`.
+
+Ray kills a driver whose head is lost, takes over SIGTERM, and prints to stdout. In a process of
+its own it can do none of that to the coordinator, or to a program that calls the Python API.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fleetcheck.coordinator.fleet.base import Fleet
+
+_EMBEDDED_OPTIONS = {
+    "include_dashboard": False,
+    "num_cpus": 0,
+    "num_gpus": 0,
+    "object_store_memory": 80 << 20,
+}
+_ORPHAN_SECONDS = 10.0
+
+
+def _end_when_orphaned(descriptor: int) -> None:
+    """Ray can block for minutes; once the coordinator is gone, cleaning up gets a bounded time."""
+    watch = select.poll()
+    watch.register(descriptor, select.POLLHUP)
+    watch.poll()
+    time.sleep(_ORPHAN_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _relay(coordinator: Connection, fleet: Fleet) -> None:
+    coordinator.send((fleet.via, fleet.nodes))
+    while True:
+        until = time.monotonic() + 1
+        while coordinator.poll() and time.monotonic() < until:
+            if (order := coordinator.recv()) is None:
+                return
+            fleet.submit(*order)
+        # Sent even when empty: it is this process's heartbeat.
+        coordinator.send(fleet.poll())
+
+
+def _drive(coordinator: Connection) -> None:
+    import ray
+
+    from fleetcheck.coordinator.fleet.base import EMBEDDED_VIA
+    from fleetcheck.coordinator.fleet.cluster.address import EMBEDDED
+    from fleetcheck.coordinator.fleet.cluster.ray_fleet import RayFleet
+    from fleetcheck.coordinator.fleet.shipping import pack
+
+    address, settings = coordinator.recv()
+    embedded = address == EMBEDDED
+    try:
+        # Packed first: on joining, Ray may unpack a job's working folder again, over our files.
+        packed = pack(settings)
+        options = {"log_to_driver": False, **(_EMBEDDED_OPTIONS if embedded else {})}
+        try:
+            ray.init(address, **options)
+        except ConnectionAbortedError:
+            # Now and then a healthy Ray Client server fails to start a session.
+            ray.shutdown()
+            ray.init(address, **options)
+        fleet = RayFleet(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
+    except Exception as error:
+        coordinator.send(f"{type(error).__name__}: {error}")
+        return
+    with contextlib.suppress(EOFError, ConnectionError):
+        _relay(coordinator, fleet)
+    fleet.close()
+    ray.shutdown()
+
+
+def main() -> None:
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_end_when_orphaned, args=(descriptor,), daemon=True).start()
+    coordinator = Connection(descriptor)
+    # The coordinator's import path, so that both run the same fleetcheck.
+    sys.path[:] = coordinator.recv()
+    _drive(coordinator)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

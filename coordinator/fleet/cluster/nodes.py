@@ -1,0 +1,62 @@
+"""Turns Ray's node table into named nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fleetcheck.coordinator.fleet.base import Node
+
+Row = Mapping[str, Any]
+
+_HEAD_RESOURCE = "node:__internal_head__"
+# Ray's reasons of death for a drain. Its "expected termination" is any SIGTERM, a reboot's too.
+_DRAINED = (3, 4)
+
+
+def _given_name(row: Row) -> str:
+    # Without --node-name, Ray names a node after its address.
+    name = row.get("NodeName")
+    return str(name if name and name != row["NodeManagerAddress"] else row["NodeManagerHostname"])
+
+
+def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
+    """Give each live node a unique name. A dead one is kept only if no live one took its place."""
+    live = sorted(
+        (row for row in table if row["Alive"]),
+        key=lambda row: (not is_head(row), row["NodeManagerAddress"], row["NodeID"]),
+    )
+    taken = {_given_name(row) for row in live}
+    seen: Counter[str] = Counter()
+    named: dict[str, Row] = {}
+    for row in live:
+        name = given = _given_name(row)
+        seen[given] += 1
+        while seen[given] > 1 and (name := f"{given}-{seen[given]}") in taken:
+            seen[given] += 1
+        taken.add(name)
+        named[name] = row
+    # The table has no times, and an earlier drain must not hide a later crash.
+    for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
+        named.setdefault(_given_name(row), row)
+    return dict(sorted(named.items()))
+
+
+def _was_drained(row: Row) -> bool:
+    return not row["Alive"] and row.get("DeathReason") in _DRAINED
+
+
+def is_head(row: Row) -> bool:
+    return _HEAD_RESOURCE in row["Resources"]
+
+
+def describe(name: str, row: Row) -> Node:
+    return Node(
+        name=name,
+        hostname=row["NodeManagerHostname"],
+        labels=dict(row.get("Labels") or {}),
+        head=is_head(row),
+        alive=row["Alive"],
+        drained=_was_drained(row),
+    )

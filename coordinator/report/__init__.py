@@ -1,0 +1,1 @@
+"""The report: its types, how it is loaded, and how it reads as text."""
