@@ -13,7 +13,7 @@ from fleetcheck.checks.serving.graph_ops.portable import read_portable, write_po
 from tests.support import llama_cpp
 from tests.support.needs import ROOT, lacking, program
 
-SAMPLES = ROOT / "tests" / "checks" / "operations" / "samples"
+SAMPLES = ROOT / "tests" / "checks" / "serving" / "graph_ops" / "samples"
 TINY = {"width": 256, "hidden": 512, "layers": 2, "heads": 4, "kv_heads": 2, "vocabulary": 256}
 
 
