@@ -165,8 +165,3 @@ def show(value: float, unit: Unit) -> str:
         return f"{value * 1000:.3g} ms" if 0 < abs(value) < 0.9995 else f"{round(value, 2):g} s"
     number = f"{value:,.0f}" if value == round(value) and abs(value) < 1e15 else f"{value:.4g}"
     return f"{number} C" if unit is Unit.CELSIUS else number
-
-
-def counted(number: int, noun: str) -> str:
-    """Write `1 shard` or `90,650 tensors`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

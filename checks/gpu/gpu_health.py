@@ -12,6 +12,7 @@ from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck, lost
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.nvml import NO_PERMISSION, NvmlError
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -21,7 +22,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Unit, counted
+from fleetcheck.checks.units import Unit
 
 _SECOND_LOOK_SECONDS = 0.25
 

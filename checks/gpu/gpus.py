@@ -12,6 +12,7 @@ from fleetcheck.checks.base import FactInfo, Host
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor
 from fleetcheck.checks.lib.hardware.holders import read_holders
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.lib.vendored import carried
 from fleetcheck.checks.observations import (
     Fact,
@@ -22,7 +23,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Bytes, Parsed, Unit, counted, show
+from fleetcheck.checks.units import Bytes, Parsed, Unit, show
 
 _HOLDERS_SHOWN = 5
 

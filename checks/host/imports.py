@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
-from fleetcheck.checks.units import Unit, counted
+from fleetcheck.checks.units import Unit
 
 _DOTTED = r"[^\W\d]\w*(\.\w+)*"
 

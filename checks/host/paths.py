@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
-from fleetcheck.checks.units import Bytes, Unit, counted, show
+from fleetcheck.checks.units import Bytes, Unit, show
 
 _SHARED_MEMORY = Path("/dev/shm")
 _SHARED_MEMORY_HINT = (

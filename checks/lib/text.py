@@ -1,4 +1,4 @@
-"""Makes text from nodes and files safe to show."""
+"""Makes text from nodes and files safe to show, and short enough to read."""
 
 from __future__ import annotations
 
@@ -27,7 +27,24 @@ def markup(text: str) -> str:
     return html.escape(printable_lines(text))
 
 
-def some(names: Sequence[str], most: int = 8) -> str:
+def some(names: Sequence[str], limit: int = 8) -> str:
     """Write `a, b, c and 29 more`."""
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    """Write `1 shard` or `90,650 tensors`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shortened(value: object, limit: int = 200) -> str:
+    """Bound text that comes from a file, and make it safe to encode."""
+    text = value if isinstance(value, str) else repr(value)
+    text = text if len(text) <= limit else text[:limit] + "..."
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe_error(error: BaseException) -> str:
+    """An exception's type and message, on one line."""
+    return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 400)

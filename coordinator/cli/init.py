@@ -13,8 +13,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fleetcheck.agent.secrets import redactor, secret_values
-from fleetcheck.checks.lib.text import printable, some
-from fleetcheck.checks.units import counted
+from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.coordinator.audit.dispatch import Job
 from fleetcheck.coordinator.audit.rounds import Watcher
 from fleetcheck.coordinator.audit.run import Target, audit
@@ -25,10 +24,10 @@ from fleetcheck.coordinator.commands.signals import stop_on
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.progress import progress
-from fleetcheck.coordinator.outputs.terminal import cause_lines
 from fleetcheck.coordinator.plan import make_plan
 from fleetcheck.coordinator.report.causes import Cause, causes
 from fleetcheck.coordinator.report.model import EXIT_CODES, Filters, Report, Result
+from fleetcheck.coordinator.report.text import cause_lines
 
 _EXISTS = "{} exists; pass --force to replace it, or --out to name another file"
 

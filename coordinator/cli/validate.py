@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fleetcheck.agent.secrets import redactor
-from fleetcheck.checks.lib.text import printable, some
-from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.checks.lib.text import counted, printable, some
+from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.plan import Plan

@@ -12,7 +12,6 @@ from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.report.model import Result
 
 # Fewer figures than this have no majority.
-LEAST_PEERS = 3
 # In standard deviations, which are estimated from the median absolute deviation.
 _SPREADS = 3.5 * 1.4826
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding
-from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.judge.result import status_of
 from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.report.model import (

@@ -6,20 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Measurement, NotChecked
-from fleetcheck.coordinator.judge.figures import (
-    LEAST_PEERS,
-    Pool,
-    Reference,
-    Suspect,
-    pools,
-    values_of,
-)
-from fleetcheck.coordinator.report.model import Result
+from fleetcheck.coordinator.judge.figures import Pool, Reference, Suspect, pools, values_of
+from fleetcheck.coordinator.report.model import MIN_PEERS, TOO_FEW, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 
 CODE = "fleet.outlier"
-TOO_FEW = f"too few peers: it takes {LEAST_PEERS} nodes or GPUs of like hardware"
 _TOO_WIDE = "beyond `tolerance`, but its peers vary too widely to blame it"
 
 
@@ -45,7 +37,7 @@ def outliers(
 
 def _judge_pool(pool: Pool, tolerance: float) -> Iterator[Suspect | tuple[str, str]]:
     values = values_of(pool)
-    if len(values) < LEAST_PEERS:
+    if len(values) < MIN_PEERS:
         yield from ((node, TOO_FEW) for node in pool)
         return
     peers = "nodes" if len(values) == len(pool) else "GPUs"
@@ -60,6 +52,6 @@ def _judge_pool(pool: Pool, tolerance: float) -> Iterator[Suspect | tuple[str, s
 
 
 def _within_node(own: Mapping[str, Measurement]) -> Iterator[Reference]:
-    if len(own) >= LEAST_PEERS:
+    if len(own) >= MIN_PEERS:
         values = [measured.value for measured in own.values()]
         yield Reference.median_of(values, f"the median of this node's {len(own)} GPUs")

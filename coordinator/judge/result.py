@@ -15,7 +15,7 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.coordinator.judge.limits import breaches, unmatched
-from fleetcheck.coordinator.report.model import Result, Status, worst
+from fleetcheck.coordinator.report.model import Result, Status, headline, worst
 from fleetcheck.coordinator.spec.model import Entry
 
 # JSON's readers and writers give up on deep nesting, and would lose the whole report.
@@ -42,13 +42,6 @@ def with_findings(result: Result, more: Sequence[Finding]) -> Result:
 def soften(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
     """Apply the entry's `severity`, which softens failures and never errors."""
     return [replace(f, severity=entry.severity) if f.severity == "fail" else f for f in findings]
-
-
-def headline(finding: Finding) -> str:
-    # Drift's message is a sentence that names its subject.
-    if not finding.subject or finding.code == "fleet.drift":
-        return finding.message
-    return f"{finding.subject}: {finding.message}"
 
 
 def summary_of(findings: Iterable[Finding], status: Status) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fleetcheck.checks.lib.text import printable, some
+from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.observations import Finding, Measurement
-from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.judge.facts import ABSENT, all_parts, contrasted
 from fleetcheck.coordinator.judge.figures import Reference, Series, loss, slot_of
 from fleetcheck.coordinator.judge.limits import describe

@@ -9,15 +9,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 
-from fleetcheck.checks.lib.text import markup, printable_lines, some
+from fleetcheck.checks.lib.text import counted, markup, printable_lines, some
 from fleetcheck.checks.observations import Finding
-from fleetcheck.checks.units import counted, show
+from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.facts import written
 from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.judge.result import headline
 from fleetcheck.coordinator.outputs.plots import plots
 from fleetcheck.coordinator.report.causes import Cause, causes, recheck, scope, tally, unjudged
-from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, NodeReport, Report, Result
+from fleetcheck.coordinator.report.model import (
+    STATUSES_WORST_FIRST,
+    NodeReport,
+    Report,
+    Result,
+    headline,
+)
 
 # Colour alone would not do for every reader.
 _MARKS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-"}

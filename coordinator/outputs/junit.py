@@ -11,9 +11,9 @@ from fleetcheck.checks.lib.text import printable, printable_lines
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.judge.result import headline, status_of
+from fleetcheck.coordinator.judge.result import status_of
 from fleetcheck.coordinator.report.causes import scope, tally
-from fleetcheck.coordinator.report.model import NodeReport, Report, Result, Status
+from fleetcheck.coordinator.report.model import NodeReport, Report, Result, Status, headline
 
 _ELEMENTS = {"fail": "failure", "error": "error"}
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fleetcheck.checks.lib.text import markup, some
+from fleetcheck.checks.lib.text import counted, markup, some
 from fleetcheck.checks.observations import Measurement
-from fleetcheck.checks.units import counted, show
+from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.figures import Series, slot_of
 from fleetcheck.coordinator.judge.limits import describe
 from fleetcheck.coordinator.report.model import Report

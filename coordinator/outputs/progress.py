@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from fleetcheck.checks.lib.text import printable
-from fleetcheck.checks.units import counted
+from fleetcheck.checks.lib.text import counted, printable
 from fleetcheck.coordinator.audit.dispatch import Job
 from fleetcheck.coordinator.audit.rounds import Watcher
 from fleetcheck.coordinator.log import log

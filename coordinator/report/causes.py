@@ -7,12 +7,9 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from fleetcheck.checks.lib.text import some
+from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding, Severity
-from fleetcheck.checks.units import counted
-from fleetcheck.coordinator.judge.outliers import TOO_FEW
-from fleetcheck.coordinator.judge.result import headline
-from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, Report
+from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, TOO_FEW, Report, headline
 
 # Naming more nodes than this makes a command unreadable; it then rechecks them all.
 _MOST_NODES_TO_NAME = 20

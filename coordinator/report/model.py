@@ -19,9 +19,20 @@ STATUSES_WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "sk
 PASSING = ("pass", "warn")
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 3}
 
+# The reason under `not_checked` for a measurement that had nothing to be compared with.
+MIN_PEERS = 3
+TOO_FEW = f"too few peers: it takes {MIN_PEERS} nodes or GPUs of like hardware"
+
 
 def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=STATUSES_WORST_FIRST.index, default="skip")
+
+
+def headline(finding: Finding) -> str:
+    # Drift's message is a sentence that names its subject.
+    if not finding.subject or finding.code == "fleet.drift":
+        return finding.message
+    return f"{finding.subject}: {finding.message}"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -116,7 +127,7 @@ class Report:
         return report_adapter().dump_json(self, indent=1).decode() + "\n"
 
     def __str__(self) -> str:
-        from fleetcheck.coordinator.outputs.terminal import plain_text
+        from fleetcheck.coordinator.report.text import plain_text
 
         return plain_text(self)
 

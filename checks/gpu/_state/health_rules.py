@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from fleetcheck.checks.gpu._state.health import HARDWARE_SLOWDOWNS, IDLE, SOFTWARE_THERMAL, Health
 from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Severity
-from fleetcheck.checks.units import counted
 
 HEALTH_CODES = {
     "gpu_health.ecc": "Uncorrectable errors since the last reset, or SRAM past its error limit.",

@@ -13,8 +13,9 @@ from fleetcheck.checks.lib.hardware import nvml
 from fleetcheck.checks.lib.hardware.inventory import DRIVERS, Inventory, read_inventory
 from fleetcheck.checks.lib.hardware.pci import PciGpu, parse_address
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Skipped, Step
-from fleetcheck.checks.units import Parsed, counted
+from fleetcheck.checks.units import Parsed
 
 PRESENCE_CODES = {
     "gpus.none": "The node has no GPU that this process can use.",

@@ -29,8 +29,9 @@ from fleetcheck.checks.lib.devices.workload import (
     require_positive,
     wrong_result,
 )
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
-from fleetcheck.checks.units import Ratio, Seconds, Unit, counted, show
+from fleetcheck.checks.units import Ratio, Seconds, Unit, show
 
 _COOLING = "check the fans, the airflow and the power supplies"
 

@@ -21,8 +21,8 @@ from fleetcheck.checks.lib.devices.selection import (
 )
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each, stall_hint, wrong_result
 from fleetcheck.checks.lib.hardware.inventory import Inventory
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
-from fleetcheck.checks.units import counted
 
 # For each platform, the fingerprint of each of its devices.
 _Fingerprints = dict[str, dict[Device, str]]

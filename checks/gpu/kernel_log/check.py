@@ -16,6 +16,7 @@ from fleetcheck.checks.gpu.kernel_log.scan import Scan, boot_date, scan_log
 from fleetcheck.checks.gpu.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
 from fleetcheck.checks.gpu.kernel_log.timestamps import parse_stamp
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import (
     Finding,
     Measurement,
@@ -25,7 +26,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Parsed, Unit, counted, parse_seconds
+from fleetcheck.checks.units import Parsed, Unit, parse_seconds
 
 _READ_ERRORS = (OSError, EOFError, zlib.error)
 _GRANT_ACCESS = (

@@ -20,8 +20,9 @@ from fleetcheck.checks.lib.devices.workload import (
     require_positive,
     wrong_result,
 )
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Measurement, NotChecked, Observation, Step, Summary
-from fleetcheck.checks.units import Bytes, Seconds, Unit, counted, show
+from fleetcheck.checks.units import Bytes, Seconds, Unit, show
 
 # Well beyond the caches of each.
 _COPY_ON_GPU, _COPY_ON_CPU = 512 << 20, 256 << 20

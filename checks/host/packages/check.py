@@ -12,9 +12,9 @@ from typing import Any
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.host.packages.distributions import Copy, Lookup, look_up
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.lib.vendored import carried
 from fleetcheck.checks.observations import Fact, Finding, Observation, Step, Summary
-from fleetcheck.checks.units import counted
 
 
 def _specifier(wanted: str | None) -> Any:

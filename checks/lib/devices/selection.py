@@ -13,6 +13,7 @@ from fleetcheck.checks.lib.devices.visibility import masks_in_force, visible_gpu
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import (
     Better,
     Finding,
@@ -21,7 +22,7 @@ from fleetcheck.checks.observations import (
     Observation,
     Step,
 )
-from fleetcheck.checks.units import Parsed, Unit, counted
+from fleetcheck.checks.units import Parsed, Unit
 
 TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
 # A kind that computes declares `codes = {**DEVICE_CODES, ...}`.

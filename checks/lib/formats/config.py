@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.files import read_json
-from fleetcheck.checks.lib.formats.model_faults import explained, fault, needs_remote_code
+from fleetcheck.checks.lib.formats.model_faults import fault, needs_remote_code
+from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.observations import Finding, FindingError
 
 # transformers loops over these counts, so an absurd one would never finish.
@@ -94,7 +94,7 @@ def load_config(part: Part, settings: Settings) -> Any:
 def refused_config(subject: str, error: Exception) -> Finding:
     import transformers
 
-    message = f"transformers {transformers.__version__} refuses it: {explained(error)}"
+    message = f"transformers {transformers.__version__} refuses it: {describe_error(error)}"
     return fault("bad_config", subject, message, "restore the config that came with the weights")
 
 

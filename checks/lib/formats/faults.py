@@ -38,10 +38,3 @@ def fault(
 def refusal(code: str, subject: str, message: str, hint: str = COPY_AGAIN) -> FindingError:
     """Make a finding after which a reader cannot go on."""
     return FindingError(fault(code, subject, message, hint))
-
-
-def shortened(value: object, limit: int = 200) -> str:
-    """Bound text that comes from a file, and make it safe to encode."""
-    text = value if isinstance(value, str) else repr(value)
-    text = text if len(text) <= limit else text[:limit] + "..."
-    return text.encode(errors="backslashreplace").decode()

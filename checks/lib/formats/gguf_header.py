@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal, shortened
+from fleetcheck.checks.lib.formats.faults import fault, refusal
 from fleetcheck.checks.lib.formats.ggml_types import BY_NUMBER
 from fleetcheck.checks.lib.formats.gguf_values import ValueReader
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked
-from fleetcheck.checks.units import counted
 
 MAX_KEYS = 50_000
 MAX_TENSORS = 50_000

@@ -6,7 +6,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from fleetcheck.checks.lib.formats.faults import refusal, shortened
+from fleetcheck.checks.lib.formats.faults import refusal
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import FindingError
 
 MAX_NAME_BYTES = 65_535

@@ -11,6 +11,7 @@ from typing import Literal
 
 from fleetcheck.checks.lib.formats.shard_names import first_part, parse_shard_name
 
+PIPELINE_INDEX = "model_index.json"
 # The tensors of a `pytorch` (pickle) or `onnx` file are not listed.
 Format = Literal["safetensors", "gguf", "pytorch", "onnx"]
 
@@ -102,7 +103,7 @@ def _is_spare(found: FileSet, standard: set[str], listed: set[str]) -> bool:
         # vLLM prefers Mistral's own format where its settings are present.
         return outranked and f"{prefix}params.json" not in listed
     if not _is_standard(found):
-        return outranked or (not prefix and "model_index.json" in listed)
+        return outranked or (not prefix and PIPELINE_INDEX in listed)
     # Shards left from an earlier save lie beside the index or the single file that replaced them.
     leftover = not found.index and parse_shard_name(base) is not None
     return leftover and f"{prefix}model.safetensors" in listed

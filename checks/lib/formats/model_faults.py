@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, Severity
 
 MODEL_CODES = {
@@ -28,11 +28,6 @@ def fault(
     return Finding(
         f"model.{code}", severity=severity, subject=shortened(subject), message=message, hint=hint
     )
-
-
-def explained(error: BaseException) -> str:
-    """A library's exception on one line."""
-    return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 300)
 
 
 def needs_remote_code(subject: str) -> Finding:

@@ -8,12 +8,12 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, BinaryIO
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal, shortened
+from fleetcheck.checks.lib.formats.faults import fault, refusal
 from fleetcheck.checks.lib.formats.files import parse_json
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError
-from fleetcheck.checks.units import counted
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 64

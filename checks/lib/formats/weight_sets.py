@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal, shortened
+from fleetcheck.checks.lib.formats.faults import fault, refusal
 from fleetcheck.checks.lib.formats.files import collector_paused, opened, read_json
 from fleetcheck.checks.lib.formats.gguf_header import read_gguf
 from fleetcheck.checks.lib.formats.layout import FileSet, Format
@@ -17,8 +17,8 @@ from fleetcheck.checks.lib.formats.opaque import read_onnx, read_pickle
 from fleetcheck.checks.lib.formats.safetensors_header import read_safetensors
 from fleetcheck.checks.lib.formats.shard_names import parse_shard_name
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor, WeightFile
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError, Step
-from fleetcheck.checks.units import counted
 
 MAX_SHARDS = 10_000
 _SAME_REVISION = "files of different revisions are mixed: copy the whole checkpoint again"

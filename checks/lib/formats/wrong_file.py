@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from fleetcheck.checks.lib.formats.faults import COPY_AGAIN, fault, shortened
+from fleetcheck.checks.lib.formats.faults import COPY_AGAIN, fault
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding
 
 # How much of a file's start `diagnose` wants to see.

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 
+MAX_BLOCKS = 4096
 _PRE = ("attn_norm", "ffn_norm")
 _POST = ("post_attention_norm", "post_ffw_norm")
 _HEADS = ("attn_q_norm", "attn_k_norm")

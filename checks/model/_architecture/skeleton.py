@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import Part, Settings, refused_config, remote_classes
-from fleetcheck.checks.lib.formats.faults import shortened
-from fleetcheck.checks.lib.formats.model_faults import explained
+from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.observations import FindingError
 
 # How the names of classes that generate text end.
@@ -42,7 +41,7 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
     except CannotJudgeError:
         raise
     except Exception as error:
-        raise CannotJudgeError(f"its class does not import: {explained(error)}") from error
+        raise CannotJudgeError(f"its class does not import: {describe_error(error)}") from error
     try:
         return Skeleton(_build(model_class, config), certain)
     except Exception as error:
@@ -50,7 +49,7 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
         impossible = "negative dimension" in str(error) or "overflowed" in str(error)
         if certain and (impossible or isinstance(error, about_settings)):
             raise FindingError(refused_config(part.prefix + "config.json", error)) from error
-        reason = f"{model_class.__name__} cannot be built without weights: {explained(error)}"
+        reason = f"{model_class.__name__} cannot be built without weights: {describe_error(error)}"
         raise CannotJudgeError(reason) from error
 
 

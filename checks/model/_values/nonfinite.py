@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model._values.floats import LAYOUTS, Tally
 from fleetcheck.checks.observations import Finding

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import checkpoint as formats
-from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.checkpoint import gguf_model
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Summary
-from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.checks.units import Unit, show
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,24 +8,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.lib.formats.gguf_values import Unread
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._architecture.gguf_tables import (
+    MAX_BLOCKS,
     Hyperparameters,
     needed_keys,
     needed_tensors,
 )
 from fleetcheck.checks.observations import Finding, NotChecked
-from fleetcheck.checks.units import counted
 
 CODES = {
     "checkpoint.missing_tensor": "A GGUF lacks a tensor that its architecture needs.",
     "checkpoint.wrong_shape": "A GGUF tensor's shape disagrees with the hyperparameters.",
     "checkpoint.vocabulary": "A GGUF's token list and its embedding differ in length.",
 }
-MAX_BLOCKS = 4096
 EMBEDDING = "token_embd.weight"
 _CONVERT = "the conversion went wrong: convert the model again, or take another publisher's file"
 _IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")

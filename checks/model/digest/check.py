@@ -11,8 +11,9 @@ from pathlib import Path
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
-from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import format_of
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._reading.pacing import Throttle, timeout_at
 from fleetcheck.checks.model._reading.source import CHANGED_CODES, FETCH_AFRESH
 from fleetcheck.checks.model.digest.hashing import Digests, Hasher
@@ -32,7 +33,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import BytesPerSecond, Unit, counted, show
+from fleetcheck.checks.units import BytesPerSecond, Unit, show
 
 _MOST_THREADS = 64
 # Besides weights, these decide what a model does: settings, tokenizer, code and ONNX's data.

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.files import opened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, FindingError
 
 MAX_MANIFEST_BYTES = 16 << 20

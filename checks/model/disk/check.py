@@ -10,6 +10,7 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.pacing import Progress
 from fleetcheck.checks.model._reading.source import CHANGED_CODES, reading
 from fleetcheck.checks.model.disk.cold import ColdReader, Sample, filesystem_of
@@ -22,7 +23,7 @@ from fleetcheck.checks.observations import (
     Observation,
     Summary,
 )
-from fleetcheck.checks.units import Seconds, Unit, counted, show
+from fleetcheck.checks.units import Seconds, Unit, show
 
 # Less than this is over too soon to hold one node against another.
 _LEAST_COMPARED = 64 << 20

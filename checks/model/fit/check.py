@@ -15,6 +15,7 @@ from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model.fit.footprint import Footprint, footprint
 from fleetcheck.checks.observations import (
     Finding,
@@ -26,7 +27,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Ratio, Unit, counted, show
+from fleetcheck.checks.units import Ratio, Unit, show
 
 _KV_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _USUAL_UTILIZATION = 0.9

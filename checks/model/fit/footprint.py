@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, load_config, read_settings
+from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.model._architecture.skeleton import GENERATORS, architecture_of
 from fleetcheck.checks.model.fit import kv_cache
 from fleetcheck.checks.model.fit.kv_cache import KvCache
-from fleetcheck.checks.model.model.pipeline import PIPELINE_INDEX
 from fleetcheck.checks.observations import FindingError
 
 

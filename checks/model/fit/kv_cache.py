@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from fleetcheck.checks.lib.formats.config import Settings
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.model._architecture.gguf_tables import Hyperparameters
-from fleetcheck.checks.model.checkpoint.gguf_model import MAX_BLOCKS
-from fleetcheck.checks.units import counted
+from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.model._architecture.gguf_tables import MAX_BLOCKS, Hyperparameters
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
 _CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

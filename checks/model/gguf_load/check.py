@@ -18,6 +18,7 @@ from fleetcheck.checks.lib.formats.files import list_files
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.model.gguf_load.steps import step_time, timed
 from fleetcheck.checks.observations import (
@@ -28,7 +29,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.checks.units import Unit, show
 
 if TYPE_CHECKING:
     from fleetcheck.checks.model.gguf_load.dequantizer import Dequantizer

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model.gguf_load.dequantizer import CHECKED_BLOCKS, Blocks
 from fleetcheck.checks.observations import Finding, FindingError
 

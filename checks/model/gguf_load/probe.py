@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._reading.source import reading
 from fleetcheck.checks.model.gguf_load.comfyui import ComfyUi
 from fleetcheck.checks.model.gguf_load.dequantizer import Blocks, Dequantizer, is_quantized

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from fleetcheck.checks.lib.devices.selection import CPU, Device
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step
 from fleetcheck.checks.units import Unit
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._reading.source import Source, reading
 from fleetcheck.checks.model._values.floats import LAYOUTS, Tally, tally_of
 from fleetcheck.checks.model._values.nonfinite import judge_tally

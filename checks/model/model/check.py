@@ -11,13 +11,15 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import faults as file_faults
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
-from fleetcheck.checks.lib.formats.faults import READ_CODES, shortened
+from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.locate import locate, locate_folder
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._architecture.skeleton import architecture_of
 from fleetcheck.checks.model.model.adapter import ADAPTER_CONFIG, adapter_faults
-from fleetcheck.checks.model.model.pipeline import PIPELINE_INDEX, judge_pipeline, sets_of
+from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import Learned, judge_model
 from fleetcheck.checks.observations import (
@@ -30,7 +32,6 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import counted
 
 _TRANSFORMERS_KEYS = {"model_type", "architectures", "transformers_version"}
 _NEEDS_CONFIG = ("model.", "model-", "pytorch_model", "diffusion_pytorch_model")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from fleetcheck.checks.lib.formats.model_faults import fault
 from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Severity
-from fleetcheck.checks.units import counted
 
 REQUANTIZE = "the weights and quantization_config disagree: copy or quantize the model again"
 _STORED = ("weight", "qweight", "weight_packed")

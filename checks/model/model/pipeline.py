@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 from fleetcheck.checks.lib.formats.config import Part, read_settings
-from fleetcheck.checks.lib.formats.faults import fault, shortened
+from fleetcheck.checks.lib.formats.faults import fault
+from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model.model.tokenizer import judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import judge_model
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
-PIPELINE_INDEX = "model_index.json"
 # Most servers pass None for these, and many downloads leave them out.
 _DISPENSABLE = ("safety_checker", "feature_extractor")
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.model_faults import fault
 from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model.model.companions import REQUANTIZE, is_companion, unlike_peers
 from fleetcheck.checks.model.model.loading import Shape
 from fleetcheck.checks.observations import Finding

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, fault
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._architecture.skeleton import Skeleton
 from fleetcheck.checks.model.model.experts import bank_of, expert_faults
 from fleetcheck.checks.model.model.loading import rehearse
 from fleetcheck.checks.model.model.quantization import Plain
 from fleetcheck.checks.observations import Finding, NotChecked
-from fleetcheck.checks.units import counted
 
 # Used in training only, or added by the class whether or not the model was trained with it.
 _OPTIONAL = re.compile(r"(^|\.)(num_batches_tracked|masked_spec_embed|mask_token|pooler\..*)$")

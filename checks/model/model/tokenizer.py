@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import Part, remote_classes
-from fleetcheck.checks.lib.formats.faults import COPY_AGAIN, shortened
-from fleetcheck.checks.lib.formats.model_faults import explained, fault, needs_remote_code
+from fleetcheck.checks.lib.formats.faults import COPY_AGAIN
+from fleetcheck.checks.lib.formats.model_faults import fault, needs_remote_code
+from fleetcheck.checks.lib.text import counted, describe_error, shortened
 from fleetcheck.checks.model.model.tokenizer_files import inspect_file, lost_merges
 from fleetcheck.checks.observations import Finding, FindingError
-from fleetcheck.checks.units import counted
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY = re.compile(
@@ -81,12 +81,12 @@ def _load(part: Part, files: list[str], subject: str, settings: Mapping[str, Any
         for name in _PAIR if paired else files:
             inspect_file(part, name)
         if isinstance(error, ImportError) or isinstance(error.__context__, ImportError):
-            message = f"needs a library that this interpreter lacks: {explained(error)}"
+            message = f"needs a library that this interpreter lacks: {describe_error(error)}"
             hint = "install that library, or set `python` to the serving interpreter"
             raise FindingError(fault("bad_tokenizer", subject, message, hint, "error")) from error
         if "Merges text file" in str(error):
             subject = part.prefix + "merges.txt"
-        message = f"AutoTokenizer cannot load it: {explained(error)}"
+        message = f"AutoTokenizer cannot load it: {describe_error(error)}"
         hint = f"{_FETCH}, or upgrade transformers and tokenizers"
         raise FindingError(fault("bad_tokenizer", subject, message, hint)) from error
 
@@ -104,7 +104,7 @@ def _exercise(tokenizer: Any, files: list[str], subject: str) -> tuple[dict[str,
                 return vocabulary, ids
         ids = _encode(tokenizer, "Hello")
     except Exception as error:
-        message = f"loads, but cannot encode: {explained(error)}"
+        message = f"loads, but cannot encode: {describe_error(error)}"
         failure = FindingError(fault("bad_tokenizer", subject, message, _FETCH))
         raise (failure if files else _no_vocabulary(subject)) from error
     if not files:
@@ -135,7 +135,7 @@ def _template_faults(part: Part, tokenizer: Any) -> Iterator[Finding]:
     except Exception as error:
         # A template may refuse this conversation; one that does not compile refuses them all.
         if type(error).__name__ == "TemplateSyntaxError":
-            message = f"its chat template does not compile: {explained(error)}"
+            message = f"its chat template does not compile: {describe_error(error)}"
             yield fault("bad_tokenizer", part.prefix + file, message, COPY_AGAIN)
 
 

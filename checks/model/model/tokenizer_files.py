@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fleetcheck.checks.lib.formats.config import Part
-from fleetcheck.checks.lib.formats.faults import COPY_AGAIN, shortened
+from fleetcheck.checks.lib.formats.faults import COPY_AGAIN
 from fleetcheck.checks.lib.formats.files import MAX_JSON_BYTES, opened
 from fleetcheck.checks.lib.formats.model_faults import fault
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError, Severity
-from fleetcheck.checks.units import counted
 
 # A token may be a zero byte, or a few.
 _HOLE = bytes(64)

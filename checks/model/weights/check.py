@@ -10,6 +10,7 @@ from fleetcheck.checks.base import Check, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.tensors import WeightFile
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.pacing import Progress, Throttle, timeout_at
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.observations import (
@@ -20,7 +21,7 @@ from fleetcheck.checks.observations import (
     Skipped,
     Summary,
 )
-from fleetcheck.checks.units import BytesPerSecond, Unit, counted, show
+from fleetcheck.checks.units import BytesPerSecond, Unit, show
 
 # More threads than this only queue for the interpreter's lock.
 _MOST_THREADS = 8

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fleetcheck.checks.lib.formats.faults import shortened
 from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._reading.source import FETCH_AFRESH
 from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model.weights.zero_runs import PAGE, End, Run, row_bytes
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
-from fleetcheck.checks.units import Unit, counted, show
+from fleetcheck.checks.units import Unit, show
 
 # No chance alignment is trusted to condemn a run shorter than this.
 _LONG = 64 * 1024

@@ -15,7 +15,9 @@ from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, is_device_err
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.files import read_json
+from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.lib.text import counted, describe_error
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -26,8 +28,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.serving._language_model.errors import one_line
-from fleetcheck.checks.units import Ratio, Unit, counted, show
+from fleetcheck.checks.units import Ratio, Unit, show
 
 if TYPE_CHECKING:
     from fleetcheck.checks.serving._language_model.loading import Blueprint
@@ -165,7 +166,7 @@ class BatchDecode(ComputingCheck):
             # Servers bring kernels of their own for these; transformers needs further libraries.
             if getattr(blueprint.config, "quantization_config", None):
                 raise NoDecoderError(
-                    f"transformers cannot load this quantized model here: {one_line(error)}"
+                    f"transformers cannot load this quantized model here: {describe_error(error)}"
                 ) from error
             raise _cannot_load(blueprint.folder, error) from error
         if not layers:
@@ -221,7 +222,7 @@ def _not_for_transformers(checkpoint: Checkpoint) -> str | None:
         return "a GGUF is not decoded through transformers; `graph_ops` checks its operations"
     if checkpoint.format == "onnx":
         return "an ONNX model is not decoded through transformers"
-    if os.path.lexists(checkpoint.folder / "model_index.json"):
+    if os.path.lexists(checkpoint.folder / PIPELINE_INDEX):
         return "a diffusers pipeline does not decode tokens"
     config = checkpoint.folder / "config.json"
     if not os.path.lexists(config):
@@ -258,7 +259,7 @@ def _cannot_load(folder: Path, error: Exception) -> FindingError:
             "batch_decode.cannot_load",
             severity="error",
             subject=str(folder),
-            message=f"transformers cannot load it: {one_line(error)}",
+            message=f"transformers cannot load it: {describe_error(error)}",
             hint="run the `model` check, and see that `python` is the serving interpreter",
         )
     )

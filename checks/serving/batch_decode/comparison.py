@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import is_device_error
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step
-from fleetcheck.checks.serving._language_model.errors import one_line
 from fleetcheck.checks.serving._language_model.loading import Blueprint, NoDecoderError
 from fleetcheck.checks.serving.batch_decode.logits import TOLERANCE, defect, worst_sequence
 from fleetcheck.checks.serving.batch_decode.steps import (
@@ -94,7 +94,7 @@ class Comparison:
             "batch_decode.step_failed",
             severity="error" if excuse else "fail",
             subject=subject,
-            message=one_line(error),
+            message=describe_error(error),
             hint=f"{excuse}; else {hint}" if excuse else hint,
         )
 

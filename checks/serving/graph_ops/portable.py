@@ -12,7 +12,7 @@ import re
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.serving.graph_ops.records import (
     Export,
     GgmlOperation,

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
 from fleetcheck.checks.serving.graph_ops.outcomes import Verdict
 from fleetcheck.checks.serving.graph_ops.records import GgmlOperation
 from fleetcheck.checks.serving.graph_ops.supervisor import DeviceLost, Replayed
-from fleetcheck.checks.units import Unit, counted
+from fleetcheck.checks.units import Unit
 
 REPLAY_CODES = {
     "graph_ops.wrong": "An operation's result differs from the CPU's by more than rounding.",

@@ -24,7 +24,7 @@ import runpy, sys
 sys.path[:] = sys.argv[3:]
 from pathlib import Path
 package = Path(sys.argv[1])
-runpy.run_path(str(package / "checks" / "lib" / "vendored.py"))["import_from"](package, "fleetcheck")
+runpy.run_path(str(package / "checks/lib/vendored.py"))["import_from"](package, "fleetcheck")
 from fleetcheck.checks.serving.graph_ops.worker import serve
 serve(int(sys.argv[2]))
 """

@@ -15,10 +15,11 @@ from typing import Literal
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
-from fleetcheck.checks.lib.formats.faults import LOCATE_CODES, shortened
+from fleetcheck.checks.lib.formats.faults import LOCATE_CODES
 from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import (
     Fact,
     Finding,

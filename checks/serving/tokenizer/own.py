@@ -7,7 +7,8 @@ from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any
 
-from fleetcheck.checks.serving._language_model.errors import one_line
+from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.serving.tokenizer.engine import Engine, InapplicableError, cannot_load
 
 _FILES = (
@@ -28,7 +29,7 @@ def tokenizer_folder(model: Path) -> Path:
     own_file = model.name in _FILES or model.suffix in (".safetensors", ".bin", ".json")
     if model != folder and not own_file:
         raise InapplicableError("a GGUF or other single file has no tokenizer files to load")
-    if os.path.lexists(folder / "model_index.json"):
+    if os.path.lexists(folder / PIPELINE_INDEX):
         raise InapplicableError(
             "a diffusers pipeline: set `path` to its tokenizer folder to try that"
         )
@@ -87,7 +88,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
             folder, local_files_only=True, trust_remote_code=trust_remote_code
         )
     except Exception as error:
-        said = one_line(error)
+        said = describe_error(error)
         if "trust_remote_code" in str(error) and not trust_remote_code:
             raise InapplicableError(
                 "the tokenizer is the model's own code, which runs only with `trust_remote_code`"

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Generator
 from typing import Literal
 
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step
 from fleetcheck.checks.serving.tokenizer.engine import Engine
 from fleetcheck.checks.serving.tokenizer.texts import SAMPLES

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleetcheck.checks.lib.formats.locate import parse_hub_id
-from fleetcheck.checks.lib.text import printable
+from fleetcheck.checks.lib.text import counted, printable
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf, without_vocabulary
 from fleetcheck.checks.serving.graph_ops.ggml.install import find_install
@@ -23,7 +23,6 @@ from fleetcheck.checks.serving.graph_ops.sources import (
     identify_source,
 )
 from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
-from fleetcheck.checks.units import counted
 from fleetcheck.coordinator.errors import UsageError
 
 _TRUE = ("1", "ON", "YES", "TRUE")

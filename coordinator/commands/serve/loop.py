@@ -15,9 +15,9 @@ from fleetcheck.coordinator.commands.serve.pages import Pages
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.outputs.progress import LogProgress
-from fleetcheck.coordinator.outputs.terminal import plain_text
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report.model import Report, Result
+from fleetcheck.coordinator.report.text import plain_text
 
 _NAP = 0.05
 

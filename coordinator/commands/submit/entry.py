@@ -14,7 +14,7 @@ from fleetcheck.coordinator.commands.submit.log_format import to_line
 from fleetcheck.coordinator.commands.submit.order import LIBRARIES, read_order
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.progress import LogProgress
-from fleetcheck.coordinator.outputs.terminal import plain_text
+from fleetcheck.coordinator.report.text import plain_text
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 

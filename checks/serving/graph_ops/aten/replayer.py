@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.formats.faults import shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.serving.graph_ops.aten.arguments import constant
 from fleetcheck.checks.serving.graph_ops.aten.inputs import DtypeFor, build_arguments, span
 from fleetcheck.checks.serving.graph_ops.comparison import Values, require_finite

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from fleetcheck.checks.lib.formats.config import Part, load_config, read_settings
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.serving._language_model.caches import CACHE_NAMES, cache_keyword, cache_of
-from fleetcheck.checks.serving._language_model.errors import one_line
 from fleetcheck.checks.serving._language_model.loading import (
     DTYPE_KEY,
     NoDecoderError,
@@ -62,7 +62,7 @@ def trace_model(
         except ModuleNotFoundError:
             raise
         except Exception as error:
-            failures.append(one_line(error))
+            failures.append(describe_error(error))
     raise obstacle(
         "not_exported",
         name,

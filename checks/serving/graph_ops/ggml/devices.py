@@ -13,6 +13,7 @@ from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
+from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Observation, Step
 from fleetcheck.checks.serving.graph_ops.faults import obstacle
 from fleetcheck.checks.serving.graph_ops.ggml.export import NO_GPUS
@@ -20,7 +21,6 @@ from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
 from fleetcheck.checks.serving.graph_ops.ggml.numbering import Numbering
 from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
-from fleetcheck.checks.units import counted
 
 HOST_DEVICES = ("cpu", "blas")
 
