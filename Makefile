@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: preflight test test-gpu lint benchmarks docs bytecode
+.PHONY: preflight test test-fast test-gpu lint benchmarks docs bytecode
 
 preflight: .venv/installed
 	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
@@ -16,6 +16,9 @@ preflight: .venv/installed
 
 test: bytecode
 	$(PYTEST)
+
+test-fast: bytecode
+	$(PYTEST) -m "not slow"
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu

@@ -60,6 +60,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_teardown(nextitem):
