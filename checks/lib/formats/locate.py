@@ -13,6 +13,9 @@ from fleetcheck.checks.lib.formats.files import inaccessible, list_files
 from fleetcheck.checks.lib.formats.shard_names import first_part
 from fleetcheck.checks.observations import FindingError
 
+# The environment of every check that calls transformers or huggingface_hub.
+HUB_OFFLINE_ENV = {"HF_HUB_OFFLINE": "1"}
+
 _HUB_ID = re.compile(
     r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>[\w.-]+))?",
     re.ASCII,

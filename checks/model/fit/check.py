@@ -12,6 +12,7 @@ from typing import Literal
 from fleetcheck.checks.base import Check, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
@@ -89,7 +90,7 @@ class Fit(Check):
             raise ValueError("utilization must be above 0 and at most 100%")
 
     def default_env(self) -> Mapping[str, str]:
-        return {"HF_HUB_OFFLINE": "1"}
+        return HUB_OFFLINE_ENV
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)

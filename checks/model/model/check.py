@@ -13,7 +13,7 @@ from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
-from fleetcheck.checks.lib.formats.locate import locate, locate_folder
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
@@ -67,7 +67,7 @@ class Model(Check):
     def default_env(self) -> Mapping[str, str]:
         return {
             # Building a model looks its kernels up on the hub.
-            "HF_HUB_OFFLINE": "1",
+            **HUB_OFFLINE_ENV,
             "HF_DEACTIVATE_ASYNC_LOAD": "1",
             "CUDA_VISIBLE_DEVICES": "",
         }

@@ -16,6 +16,7 @@ from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpo
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.files import read_json
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.lib.text import counted, describe_error
 from fleetcheck.checks.observations import (
@@ -100,7 +101,7 @@ class BatchDecode(ComputingCheck):
         return 1800.0
 
     def default_env(self) -> Mapping[str, str]:
-        return {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        return {**HUB_OFFLINE_ENV, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)

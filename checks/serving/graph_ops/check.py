@@ -18,6 +18,7 @@ from fleetcheck.checks.lib.devices.selection import (
     Device,
 )
 from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -122,7 +123,7 @@ class GraphOps(ComputingCheck):
         return 1800.0
 
     def default_env(self) -> Mapping[str, str]:
-        return {"HF_HUB_OFFLINE": "1"}
+        return HUB_OFFLINE_ENV
 
     def uses_gpu(self) -> bool:
         return self.device.lower() not in HOST_DEVICES

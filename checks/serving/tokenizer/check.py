@@ -16,7 +16,7 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
 from fleetcheck.checks.lib.formats.faults import LOCATE_CODES
-from fleetcheck.checks.lib.formats.locate import locate
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.lib.text import shortened
@@ -103,7 +103,7 @@ class Tokenizer(Check):
             raise ValueError(f"scripts: {unknown[0]!r} is none of {', '.join(SAMPLES)}")
 
     def default_env(self) -> Mapping[str, str]:
-        return {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "true"}
+        return {**HUB_OFFLINE_ENV, "TOKENIZERS_PARALLELISM": "true"}
 
     def uses_gpu(self) -> bool:
         return self.backend == "crayon" and self.device != "cpu"

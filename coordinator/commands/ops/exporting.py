@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.lib.formats.locate import parse_hub_id
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, parse_hub_id
 from fleetcheck.checks.lib.text import counted, printable
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf, without_vocabulary
@@ -90,7 +90,7 @@ def _from_gguf(source: GgufModel, order: Order) -> tuple[Export, str]:
 
 def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tuple[Export, str]:
     # Both are read at import. Building a model would otherwise look kernels up on the hub.
-    env = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(scratch / "modules")}
+    env = {**HUB_OFFLINE_ENV, "HF_MODULES_CACHE": str(scratch / "modules")}
     with Worker(_trace_job, source, order, env=env) as worker:
         try:
             export: Export = worker.receive()
