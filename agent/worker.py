@@ -43,7 +43,7 @@ def work(job_file: str, descriptor: int) -> NoReturn:
 def _observations(job: dict[str, Any]) -> Iterator[Observation]:
     step = "start"
     try:
-        vendored.use_copies(job["libraries"])
+        vendored.set_locations(job["libraries"])
         sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
         for seen in pickle.loads(job["check"]).run(host):

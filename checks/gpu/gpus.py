@@ -13,7 +13,7 @@ from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor
 from fleetcheck.checks.lib.hardware.holders import read_holders
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -35,7 +35,7 @@ def _parse_arch(written: object) -> str:
 
 
 def _driver_range(written: str) -> Any:
-    specifiers = carried("packaging.specifiers")
+    specifiers = import_vendored("packaging.specifiers")
     try:
         return specifiers.SpecifierSet(f"=={written}.*" if written[0].isdigit() else written)
     except specifiers.InvalidSpecifier:

@@ -1,4 +1,4 @@
-"""Small pure-Python libraries that travel with the code, so that a node needs none of them."""
+"""Small pure-Python libraries that are shipped with our code, so a node need not install them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ LIBRARIES = ("packaging", "pynvml")
 _locations: dict[str, str] = {}
 
 
-def use_copies(locations: Mapping[str, str]) -> None:
-    """Say where this process finds its copy of each library."""
+def set_locations(locations: Mapping[str, str]) -> None:
+    """Set the path of each library's vendored copy, for this process."""
     _locations.update(locations)
 
 
-def carried(module: str) -> Any:
-    """Import `packaging.version`, say, from the copy that came with the code.
+def import_vendored(module: str) -> Any:
+    """Import a module such as `packaging.version` from the vendored copy, if there is one.
 
-    It loads under a private name, so it never hides or stands in for the interpreter's own.
+    The copy gets another module name, so `import packaging` still finds the installed one.
     """
     library = module.partition(".")[0]
     if library not in _locations:

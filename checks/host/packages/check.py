@@ -13,7 +13,7 @@ from typing import Any
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.host.packages.distributions import Copy, Lookup, look_up
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.checks.observations import Fact, Finding, Observation, Step, Summary
 
 
@@ -23,7 +23,7 @@ def _specifier(wanted: str | None) -> Any:
         text = ""
     elif text[0].isalnum():
         text = f"=={text}"
-    return carried("packaging.specifiers").SpecifierSet(text)
+    return import_vendored("packaging.specifiers").SpecifierSet(text)
 
 
 def _allows(wanted: str | None, version: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder
 from fleetcheck.checks.lib.hardware.pci import parse_address
 from fleetcheck.checks.lib.hardware.sysfs import read_text
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 
 INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
@@ -109,7 +109,7 @@ class Nvml:
 @contextmanager
 def open_nvml() -> Iterator[Nvml]:
     """Raises NvmlError if there is no library or no driver."""
-    binding = carried("pynvml")
+    binding = import_vendored("pynvml")
     _call(binding, "nvmlInit")
     try:
         yield Nvml(binding)

@@ -7,7 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 
 _SCP_FORM = re.compile(r"([\w.-]+@[\w.-]+):(?!//)/?(.+)")
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
@@ -36,7 +36,7 @@ def remote_arguments(source: str) -> list[str]:
     if _URL.match(source):
         ready = "+" in source.partition(":")[0] or _ARCHIVE.search(source)
         return [source if ready else f"git+{source}"]
-    requirements = carried("packaging.requirements")
+    requirements = import_vendored("packaging.requirements")
     try:
         name = requirements.Requirement(source).name
     except requirements.InvalidRequirement:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.checks.serving.toolchain.tools import TOOLS
 
 _OTHER_NAMES = {"c++": "cxx", "python-headers": "python_headers"}
@@ -14,7 +14,7 @@ _ARCH_OF = {"nvcc": r"sm_\d{2,3}[af]?", "hipcc": r"gfx\d{1,2}[0-9a-f]{2}(:[a-z]+
 
 def required_versions(entries: Iterable[str]) -> dict[str, str]:
     """Read `ninja` or `nvcc>=12.8` into each tool's version range. Raises ValueError."""
-    specifiers = carried("packaging.specifiers")
+    specifiers = import_vendored("packaging.specifiers")
     ranges: dict[str, str] = {}
     for entry in entries:
         written, *rest = re.split(r"(?=[<>=!~])", entry, maxsplit=1)
@@ -33,7 +33,7 @@ def satisfies(version: str, versions: str) -> bool:
     """Compare to as many places as each bound has, so that 12.8.93 is `==12.8` and `<=12.8`."""
     return all(
         bound.contains(".".join(version.split(".")[: bound.version.count(".") + 1]))
-        for bound in carried("packaging.specifiers").SpecifierSet(versions)
+        for bound in import_vendored("packaging.specifiers").SpecifierSet(versions)
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fleetcheck.checks.lib.vendored import carried
+from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
@@ -112,7 +112,7 @@ def _versions(packages: Result) -> Iterator[tuple[str, str]]:
 
 def _is_version(text: str) -> bool:
     try:
-        carried("packaging.version").Version(text)
+        import_vendored("packaging.version").Version(text)
     except ValueError:
         return False
     return text[0].isdigit()
