@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fleetcheck.agent import wire
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import Host, run_check
 from fleetcheck.checks.lib import vendored
-from fleetcheck.checks.observations import Finding, FindingError, Observation, Step
+from fleetcheck.checks.observations import Finding, Observation, Step
 
 _TRACEBACK_FRAMES = 4
 
@@ -46,13 +46,11 @@ def _observations(job: dict[str, Any]) -> Iterator[Observation]:
         vendored.set_locations(job["libraries"])
         sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
-        for seen in pickle.loads(job["check"]).run(host):
+        for seen in run_check(pickle.loads(job["check"]), host):
             if not isinstance(seen, Observation):
                 raise TypeError(f"a check must yield observations, not {type(seen).__name__}")
             step = seen.text if isinstance(seen, Step) else step
             yield seen
-    except FindingError as error:
-        yield error.finding
     except ModuleNotFoundError as error:
         library = (error.name or "").partition(".")[0]
         yield Finding(

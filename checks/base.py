@@ -10,7 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from fleetcheck.checks.observations import Observation
+from fleetcheck.checks.observations import FindingError, NotApplicableError, Observation, Skipped
 
 
 class Level(str, Enum):
@@ -93,3 +93,13 @@ class Check(ABC):
     def uses_gpu(self) -> bool:
         """Whether the node's GPUs should be held through Ray while this runs."""
         return False
+
+
+def run_check(check: Check, host: Host) -> Iterator[Observation]:
+    """Run a check. The two exceptions that end it early become its last observation."""
+    try:
+        yield from check.run(host)
+    except FindingError as error:
+        yield error.finding
+    except NotApplicableError as error:
+        yield Skipped(str(error))

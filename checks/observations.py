@@ -116,6 +116,10 @@ class Skipped:
 Observation = Step | Finding | Fact | Measurement | NotChecked | Summary | Skipped
 
 
+class NotApplicableError(Exception):
+    """The check does not apply here. Left uncaught, it skips the check with this text as reason."""
+
+
 class FindingError(Exception):
     """Carries a finding out of a reader. Left uncaught, it is reported and ends the check."""
 

@@ -17,8 +17,9 @@ from fleetcheck.checks.gpu._workloads.all_reduce import (
     run_ranks,
     usual_size,
 )
+from fleetcheck.checks.lib.devices.errors import failure, is_crowded_out
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, failure, is_crowded_out
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
 from fleetcheck.checks.units import Unit, show
 

@@ -5,11 +5,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import Host, run_check
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
-    FindingError,
     Measurement,
     NotChecked,
     Skipped,
@@ -77,11 +76,8 @@ def observe(check, **host):
     """Run a check, and hold what it reports against what its kind declares."""
     observed = Observed([])
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            for seen in check.run(Host(**{"name": "node", "scratch": Path(scratch), **host})):
-                observed.observations.append(seen)
-        except FindingError as error:
-            observed.observations.append(error.finding)
+        node = Host(**{"name": "node", "scratch": Path(scratch), **host})
+        observed.observations.extend(run_check(check, node))
     assert set(observed.codes) <= set(check.codes), observed.codes
     assert all(finding.subject and finding.hint for finding in observed.findings), observed.findings
     json.dumps(observed.facts, allow_nan=False)

@@ -21,10 +21,10 @@ from fleetcheck.checks.gpu._workloads.product import (
     sized_product,
 )
 from fleetcheck.checks.gpu.burn.sustained import Load, decay
+from fleetcheck.checks.lib.devices.errors import failure
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.workload import (
     WORKLOAD_CODES,
-    failure,
     on_each,
     require_positive,
     wrong_result,

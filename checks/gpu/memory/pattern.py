@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from fleetcheck.checks.lib.devices.errors import is_out_of_memory
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import (
     copy_to,
     describe_difference,
-    is_out_of_memory,
     power_of_two_below,
     random_words,
 )

@@ -19,8 +19,9 @@ from fleetcheck.checks.gpu._workloads.all_reduce import (
     usual_size,
 )
 from fleetcheck.checks.gpu.network.interfaces import interface_of
+from fleetcheck.checks.lib.devices.errors import is_crowded_out
 from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
-from fleetcheck.checks.lib.devices.workload import is_crowded_out, require_positive
+from fleetcheck.checks.lib.devices.workload import require_positive
 from fleetcheck.checks.observations import (
     Fact,
     Finding,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -28,7 +28,7 @@ TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
 # A kind that computes declares `codes = {**DEVICE_CODES, ...}`.
 DEVICE_CODES = {
     **BUSY_CODES,
-    "device.unavailable": "torch cannot reach a GPU that was to be checked.",
+    "device.unavailable": "torch or llama.cpp cannot use a GPU that should be checked.",
 }
 
 
@@ -114,6 +114,50 @@ def parse_device(written: object) -> str:
     return str(written)
 
 
+def choose_devices(
+    library: str,
+    select: Callable[[Inventory], Generator[Observation, None, list[Device]]],
+    when_busy: WhenBusy,
+    host: Host,
+) -> Generator[Observation, None, list[Device]]:
+    """Return the devices that `select` picks from those of `library`, without the busy ones.
+
+    If none is left, the reason has been yielded.
+    """
+    if not (yield from ray_allows(host, when_busy)):
+        return []
+    yield Step("list the GPUs")
+    chosen = yield from select(read_inventory())
+    gpus = list(dict.fromkeys(device.gpu for device in chosen if device.gpu))
+    idle = yield from idle_gpus(gpus, when_busy)
+    for device in chosen:
+        if device.is_gpu and device.gpu is None and when_busy != "share":
+            yield NotChecked(device.subject, f"whether it is busy: only {library} shows this GPU")
+    return [device for device in chosen if device.gpu is None or device.gpu in idle]
+
+
+def means_cpu(wanted: str, gpus: Sequence[Device], inventory: Inventory) -> bool:
+    """`auto` is the CPU only if neither the library nor the host has a GPU."""
+    return wanted == "auto" and not gpus and not inventory.has_gpu
+
+
+def expected_count(inventory: Inventory, vendor: Vendor | None) -> int:
+    """How many devices a library should list: the driver's, except those hidden on purpose."""
+    wanted = [gpu for gpu in visible_gpus(inventory.gpus, vendor) if gpu in inventory.serving]
+    # Depending on the driver, a process gets one MIG instance in all or one of each GPU.
+    if any(gpu.mig for gpu in wanted):
+        return 1
+    return len(wanted) + (0 if vendor and masks_in_force() else len(inventory.lost))
+
+
+def unavailable(wanted: str, message: str, hint: str) -> Finding:
+    """The finding for a `device` option that cannot be met."""
+    subject = f"device {wanted}"
+    return Finding(
+        "device.unavailable", severity="error", subject=subject, message=message, hint=hint
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class ComputingCheck(Check):
     """A kind that computes. Its `run` starts with `devices = yield from self.devices(host)`."""
@@ -132,33 +176,12 @@ class ComputingCheck(Check):
         """Return the devices to work on. If there are none, the reason has been yielded."""
         if self.device == "cpu":
             return [CPU]
-        if not (yield from ray_allows(host, self.when_busy)):
-            return []
-        yield Step("list the GPUs")
-        inventory = read_inventory()
-        yield Step("import torch and list its devices")
-        seen = torch_devices(inventory)
-        yield from self.judge_visible(seen, inventory)
-        if self._means_cpu(seen, inventory):
-            return [CPU]
-        chosen = yield from self._choose(seen, inventory)
-        gpus = list(dict.fromkeys(device.gpu for device in chosen if device.gpu))
-        idle = yield from idle_gpus(gpus, self.when_busy)
-        for device in chosen:
-            if device.gpu is None and self.when_busy != "share":
-                yield NotChecked(device.subject, "whether it is busy: only torch shows this GPU")
-        return [device for device in chosen if device.gpu is None or device.gpu in idle]
+        return (yield from choose_devices("torch", self._select, self.when_busy, host))
 
     def judge_visible(self, seen: list[Device], inventory: Inventory) -> Iterator[Observation]:
         """Report it if torch does not see every GPU that `device` asks for."""
         if message := self.shortfall(seen, inventory):
-            yield Finding(
-                "device.unavailable",
-                severity="error",
-                subject=f"device {self.device}",
-                message=message,
-                hint=why_unseen(inventory),
-            )
+            yield unavailable(self.device, message, why_unseen(inventory))
 
     def shortfall(self, seen: list[Device], inventory: Inventory) -> str | None:
         """Say how the GPUs that torch sees fall short of those that `device` asks for."""
@@ -166,20 +189,20 @@ class ComputingCheck(Check):
         if self.device.startswith("cuda:"):
             found = any(device.name == self.device for device in seen)
             return None if found else f"{self.device} was asked for, but {sees}"
-        if self._means_cpu(seen, inventory):
+        if means_cpu(self.device, seen, inventory):
             return None
-        expected = max(expected_count(inventory), 1)
+        expected = max(expected_count(inventory, _torch_vendor(inventory)), 1)
         usable = serving_devices(seen, inventory)
         if len(usable) < expected:
             return f"expected {counted(expected, 'GPU')}, but torch sees {len(usable)}"
         return None
 
-    def _means_cpu(self, seen: list[Device], inventory: Inventory) -> bool:
-        return self.device == "auto" and not seen and not inventory.has_gpu
-
-    def _choose(
-        self, seen: list[Device], inventory: Inventory
-    ) -> Generator[Observation, None, list[Device]]:
+    def _select(self, inventory: Inventory) -> Generator[Observation, None, list[Device]]:
+        yield Step("import torch and list its devices")
+        seen = torch_devices(inventory)
+        yield from self.judge_visible(seen, inventory)
+        if means_cpu(self.device, seen, inventory):
+            return [CPU]
         if self.device.startswith("cuda:"):
             return [device for device in seen if device.name == self.device]
         serving = serving_devices(seen, inventory)
@@ -200,16 +223,6 @@ def _torch_vendor(inventory: Inventory) -> Vendor:
     if torch.version.hip or torch.version.cuda:
         return "amd" if torch.version.hip else "nvidia"
     return inventory.serving[0].vendor if inventory.serving else "nvidia"
-
-
-def expected_count(inventory: Inventory) -> int:
-    """How many devices torch should list: the driver's, less those hidden on purpose."""
-    visible = visible_gpus(inventory.gpus, _torch_vendor(inventory))
-    wanted = [gpu for gpu in visible if gpu in inventory.serving]
-    # Depending on the driver, a process gets one MIG instance in all or one of each GPU.
-    if any(gpu.mig for gpu in wanted):
-        return 1
-    return len(wanted) + (0 if masks_in_force() else len(inventory.lost))
 
 
 def torch_devices(inventory: Inventory) -> list[Device]:

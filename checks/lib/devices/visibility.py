@@ -15,11 +15,14 @@ def masks_in_force() -> str:
     return ", ".join(f"{name}={os.environ[name]!r}" for name in _MASKS if name in os.environ)
 
 
-def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor) -> list[Gpu]:
+def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor | None) -> list[Gpu]:
     """One entry for each device that the runtime should list, in its likely order.
 
-    An AMD GPU comes once for each of its partitions.
+    An AMD GPU comes once for each of its partitions. Without a vendor, as for Vulkan, no GPU is
+    hidden.
     """
+    if vendor is None:
+        return list(gpus)
     own = [gpu for gpu in gpus if gpu.vendor == vendor]
     if vendor == "nvidia":
         return _masked(own, os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -1,13 +1,13 @@
-"""What the verified workloads share: seeded data, comparison, and turning faults into findings."""
+"""What the workloads share: seeded data, comparison of results, and the loop over devices."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fleetcheck.checks.lib.devices.errors import failure
 from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
 from fleetcheck.checks.observations import Finding, Observation
 
@@ -16,10 +16,6 @@ WORKLOAD_CODES = {
     "device.failed": "The device or its runtime raised an error.",
     "device.out_of_memory": "There was too little free memory for the work.",
 }
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-_NO_KERNEL = ("no kernel image", "invalid device function")
-_TAKEN = "busy or unavailable"
-_OF_THE_RUNTIME = re.compile(r"\b(CUDA|HIP) error|(CU|HIP)BLAS_STATUS")
 
 
 def random_words(count: int, seed: int) -> Any:
@@ -67,49 +63,6 @@ def wrong_result(code: str, device: Device, message: str) -> Finding:
     if "are zero" in message and device.gpu and device.gpu.vendor == "amd":
         hint = "kernels for another architecture do this: check HSA_OVERRIDE_GFX_VERSION"
     return Finding(code, subject=device.subject, message=message, hint=hint)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
-
-
-def is_device_error(error: BaseException) -> bool:
-    """Whether it comes from the GPU's runtime, not from the library or model that called it."""
-    of_the_device = is_out_of_memory(error) or _OF_THE_RUNTIME.search(str(error))
-    return isinstance(error, (RuntimeError, MemoryError)) and bool(of_the_device)
-
-
-def is_crowded_out(error: BaseException) -> bool:
-    """Whether other work, not a fault, may have kept this from running."""
-    return is_out_of_memory(error) or _TAKEN in str(error)
-
-
-def failure(device: Device, error: BaseException) -> Finding:
-    text = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
-    if is_out_of_memory(error):
-        return Finding(
-            "device.out_of_memory",
-            severity="error",
-            subject=device.subject,
-            message=f"the work did not fit: {text}",
-            hint="free some of its memory, or ask for smaller work",
-        )
-    if _TAKEN in text:
-        return Finding(
-            "device.busy",
-            severity="error",
-            subject=device.subject,
-            message=f"should accept this check's work, but says: {text}",
-            hint="a GPU in exclusive mode cannot be shared; if it is idle, see `kernel_log`",
-        )
-    return Finding(
-        "device.failed",
-        subject=device.subject,
-        message=f"should have done the work, but raised: {text}",
-        hint="install a torch that is built for this GPU"
-        if any(sign in text for sign in _NO_KERNEL)
-        else "see `kernel_log` and `gpu_health` for the cause",
-    )
 
 
 @contextmanager

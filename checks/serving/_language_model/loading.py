@@ -13,13 +13,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import NotApplicableError
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 DTYPE_KEY = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-
-
-class NoDecoderError(Exception):
-    """The model is not one that transformers decodes with. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -107,14 +104,14 @@ def loads_directly(device: Device) -> bool:
 
 
 def read_blueprint(folder: Path, trust_remote_code: bool) -> Blueprint:
-    """Raises NoDecoderError, or whatever transformers does about a config that it cannot read."""
+    """Raises NotApplicableError, or transformers' own error if it cannot read the config."""
     try:
         config = transformers.AutoConfig.from_pretrained(
             folder, local_files_only=True, trust_remote_code=trust_remote_code
         )
     except ValueError as error:
         if "trust_remote_code" in str(error) and not trust_remote_code:
-            raise NoDecoderError(
+            raise NotApplicableError(
                 "the model is its own code, which runs only with `trust_remote_code`"
             ) from error
         raise
@@ -124,7 +121,7 @@ def read_blueprint(folder: Path, trust_remote_code: bool) -> Blueprint:
 def _loader(config: Any, trust_remote_code: bool) -> Any:
     kind, names = config.model_type, config.architectures or []
     if getattr(config, "is_encoder_decoder", False):
-        raise NoDecoderError(f"{kind} is an encoder-decoder, not a decoder-only language model")
+        raise NotApplicableError(f"{kind} is an encoder-decoder, not a decoder-only language model")
     if trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         return transformers.AutoModelForCausalLM
     with_images = getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {})
@@ -136,7 +133,9 @@ def _loader(config: Any, trust_remote_code: bool) -> Any:
     named = any(name == causal or name.endswith("ForCausalLM") for name in names)
     if causal and (named or not (names or encoder)):
         return transformers.AutoModelForCausalLM
-    raise NoDecoderError(f"{', '.join(names) or kind} is no causal language model of transformers")
+    raise NotApplicableError(
+        f"{', '.join(names) or kind} is no causal language model of transformers"
+    )
 
 
 def layers_that_fit(fixed: int, each: list[int], room: float) -> int:

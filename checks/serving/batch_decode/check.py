@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.lib.devices.errors import is_device_error
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
-from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, is_device_error, on_each
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.files import read_json
@@ -23,6 +24,7 @@ from fleetcheck.checks.observations import (
     Fact,
     Finding,
     FindingError,
+    NotApplicableError,
     NotChecked,
     Observation,
     Skipped,
@@ -114,19 +116,14 @@ class BatchDecode(ComputingCheck):
         yield Step("import transformers and read the config")
         # transformers copies a model's own code there before it runs it.
         os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
-        from fleetcheck.checks.serving._language_model.loading import NoDecoderError
-
-        try:
-            yield from self._check_model(host, self._blueprint(checkpoint.folder))
-        except NoDecoderError as refusal:
-            yield Skipped(str(refusal))
+        yield from self._check_model(host, self._blueprint(checkpoint.folder))
 
     def _blueprint(self, folder: Path) -> Blueprint:
-        from fleetcheck.checks.serving._language_model.loading import NoDecoderError, read_blueprint
+        from fleetcheck.checks.serving._language_model.loading import read_blueprint
 
         try:
             return read_blueprint(folder, self.trust_remote_code)
-        except NoDecoderError:
+        except NotApplicableError:
             raise
         except Exception as error:
             raise _cannot_load(folder, error) from error
@@ -154,8 +151,6 @@ class BatchDecode(ComputingCheck):
         self, blueprint: Blueprint, device: Device
     ) -> Generator[Observation, None, tuple[Any, int] | None]:
         """Return the model and the number of its layers."""
-        from fleetcheck.checks.serving._language_model.loading import NoDecoderError
-
         yield Step(f"load the model on {device.subject}")
         dtype = blueprint.dtype_on(device, self.dtype)
         try:
@@ -166,7 +161,7 @@ class BatchDecode(ComputingCheck):
                 raise
             # Servers bring kernels of their own for these; transformers needs further libraries.
             if getattr(blueprint.config, "quantization_config", None):
-                raise NoDecoderError(
+                raise NotApplicableError(
                     f"transformers cannot load this quantized model here: {describe_error(error)}"
                 ) from error
             raise _cannot_load(blueprint.folder, error) from error

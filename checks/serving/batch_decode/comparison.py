@@ -10,16 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fleetcheck.checks.lib.devices.errors import is_device_error
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.devices.workload import is_device_error
 from fleetcheck.checks.lib.text import describe_error
-from fleetcheck.checks.observations import Finding, Measurement, Observation, Step
-from fleetcheck.checks.serving._language_model.loading import Blueprint, NoDecoderError
+from fleetcheck.checks.observations import (
+    Finding,
+    Measurement,
+    NotApplicableError,
+    Observation,
+    Step,
+)
+from fleetcheck.checks.serving._language_model.loading import Blueprint
 from fleetcheck.checks.serving.batch_decode.logits import TOLERANCE, defect, worst_sequence
 from fleetcheck.checks.serving.batch_decode.steps import (
     PROMPT_TOKENS,
     Decoded,
-    NoCacheError,
     decode,
     seeded_tokens,
 )
@@ -71,10 +76,8 @@ class Comparison:
         try:
             decode(self.model, batches[0][:, : PROMPT_TOKENS + _WARM_UP_STEPS], self.device)
             runs = [decode(self.model, batch, self.device) for batch in batches]
-        except NoCacheError:
-            raise NoDecoderError(f"{type(self.model).__name__} keeps no KV cache") from None
         except Exception as error:
-            if is_device_error(error):
+            if isinstance(error, NotApplicableError) or is_device_error(error):
                 raise
             yield self._step_failed(subject, error)
             return None

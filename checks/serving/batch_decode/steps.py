@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 
 from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import NotApplicableError
 from fleetcheck.checks.serving._language_model.caches import KV_CACHE_NAMES, cache_keyword, cache_of
 
 PROMPT_TOKENS = 16
-
-
-class NoCacheError(Exception):
-    """The model keeps no KV cache."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def decode(model: Any, tokens: Tensor, device: Device) -> Decoded:
     logits, seconds = [], []
     for column in tokens.T[PROMPT_TOKENS:, :, None].contiguous():
         if (cache := cache_of(output, KV_CACHE_NAMES)) is None:
-            raise NoCacheError
+            raise NotApplicableError(f"{type(model).__name__} keeps no KV cache")
         device.synchronize()
         started = time.perf_counter()
         output = model(input_ids=column, use_cache=True, **{keyword: cache})

@@ -16,12 +16,12 @@ from fleetcheck.checks.lib.devices.selection import (
     TORCH_DEVICE,
     ComputingCheck,
     Device,
+    unavailable,
 )
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.observations import (
     Fact,
-    Finding,
     FindingError,
     NotChecked,
     Observation,
@@ -34,7 +34,7 @@ from fleetcheck.checks.serving.graph_ops.faults import EXPORT_CODES, obstacle
 from fleetcheck.checks.serving.graph_ops.ggml.devices import (
     HOST_DEVICES,
     GgmlDevice,
-    choose_devices,
+    ggml_devices,
     survey,
 )
 from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf
@@ -46,7 +46,6 @@ from fleetcheck.checks.serving.graph_ops.replayer import Replayer, Task
 from fleetcheck.checks.serving.graph_ops.sources import (
     ExportedFile,
     GgufModel,
-    NoGraphsError,
     Source,
     identify_source,
 )
@@ -133,9 +132,6 @@ class GraphOps(ComputingCheck):
         try:
             export = self._export(identify_source(self.path), host)
             install = find_install(self.llama_cpp) if export.backend == "ggml" else None
-        except NoGraphsError as reason:
-            yield Skipped(str(reason))
-            return
         except FindingError as error:
             if not (self.optional and error.finding.code in _EXCUSED):
                 raise
@@ -192,16 +188,11 @@ class GraphOps(ComputingCheck):
         self, host: Host, install: Install | None
     ) -> Generator[Observation, None, list[Device]]:
         if install:
-            return (yield from choose_devices(install, self.device, self.when_busy, host))
+            return (yield from ggml_devices(install, self.device, self.when_busy, host))
         if TORCH_DEVICE.fullmatch(self.device):
             return (yield from self.devices(host))
-        yield Finding(
-            "device.unavailable",
-            severity="error",
-            subject=f"device {self.device}",
-            message="is a name of ggml's, but this model's operations are torch's",
-            hint="set `device` to auto, cpu, cuda or cuda:N",
-        )
+        message = "is a ggml device, but this model's operations run in torch"
+        yield unavailable(self.device, message, "set `device` to auto, cpu, cuda or cuda:N")
         return []
 
     def _replay(

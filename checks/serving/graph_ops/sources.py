@@ -14,16 +14,12 @@ from fleetcheck.checks.lib.formats.files import list_files, opened
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.observations import FindingError, NotApplicableError
 from fleetcheck.checks.serving.graph_ops.faults import obstacle
 
 DEFAULT_QUANT = "Q4_K_M"
 
 _MOST_BYTES = 64 << 20
-
-
-class NoGraphsError(Exception):
-    """The model is of a sort that neither llama.cpp nor transformers runs. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ Source = GgufModel | TransformersModel | ExportedFile
 
 
 def identify_source(model: Path | str) -> Source:
-    """Raises NoGraphsError, or a FindingError with one of READ_CODES or EXPORT_CODES."""
+    """Raises NotApplicableError, or a FindingError with one of READ_CODES or EXPORT_CODES."""
     path = locate(model)
     if path.is_dir():
         return _in_folder(path, model)
@@ -92,7 +88,7 @@ def _default_quantization(model: Path | str) -> Path | None:
 
 def _transformers(folder: Path) -> TransformersModel:
     if not (folder / "config.json").exists():
-        raise NoGraphsError(f"{folder} has no config.json, so it is no transformers model")
+        raise NotApplicableError(f"{folder} has no config.json, so it is no transformers model")
     # In a hub cache the folder is named after a commit.
     cached = folder.parent.name == "snapshots"
     repo = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
@@ -104,7 +100,9 @@ def gguf_model(path: Path) -> GgufModel:
     # The image projector that lies beside many models has no tokenizer, nor has a diffusion model.
     models = [found for found in checkpoint.sets if _may_be_language_model(found)]
     if not models:
-        raise NoGraphsError(f"{path.name} is no language model, so llama.cpp has no graph for it")
+        raise NotApplicableError(
+            f"{path.name} is no language model, so llama.cpp has no graph for it"
+        )
     if len(models) > 1:
         message = f"holds several models: {', '.join(found.name for found in models)}"
         raise refusal("ambiguous", str(path), message, "give the path of one, or REPO:QUANT")

@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from fleetcheck.checks.lib.devices.errors import is_out_of_memory
 from fleetcheck.checks.lib.programs import last_lines
 from fleetcheck.checks.serving.kernels import eager
 from fleetcheck.checks.serving.kernels.eager import Layer
@@ -71,9 +72,9 @@ def first_call(layer: Layer, arguments: list[Tensor]) -> Tensor:
     with _native_stderr() as printed:
         try:
             return layer(*arguments).cpu()
-        except torch.cuda.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             printed.seek(0)
             # Triton raises "PassManager::run failed"; the cause goes to stderr.
             causes = [line.strip() for line in printed if b"error" in line.lower()][:3]

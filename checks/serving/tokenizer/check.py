@@ -13,23 +13,22 @@ from pathlib import Path
 from typing import Literal
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
-from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
+from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy
+from fleetcheck.checks.lib.devices.selection import CPU, Device, choose_devices
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
 from fleetcheck.checks.lib.formats.faults import LOCATE_CODES
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate
 from fleetcheck.checks.lib.hardware.gpu import Gpu
-from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
-    Measurement,
     Observation,
-    Skipped,
     Step,
     Summary,
 )
-from fleetcheck.checks.serving.tokenizer.engine import Engine, InapplicableError
+from fleetcheck.checks.serving.tokenizer.engine import Engine
 from fleetcheck.checks.serving.tokenizer.own import OwnTokenizer, tokenizer_folder
 from fleetcheck.checks.serving.tokenizer.round_trip import check_round_trips
 from fleetcheck.checks.serving.tokenizer.texts import SAMPLES, documents
@@ -109,14 +108,12 @@ class Tokenizer(Check):
         return self.backend == "crayon" and self.device != "cpu"
 
     def run(self, host: Host) -> Iterator[Observation]:
-        gpu = None
-        if self.backend == "crayon":
-            gpu = _first_gpu(self.device)
-            engine = yield from self._load_crayon(host, gpu)
-        else:
-            engine = yield from self._load_own(host)
-        if engine is None:
+        loaded = yield from (self._load_crayon if self.backend == "crayon" else self._load_own)(
+            host
+        )
+        if loaded is None:
             return
+        engine, device = loaded
         yield Fact("implementation", engine.implementation)
         yield Fact("device", engine.device)
         yield Fact("vocabulary_size", engine.vocabulary_size)
@@ -126,43 +123,36 @@ class Tokenizer(Check):
         yield Fact("fingerprint", _fingerprint(engine, texts[:_FINGERPRINT_DOCUMENTS]))
         speed = ""
         for size in sorted(set(self.batch_sizes)):
-            rate = yield from _measure(
-                engine, texts[:size], None if engine.device == "cpu" else gpu
-            )
-            if rate:
+            if rate := (yield from _measure(engine, texts[:size], device)):
                 speed = f"{show(rate, Unit.TOKENS_PER_SECOND)} at batch {size:,}; "
         yield Summary(
             f"{engine.implementation} on {engine.device}: {speed}"
             f"{survivors} of {len(SAMPLES)} scripts round-trip"
         )
 
-    def _load_own(self, host: Host) -> Generator[Observation, None, Engine | None]:
+    def _load_own(self, host: Host) -> Generator[Observation, None, tuple[Engine, Device] | None]:
         yield Step(f"load the tokenizer of {self.path}")
         # transformers copies a model's own code there before it runs it.
         os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
-        try:
-            return OwnTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code)
-        except InapplicableError as reason:
-            yield Skipped(str(reason))
-            return None
+        return OwnTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code), CPU
 
     def _load_crayon(
-        self, host: Host, gpu: Gpu | None
-    ) -> Generator[Observation, None, Engine | None]:
+        self, host: Host
+    ) -> Generator[Observation, None, tuple[Engine, Device] | None]:
         yield Step("load xerv-crayon")
         from fleetcheck.checks.serving.tokenizer import xerv
 
         backends = xerv.gpu_backends()
+        devices = [CPU]
         if backends and self.uses_gpu():
-            if not (yield from ray_allows(host, self.when_busy)):
-                return None
-            if gpu and not (yield from idle_gpus([gpu], self.when_busy)):
-                return None
+            devices = yield from choose_devices("xerv-crayon", self._select, self.when_busy, host)
+        if not devices:
+            return None
         # Its own `auto` imports torch, only to fall back to the CPU for want of a backend.
         device = next(iter(backends), "cpu") if self.device == "auto" else self.device
         engine = xerv.Crayon(self.profile, device)
         if engine.device != "cpu":
-            return engine
+            return engine, devices[0]
         if self.device in ("cuda", "rocm"):
             message = f"{self.device} was asked for, but xerv-crayon fell back to the CPU"
             yield Finding(
@@ -171,18 +161,19 @@ class Tokenizer(Check):
             return None
         if backends:
             yield _on_cpu(f"its {backends[0]} backend is there", f"set `device: {backends[0]}`")
-        elif gpu and self.device == "auto":
+        elif self.device == "auto" and (gpu := self._first_gpu(read_inventory())):
             yield _on_cpu(f"{gpu.subject} is there: it has no backend for it", _REBUILD)
-        return engine
+        return engine, CPU
 
+    def _select(self, inventory: Inventory) -> Generator[Observation, None, list[Device]]:
+        yield Step("find the GPU that xerv-crayon uses")
+        gpu = self._first_gpu(inventory)
+        return [Device("cuda:0", gpu.name if gpu else "", gpu)]
 
-def _first_gpu(device: str) -> Gpu | None:
-    """The GPU that xerv-crayon would take."""
-    if device == "cpu":
-        return None
-    gpus = read_inventory().serving
-    nvidia = [] if device == "rocm" else visible_gpus(gpus, "nvidia")
-    return next(iter([*nvidia, *visible_gpus(gpus, "amd")]), None)
+    def _first_gpu(self, inventory: Inventory) -> Gpu | None:
+        """xerv-crayon takes the first visible GPU, and prefers NVIDIA's."""
+        nvidia = [] if self.device == "rocm" else visible_gpus(inventory.serving, "nvidia")
+        return next(iter([*nvidia, *visible_gpus(inventory.serving, "amd")]), None)
 
 
 def _on_cpu(although: str, hint: str) -> Finding:
@@ -198,7 +189,7 @@ def _fingerprint(engine: Engine, texts: list[str]) -> str:
 
 
 def _measure(
-    engine: Engine, texts: list[str], gpu: Gpu | None
+    engine: Engine, texts: list[str], device: Device
 ) -> Generator[Observation, None, float | None]:
     """Time one batch size. Return tokens a second, or None if the ids were wrong."""
     yield Step(f"encode {len(texts):,} documents")
@@ -219,18 +210,13 @@ def _measure(
             hint="do not encode in batches with this build of the library: try another version",
         )
         return None
-    labels, hardware = (
-        {"batch": str(len(texts)), **(gpu.labels if gpu else {})},
-        gpu.name if gpu else "",
+    seconds, batch = statistics.median(samples), str(len(texts))
+    documents_rate, tokens_rate = len(texts) / seconds, sum(map(len, results)) / seconds
+    yield device.measurement(
+        "documents", documents_rate, Unit.DOCUMENTS_PER_SECOND, "higher", batch=batch
     )
-    seconds, tokens = statistics.median(samples), sum(map(len, results))
-    yield Measurement(
-        "documents", len(texts) / seconds, Unit.DOCUMENTS_PER_SECOND, "higher", labels, hardware
-    )
-    yield Measurement(
-        "tokens", tokens / seconds, Unit.TOKENS_PER_SECOND, "higher", labels, hardware
-    )
-    return tokens / seconds
+    yield device.measurement("tokens", tokens_rate, Unit.TOKENS_PER_SECOND, "higher", batch=batch)
+    return tokens_rate
 
 
 def _batch_problem(engine: Engine, texts: list[str], results: Sequence[Sized]) -> str | None:

@@ -37,10 +37,6 @@ class Engine(ABC):
         return text
 
 
-class InapplicableError(Exception):
-    """There is no tokenizer here to try. The text says why."""
-
-
 def cannot_load(subject: str, message: str, hint: str, severity: Severity = "fail") -> FindingError:
     return FindingError(
         Finding(

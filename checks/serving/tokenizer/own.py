@@ -9,7 +9,8 @@ from typing import Any
 
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.text import describe_error
-from fleetcheck.checks.serving.tokenizer.engine import Engine, InapplicableError, cannot_load
+from fleetcheck.checks.observations import NotApplicableError
+from fleetcheck.checks.serving.tokenizer.engine import Engine, cannot_load
 
 _FILES = (
     "tokenizer.json",
@@ -24,17 +25,17 @@ _COPY_AGAIN = "copy the tokenizer's files again"
 
 
 def tokenizer_folder(model: Path) -> Path:
-    """Raises InapplicableError for a model that has no tokenizer in transformers' form."""
+    """Raises NotApplicableError for a model that has no tokenizer in transformers' form."""
     folder = model if model.is_dir() else model.parent
     own_file = model.name in _FILES or model.suffix in (".safetensors", ".bin", ".json")
     if model != folder and not own_file:
-        raise InapplicableError("a GGUF or other single file has no tokenizer files to load")
+        raise NotApplicableError("a GGUF or other single file has no tokenizer files to load")
     if os.path.lexists(folder / PIPELINE_INDEX):
-        raise InapplicableError(
+        raise NotApplicableError(
             "a diffusers pipeline: set `path` to its tokenizer folder to try that"
         )
     if not any(os.path.lexists(folder / name) for name in _FILES):
-        raise InapplicableError(f"{folder} has no tokenizer files")
+        raise NotApplicableError(f"{folder} has no tokenizer files")
     return folder
 
 
@@ -90,7 +91,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     except Exception as error:
         said = describe_error(error)
         if "trust_remote_code" in str(error) and not trust_remote_code:
-            raise InapplicableError(
+            raise NotApplicableError(
                 "the tokenizer is the model's own code, which runs only with `trust_remote_code`"
             ) from error
         if isinstance(error, ImportError):

@@ -8,6 +8,7 @@ from typing import Any
 
 import crayon
 
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.serving.tokenizer.engine import Engine, cannot_load
 
 _GPU_METHODS = {"cuda": "tokenize_batch_gpu", "rocm": "tokenize_batch_rocm"}
@@ -26,7 +27,7 @@ class Crayon(Engine):
             self._vocabulary.load_profile(profile)
         except (OSError, ValueError, RuntimeError) as error:
             hint = "use `lite`, `standard` or the path of a .dat file"
-            raise cannot_load(self.subject, str(error).splitlines()[0], hint) from error
+            raise cannot_load(self.subject, describe_error(error), hint) from error
         self.vocabulary_size = len(self._vocabulary)
         if not self.vocabulary_size:
             hint = "put the profile's .json file beside its .dat file"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, parse_hub_id
 from fleetcheck.checks.lib.text import counted, printable
-from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.observations import FindingError, NotApplicableError
 from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf, without_vocabulary
 from fleetcheck.checks.serving.graph_ops.ggml.install import find_install
 from fleetcheck.checks.serving.graph_ops.ggml.text_form import write_text
@@ -18,7 +18,6 @@ from fleetcheck.checks.serving.graph_ops.portable import write_portable
 from fleetcheck.checks.serving.graph_ops.records import Export, Settings
 from fleetcheck.checks.serving.graph_ops.sources import (
     GgufModel,
-    NoGraphsError,
     TransformersModel,
     identify_source,
 )
@@ -53,7 +52,7 @@ def export_operations(order: Order) -> tuple[Export, str]:
             return _from_config(source, order, Path(scratch))
     except FindingError as error:
         raise UsageError(f"{error}\nfix: {error.finding.hint}") from error
-    except NoGraphsError as error:
+    except NotApplicableError as error:
         raise UsageError(str(error)) from error
     except ModuleNotFoundError as error:
         raise UsageError(f"{order.model} needs {error.name}, which is not installed") from error

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fleetcheck.checks.lib.devices.errors import is_out_of_memory, is_unsupported
 from fleetcheck.checks.lib.devices.selection import Device
-from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.serving.graph_ops.aten.arguments import constant
 from fleetcheck.checks.serving.graph_ops.aten.inputs import DtypeFor, build_arguments, span
 from fleetcheck.checks.serving.graph_ops.comparison import Values, require_finite
@@ -30,7 +31,6 @@ _ROUNDING = {"bfloat16": 1e-4, "float16": 1e-5}
 _EXACT = 1e-7
 # These give places in their input, and any of several equal values may be chosen.
 _CHOOSERS = ("argmax", "argmin", "max", "min", "sort", "topk")
-_NO_KERNEL = ("not implemented", "no kernel image", "invalid device function", "not supported")
 # The input, its wider copy, and the results of both.
 _HOST_COPIES = 4
 
@@ -63,7 +63,7 @@ class TorchReplayer:
         try:
             values = _call(operation, "cpu", _same)[0] if values is None else values
         except Exception as error:
-            detail = f"the CPU refuses its seeded inputs: {_first_line(error)}"
+            detail = f"the CPU refuses its seeded inputs: {describe_error(error)}"
             raise SettledError(Verdict.NOT_CHECKED, detail) from error
         require_finite(values, infinity_allowed={"float": "inf"} in operation.arguments.values())
         return values
@@ -133,19 +133,14 @@ def _flat(result: torch.Tensor) -> Values:
     return values
 
 
-def _first_line(error: Exception) -> str:
-    return shortened(f"{type(error).__name__}: {str(error).strip()}".splitlines()[0], 300)
-
-
 @contextmanager
 def _device_errors() -> Iterator[None]:
     try:
         yield
-    except torch.cuda.OutOfMemoryError as error:
-        detail = "its tensors do not fit in the device's memory"
-        raise SettledError(Verdict.NOT_CHECKED, detail) from error
     except Exception as error:
-        said = _first_line(error)
-        if isinstance(error, NotImplementedError) or any(w in said.lower() for w in _NO_KERNEL):
-            raise SettledError(Verdict.UNSUPPORTED, said) from error
-        raise SettledError(Verdict.CRASHED, f"raised {said}") from error
+        if is_out_of_memory(error):
+            detail = "its tensors do not fit in the device's memory"
+            raise SettledError(Verdict.NOT_CHECKED, detail) from error
+        if is_unsupported(error):
+            raise SettledError(Verdict.UNSUPPORTED, describe_error(error)) from error
+        raise SettledError(Verdict.CRASHED, f"raised {describe_error(error)}") from error

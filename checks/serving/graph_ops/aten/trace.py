@@ -14,11 +14,10 @@ import transformers
 
 from fleetcheck.checks.lib.formats.config import Part, load_config, read_settings
 from fleetcheck.checks.lib.text import describe_error
-from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.observations import FindingError, NotApplicableError
 from fleetcheck.checks.serving._language_model.caches import CACHE_NAMES, cache_keyword, cache_of
 from fleetcheck.checks.serving._language_model.loading import (
     DTYPE_KEY,
-    NoDecoderError,
     read_blueprint,
     saved_dtype,
 )
@@ -79,7 +78,7 @@ def _read_subject(folder: Path, name: str, trust_remote_code: bool) -> _Subject:
         raise obstacle("not_exported", name, str(error), error.finding.hint) from error
     try:
         loader = read_blueprint(folder, trust_remote_code).loader
-    except NoDecoderError:
+    except NotApplicableError:
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             return _Subject(config, transformers.AutoModelForSeq2SeqLM, True, trust_remote_code)
         return _Subject(config, transformers.AutoModel, False, trust_remote_code)

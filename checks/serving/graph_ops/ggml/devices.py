@@ -8,13 +8,19 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.lib.devices.busy import WhenBusy, idle_gpus, ray_allows
-from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.devices.busy import WhenBusy
+from fleetcheck.checks.lib.devices.selection import (
+    Device,
+    choose_devices,
+    expected_count,
+    means_cpu,
+    unavailable,
+)
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
-from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
+from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.observations import Finding, Observation, Step
+from fleetcheck.checks.observations import Observation, Step
 from fleetcheck.checks.serving.graph_ops.faults import obstacle
 from fleetcheck.checks.serving.graph_ops.ggml.export import NO_GPUS
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
@@ -106,35 +112,34 @@ def _address(library: Library, handle: int) -> str:
     return ctypes.string_at(address).decode(errors="replace").lower() if address else ""
 
 
-def choose_devices(
+def ggml_devices(
     install: Install, wanted: str, when_busy: WhenBusy, host: Host
 ) -> Generator[Observation, None, list[Device]]:
     """Return the devices to work on. If there are none, the reason has been yielded."""
     gpus = wanted.lower() not in HOST_DEVICES
-    if gpus and not (yield from ray_allows(host, when_busy)):
-        return []
-    yield Step("list llama.cpp's devices")
-    inventory = read_inventory() if gpus else Inventory()
-    listed = identify(survey(install, gpus=gpus).devices, inventory)
-    chosen = meant_by(wanted, listed, inventory)
-    if problem := shortfall(wanted, chosen, inventory):
-        names = ", ".join(device.ggml_name for device in listed)
-        yield Finding(
-            "device.unavailable",
-            severity="error",
-            subject=f"device {wanted}",
-            message=f"{problem}; {install.library} lists {names}",
-            hint="check the driver, and that `llama_cpp` is the build that serves; or set `device`",
-        )
-    idle = yield from idle_gpus(list(dict.fromkeys(d.gpu for d in chosen if d.gpu)), when_busy)
-    return [device for device in chosen if device.gpu is None or device.gpu in idle]
+
+    def select(inventory: Inventory) -> Generator[Observation, None, list[Device]]:
+        yield Step("list llama.cpp's devices")
+        listed = identify(survey(install, gpus=gpus).devices, inventory)
+        chosen = meant_by(wanted, listed, inventory)
+        if problem := shortfall(wanted, chosen, inventory):
+            names = ", ".join(device.ggml_name for device in listed)
+            hint = (
+                "check the driver, and that `llama_cpp` is the build that serves; or set `device`"
+            )
+            yield unavailable(wanted, f"{problem}; {install.library} lists {names}", hint)
+        return list(chosen)
+
+    if not gpus:
+        return (yield from select(Inventory()))
+    return (yield from choose_devices("llama.cpp", select, when_busy, host))
 
 
 def identify(devices: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDevice]:
     """Match devices with the driver's GPUs: by address, else by name and order."""
     matched: list[GgmlDevice] = []
     for device in devices:
-        free = _reachable(device.backend, inventory) if device.is_gpu else []
+        free = visible_gpus(inventory.gpus, _VENDORS.get(device.backend)) if device.is_gpu else []
         taken = [other.gpu for other in matched if other.backend == device.backend and other.gpu]
         for earlier in taken:
             if earlier in free:
@@ -143,11 +148,6 @@ def identify(devices: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDe
         partition = taken.count(gpu) if gpu and gpu.partitions > 1 else None
         matched.append(replace(device, gpu=gpu, partition=partition))
     return matched
-
-
-def _reachable(backend: str, inventory: Inventory) -> list[Gpu]:
-    vendor = _VENDORS.get(backend)
-    return visible_gpus(inventory.gpus, vendor) if vendor else list(inventory.gpus)
 
 
 def _likeliest(device: GgmlDevice, free: list[Gpu], inventory: Inventory) -> Gpu | None:
@@ -164,7 +164,9 @@ def meant_by(wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory) ->
         real = [d for d in listed if not (inventory.has_gpu and d.hardware.startswith(_SOFTWARE))]
         # As llama.cpp chooses: a built-in GPU only if there is no other.
         gpus = [d for d in real if d.role == "GPU"] or [d for d in real if d.is_gpu]
-        return gpus if gpus or inventory.has_gpu else [d for d in listed if d.name == "cpu"]
+        return (
+            [d for d in listed if d.name == "cpu"] if means_cpu(wanted, gpus, inventory) else gpus
+        )
     if wanted == "cuda" or wanted.startswith("cuda:"):
         gpus = [device for device in listed if device.backend in _VENDORS]
         return gpus if wanted == "cuda" else gpus[int(wanted.removeprefix("cuda:")) :][:1]
@@ -177,9 +179,7 @@ def shortfall(wanted: str, chosen: Sequence[GgmlDevice], inventory: Inventory) -
         return "this host has a GPU, but llama.cpp has none" if wanted == "auto" else "is not there"
     if wanted not in ("auto", "cuda") or "GGML_VK_VISIBLE_DEVICES" in os.environ:
         return None
-    reachable = _reachable(chosen[0].backend, inventory)
-    gpus = [gpu for gpu in reachable if gpu in inventory.serving]
-    expected = 1 if any(gpu.mig for gpu in gpus) else len(gpus) + len(inventory.lost)
+    expected = expected_count(inventory, _VENDORS.get(chosen[0].backend))
     if len(chosen) < expected:
         return f"expected {counted(expected, 'GPU')}, but llama.cpp has {len(chosen)}"
     return None

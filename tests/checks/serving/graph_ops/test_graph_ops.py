@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from fleetcheck.checks.lib.devices import selection
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.graph_ops.check import GraphOps
-from fleetcheck.checks.serving.graph_ops.ggml import devices, install
+from fleetcheck.checks.serving.graph_ops.ggml import install
 from fleetcheck.checks.serving.graph_ops.records import Tensor
 from tests.support import llama_cpp
 from tests.support.cli import codes, run_local
@@ -84,7 +85,7 @@ def test_attention_over_a_million_tokens_raises_no_false_alarm(tmp_path):
 def test_vulkan_is_what_auto_finds_and_it_agrees_with_the_cpu(tmp_path, monkeypatch):
     for name, value in {**software_vulkan(), "MESA_SHADER_CACHE_DISABLE": "true"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(devices, "read_inventory", Inventory)
+    monkeypatch.setattr(selection, "read_inventory", Inventory)
     # Compiling the shaders of the others would take half a minute.
     kinds = ("ADD", "RMS_NORM", "MUL_MAT", "CPY", "GET_ROWS", "SET_ROWS", "ROPE", "GLU")
     observed = replay(tmp_path, map(first, kinds), "auto")
@@ -184,6 +185,13 @@ def test_a_text_file_of_this_build_replays_and_says_what_it_cannot_know(tmp_path
     assert "which build wrote it" in observed.not_checked[0].reason
 
 
+def test_a_file_with_a_byte_order_mark_and_a_latin_1_name_opens(tmp_path):
+    path = write_operations(tmp_path, replace(TINY, model="MODEL"), [first("ADD")])
+    saved = path.read_bytes().replace(b"MODEL", b"mod\xe8le").replace(b"\n", b"\r\n")
+    path.write_bytes(b"\xef\xbb\xbf" + saved)
+    assert ggml(path).summary == "1 operation on CPU: 1 correct"
+
+
 @pytest.mark.parametrize("content", [b"", b"hello", b'{"version": 1}', b"\0\1\2\3\4"])
 def test_a_file_of_something_else_is_an_error_even_if_optional(tmp_path, content):
     (tmp_path / "ops").write_bytes(content)
@@ -197,7 +205,7 @@ def test_a_truncated_gguf_is_blamed_not_llama_cpp(tmp_path):
 
 def test_a_gpu_never_silently_becomes_the_cpu(monkeypatch):
     board = Inventory([Gpu(index=0, vendor="amd", name="BC-250")])
-    monkeypatch.setattr(devices, "read_inventory", lambda: board)
+    monkeypatch.setattr(selection, "read_inventory", lambda: board)
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "")
     observed = ggml(SAMPLES / "v1-ggml.json", "auto")
     assert "llama.cpp has none" in observed.finding("device.unavailable").message

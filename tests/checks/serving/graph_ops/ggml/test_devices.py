@@ -58,6 +58,14 @@ def test_a_gpu_hidden_on_purpose_is_not_missed(monkeypatch):
     assert choose("auto", [gpu("CUDA0")]) == (["CUDA0, GPU 1 (0000:01:00.0)"], None)
 
 
+def test_a_lost_gpu_is_missed_unless_a_mask_may_hide_it(monkeypatch):
+    inventory = Inventory(CARDS.gpus[:1], lost={1: "GPU is lost"})
+    assert choose("auto", [gpu("CUDA0")], inventory)[1] == "expected 2 GPUs, but llama.cpp has 1"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert choose("auto", [gpu("CUDA0")], inventory)[1] is None
+    assert choose("auto", [gpu("Vulkan0")], inventory)[1] == "expected 2 GPUs, but llama.cpp has 1"
+
+
 def test_vulkan_devices_are_matched_by_address_not_order():
     listed = [gpu("Vulkan0", address="0000:01:00.0"), gpu("Vulkan1", address="0000:00:00.0")]
     assert choose("vulkan0", listed) == (["Vulkan0, GPU 1 (0000:01:00.0)"], None)
