@@ -1,4 +1,4 @@
-"""Holds Python's cycle collector back during work on a whole fleet."""
+"""Pauses Python's garbage collector during work on a whole fleet."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Such work makes many objects and few cycles; each search would walk every node's results."""
-    collecting = gc.isenabled()
+def gc_paused() -> Iterator[None]:
+    """That work makes many objects and few cycles. Each collection would scan all the results."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fleetcheck.checks.units import Bytes, Seconds, Unit
     from fleetcheck.coordinator.api import run
     from fleetcheck.coordinator.errors import UsageError
+    from fleetcheck.coordinator.report.loading import load_report
     from fleetcheck.coordinator.report.model import Report
     from fleetcheck.coordinator.spec.loading import load_spec
 
@@ -44,6 +45,7 @@ __all__ = [
     "Summary",
     "Unit",
     "UsageError",
+    "load_report",
     "load_spec",
     "run",
 ]
@@ -55,6 +57,7 @@ _HOMES = (
     "checks.units",
     "coordinator.errors",
     "coordinator.report.model",
+    "coordinator.report.loading",
     "coordinator.spec.loading",
     "coordinator.api",
 )

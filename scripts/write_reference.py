@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fleetcheck.checks.base import Check, Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.spec import catalog, keys
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -58,8 +59,19 @@ def spec_page() -> str:
     return _KEYS_BLOCK.sub(fill, (DOCS / "spec.md").read_text(encoding="utf-8"))
 
 
+def report_page() -> str:
+    rows = ((f"`{code.value}`", " or ".join(code.severities), code.meaning) for code in Code)
+    table = _table(("Code", "Severity", "Meaning"), rows)
+    page = (DOCS / "report.md").read_text(encoding="utf-8")
+    return re.sub(r"(?s)(?<=<!-- codes -->\n).*?(?=<!-- end -->)", lambda _: table, page)
+
+
 def pages() -> dict[Path, str]:
-    return {DOCS / "checks.md": checks_page(), DOCS / "spec.md": spec_page()}
+    return {
+        DOCS / "checks.md": checks_page(),
+        DOCS / "spec.md": spec_page(),
+        DOCS / "report.md": report_page(),
+    }
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from fleetcheck.agent.protocol import Finished, Observed, Task, pack_check
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding, Observation, Step
 from fleetcheck.coordinator.fleet.base import Fleet, Lost
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.spec.model import Entry
 
 
@@ -125,5 +126,5 @@ class Dispatcher:
     def why_unfinished(self, node: str, step: Step | None = None) -> Finding:
         when = f"at: {step.text}" if step else "before this check reported"
         if node in self.lost:
-            return Finding("node.lost", severity="error", message=f"the node was lost {when}")
-        return Finding("run.interrupted", severity="error", message=f"interrupted {when}")
+            return Code.NODE_LOST.finding(f"the node was lost {when}")
+        return Code.RUN_INTERRUPTED.finding(f"interrupted {when}")

@@ -10,9 +10,10 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from fleetcheck.checks.observations import Fact, Finding, NotChecked
+from fleetcheck.checks.observations import Fact, NotChecked
 from fleetcheck.coordinator.audit.dispatch import Dispatcher, Job
 from fleetcheck.coordinator.judge.result import judge_result, with_findings
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Result
 from fleetcheck.coordinator.spec.model import Entry
 
@@ -146,6 +147,6 @@ def run_in_pairs(
         else:
             message = "no other node got as far as waiting for this one"
             hint = "mend the other nodes' results for this check first"
-            unmet = Finding("node.no_partner", severity="error", message=message, hint=hint)
+            unmet = Code.NODE_NO_PARTNER.finding(message, hint=hint)
             results[node] = judge_result(entry, [unmet], 0.0)
     return results

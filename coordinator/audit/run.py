@@ -25,11 +25,10 @@ from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overal
 from fleetcheck.coordinator.judge.redaction import Redact, redact_report, redact_result
 from fleetcheck.coordinator.judge.roster import Roster, take_roster
 from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report
 
-_INTERRUPTED = Finding(
-    "run.interrupted", severity="error", message="the run was interrupted; this report is partial"
-)
+_INTERRUPTED = Code.RUN_INTERRUPTED.finding("the run was interrupted; this report is partial")
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,12 @@ def audit(
         raise
     except UnreachableError as error:
         hint = "check the address, the token (RAY_AUTH_TOKEN) and that the head is up; nothing ran"
-        cause = Finding("run.unreachable", severity="error", message=str(error), hint=hint)
+        cause = Code.RUN_UNREACHABLE.finding(str(error), hint=hint)
         report = failed(report, _INTERRUPTED if stop.is_set() else cause)
     except Exception:
         message = traceback.format_exc().rstrip()
         hint = "this is a fault in fleetcheck or on this machine, not a verdict on the fleet"
-        report = failed(
-            report, Finding("run.crashed", severity="error", message=message, hint=hint)
-        )
+        report = failed(report, Code.RUN_CRASHED.finding(message, hint=hint))
     report = replace(report, seconds=round(time.monotonic() - began, 3))
     return redact_report(report, _redactor(plan))
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
 from fleetcheck.checks.base import Level
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.outputs.table import OUTPUTS
 from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
 from fleetcheck.coordinator.report.loading import load_report
 from fleetcheck.coordinator.spec.default_plan import default_spec
 from fleetcheck.coordinator.spec.loading import load_spec
 
 _OUTPUTS = "Outputs (a file, or - for stdout)"
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 SpecFile = Annotated[str, Argument(metavar="SPEC", help="The spec, a YAML file.")]
 OptionalSpecFile = Annotated[
@@ -62,51 +66,24 @@ Baseline = Annotated[
     str | None,
     Option("--baseline", metavar="REPORT", help="A saved good run to compare performance with."),
 ]
-Json = Annotated[
-    str | None, Option("--json", metavar="FILE", help="The report.", rich_help_panel=_OUTPUTS)
-]
-Prom = Annotated[
-    str | None,
-    Option("--prom", metavar="FILE", help="Prometheus metrics.", rich_help_panel=_OUTPUTS),
-]
-Junit = Annotated[
-    str | None,
-    Option("--junit", metavar="FILE", help="JUnit XML, for CI.", rich_help_panel=_OUTPUTS),
-]
-Html = Annotated[
-    str | None,
-    Option("--html", metavar="FILE", help="One self-contained page.", rich_help_panel=_OUTPUTS),
-]
-PassingNodes = Annotated[
-    str | None,
-    Option(
-        "--passing-nodes",
-        metavar="FILE",
-        help="The nodes that passed, one a line.",
-        rich_help_panel=_OUTPUTS,
-    ),
-]
-Push = Annotated[
-    str | None,
-    Option(
-        "--push",
-        metavar="URL",
-        help="Send the metrics to this Prometheus Pushgateway.",
-        rich_help_panel=_OUTPUTS,
-    ),
-]
 
 
-def outputs(
-    json: Json, prom: Prom, junit: Junit, html: Html, passing_nodes: PassingNodes
-) -> dict[str, str | None]:
-    return {
-        "--json": json,
-        "--prom": prom,
-        "--junit": junit,
-        "--html": html,
-        "--passing-nodes": passing_nodes,
-    }
+def with_outputs(command: _Command) -> _Command:
+    """Give a command one flag for each output. It receives their values as `**outputs`."""
+    signature = inspect.signature(command, eval_str=True)
+    parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    for output in OUTPUTS:
+        flag = Option(output.flag, metavar=output.takes, help=output.help, rich_help_panel=_OUTPUTS)
+        parameters.append(
+            inspect.Parameter(
+                output.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[str | None, flag],
+            )
+        )
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return command
 
 
 def as_input(file: str | None) -> Path | None:

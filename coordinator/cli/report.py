@@ -11,16 +11,11 @@ from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.report.loading import load_report
 
 
+@options.with_outputs
 def report(
     file: Annotated[str, Argument(metavar="FILE", help="A saved report, or - for stdin.")],
-    json: options.Json = None,
-    prom: options.Prom = None,
-    junit: options.Junit = None,
-    html: options.Html = None,
-    passing_nodes: options.PassingNodes = None,
-    push: options.Push = None,
+    **outputs: str | None,
 ) -> None:
     """Render a saved report in any form. Exits as its run did, or 2 if it cannot be read."""
     saved = load_report(file)
-    outputs = options.outputs(json, prom, junit, html, passing_nodes)
-    raise Exit(Delivery(outputs, [options.as_input(file)], push).deliver(saved))
+    raise Exit(Delivery(outputs, [options.as_input(file)]).deliver(saved))

@@ -14,6 +14,7 @@ from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.outputs.progress import progress
 
 
+@options.with_outputs
 def run(
     spec: options.OptionalSpecFile = None,
     model: options.Model = None,
@@ -24,18 +25,12 @@ def run(
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
     baseline: options.Baseline = None,
-    json: options.Json = None,
-    prom: options.Prom = None,
-    junit: options.Junit = None,
-    html: options.Html = None,
-    passing_nodes: options.PassingNodes = None,
-    push: options.Push = None,
+    **outputs: str | None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
     plan = options.plan_from(spec, model, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
-    outputs = options.outputs(json, prom, junit, html, passing_nodes)
-    delivery = Delivery(outputs, map(options.as_input, (spec, model, baseline)), push)
+    delivery = Delivery(outputs, map(options.as_input, (spec, model, baseline)))
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         with progress(sys.stderr) as watcher:
             report = audit(plan, target, watcher, stop)

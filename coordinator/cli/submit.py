@@ -40,6 +40,7 @@ def _say(line: str) -> None:
     log(printable(line))
 
 
+@options.with_outputs
 def submit(
     spec: options.OptionalSpecFile = None,
     address: Url = None,
@@ -50,17 +51,11 @@ def submit(
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
     baseline: options.Baseline = None,
-    json: options.Json = None,
-    prom: options.Prom = None,
-    junit: options.Junit = None,
-    html: options.Html = None,
-    passing_nodes: options.PassingNodes = None,
-    push: options.Push = None,
+    **outputs: str | None,
 ) -> None:
     """Run the audit as a Ray job, write its outputs here, and exit with its own code."""
     plan = options.plan_from(spec, model, level, only, nodes, max_parallel, baseline=baseline)
     url = _dashboard(address)
-    outputs = options.outputs(json, prom, junit, html, passing_nodes)
-    delivery = Delivery(outputs, [options.as_input(spec), options.as_input(baseline)], push)
+    delivery = Delivery(outputs, [options.as_input(spec), options.as_input(baseline)])
     with stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         raise typer.Exit(delivery.deliver(audit_as_job(plan, url, python, _say, stop)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 
 from fleetcheck.checks.observations import Finding, NotChecked
-from fleetcheck.coordinator.garbage import uncollected
+from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.judge.blame import blame, needs_second_run
 from fleetcheck.coordinator.judge.drift import drift
 from fleetcheck.coordinator.judge.figures import Suspect
@@ -17,17 +17,16 @@ from fleetcheck.coordinator.judge.regressions import Baseline
 from fleetcheck.coordinator.judge.result import soften, with_findings
 from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.judge.waivers import waive
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report, Result
 from fleetcheck.coordinator.spec.model import Entry, Group
 
 # By node, then by the check's name.
 Results = dict[str, dict[str, Result]]
 
-_NOTHING_COMPARED = Finding(
-    "fleet.baseline_unused",
-    severity="warn",
+_NOTHING_COMPARED = Code.FLEET_BASELINE_UNUSED.finding(
+    "shares no performance figure with this run, so regressions were not checked",
     subject="--baseline",
-    message="shares no performance figure with this run, so regressions were not checked",
     hint="use a report of the same checks on the same hardware, at a level that runs benchmarks",
 )
 
@@ -44,7 +43,7 @@ class _Case:
 
 
 class Comparison:
-    @uncollected()
+    @gc_paused()
     def __init__(
         self, groups: Sequence[Members], results: Results, baseline: Report | None = None
     ) -> None:

@@ -12,6 +12,7 @@ from fleetcheck.checks.base import FactInfo
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 from fleetcheck.coordinator.judge.facts import ABSENT, contrasted, parts, written
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import PASSING, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
@@ -118,12 +119,8 @@ class _Fact:
         severity: Severity = "fail" if corrupt or self.compare.drift == "fail" else "warn"
         action = "decide which side is right" if tied else "bring it in line with the others"
         hint = f"{action}, or list {self.check}.{self.name} under `compare: ignore`"
-        return Finding(
-            "fleet.drift",
-            severity=severity,
-            subject=part,
-            message=message,
-            hint=_CORRUPT if corrupt else hint,
+        return Code.FLEET_DRIFT.finding(
+            message, severity=severity, subject=part, hint=_CORRUPT if corrupt else hint
         )
 
 

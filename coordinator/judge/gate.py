@@ -8,6 +8,7 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.judge.result import status_of
 from fleetcheck.coordinator.judge.roster import Members
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import (
     PASSING,
     GroupReport,
@@ -26,11 +27,11 @@ def judge_node(name: str, group: str, results: Sequence[Result], lost: str | Non
     findings = []
     if lost:
         hint = "check that it is up and reachable, then read its kernel and raylet logs"
-        findings.append(Finding("node.lost", severity="error", message=lost, hint=hint))
+        findings.append(Code.NODE_LOST.finding(lost, hint=hint))
     elif all(result.status == "skip" for result in results):
         message = "every check was skipped, so nothing is known of it"
         hint = "the report's summaries say why each was skipped"
-        findings.append(Finding("node.unchecked", severity="error", message=message, hint=hint))
+        findings.append(Code.NODE_UNCHECKED.finding(message, hint=hint))
     status = status_of(findings, worst(result.status for result in results))
     return NodeReport(
         name=name, group=group, status=status, results=tuple(results), findings=tuple(findings)
@@ -39,7 +40,7 @@ def judge_node(name: str, group: str, results: Sequence[Result], lost: str | Non
 
 def missing_node(name: str, group: str) -> NodeReport:
     message = "expected, but not among this group's live nodes"
-    finding = Finding("node.missing", severity="error", message=message, hint=_JOIN_HINT)
+    finding = Code.NODE_MISSING.finding(message, hint=_JOIN_HINT)
     return NodeReport(name=name, group=group, status="error", findings=(finding,))
 
 
@@ -83,16 +84,14 @@ def _shortfalls(members: Members, present: int, wanted: int) -> Iterator[Finding
     if not present:
         message = "has no nodes" + (f"; {died}" if members.dead else "")
         hint = f"check its `select` against the nodes' names and labels; {_JOIN_HINT}"
-        yield Finding("group.empty", severity="error", subject=subject, message=message, hint=hint)
+        yield Code.GROUP_EMPTY.finding(message, subject=subject, hint=hint)
     elif present < wanted:
         message = f"has {counted(present, 'node')}, {wanted} expected"
         message += f"; {died}" if members.dead else ""
-        yield Finding(
-            "group.short", severity="error", subject=subject, message=message, hint=_JOIN_HINT
-        )
+        yield Code.GROUP_SHORT.finding(message, subject=subject, hint=_JOIN_HINT)
     elif members.dead and members.group.expect is None:
         hint = "set `expect`, so that a missing node counts against the gate"
-        yield Finding("group.dead_nodes", severity="warn", subject=subject, message=died, hint=hint)
+        yield Code.GROUP_DEAD_NODES.finding(died, subject=subject, hint=hint)
 
 
 def overall(groups: Sequence[GroupReport]) -> Verdict:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Quantity, Unit, show
 from fleetcheck.coordinator.errors import did_you_mean
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.spec.keys import Limit
 
 
@@ -31,11 +32,9 @@ def unmatched(name: str, limit: Limit, measurements: Sequence[Measurement]) -> I
         if same_name
         else did_you_mean(name, dict.fromkeys(m.name for m in measurements))
     )
-    yield Finding(
-        "limit.unmatched",
-        severity="error",
+    yield Code.LIMIT_UNMATCHED.finding(
+        f"has a limit, but was not measured{advice}",
         subject=describe(name, limit.where),
-        message=f"has a limit, but was not measured{advice}",
         hint="correct the name or `where` under `limits`",
     )
 
@@ -53,11 +52,9 @@ def _judge(limit: Limit, measured: Measurement) -> Iterator[Finding]:
     subject, unit = describe(measured.name, measured.labels), measured.unit
     for bound, sign, side in ((limit.min, -1, "below"), (limit.max, 1, "above")):
         if bound and bound.unit and not _fits(bound, unit):
-            yield Finding(
-                "limit.wrong_unit",
-                severity="error",
+            yield Code.LIMIT_WRONG_UNIT.finding(
+                f"is in {unit.value}, but its limit is in {bound.unit.value}",
                 subject=subject,
-                message=f"is in {unit.value}, but its limit is in {bound.unit.value}",
                 hint="correct the limit; `m` means minutes and `M` a million",
             )
         elif bound and sign * measured.value > sign * bound.value:

@@ -5,84 +5,58 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.garbage import uncollected
+from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
-from fleetcheck.coordinator.outputs.pushgateway import Gateway, instance_of
+from fleetcheck.coordinator.outputs.table import OUTPUTS
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.report.model import EXIT_CODES, Report
 
 
-def _prometheus(report: Report) -> str:
-    from fleetcheck.coordinator.outputs.metrics import to_prometheus
-
-    return to_prometheus(report)
-
-
-def _junit(report: Report) -> str:
-    from fleetcheck.coordinator.outputs.junit import to_junit
-
-    return to_junit(report)
-
-
-def _html(report: Report) -> str:
-    from fleetcheck.coordinator.outputs.html import to_html
-
-    return to_html(report)
-
-
-def _passing_nodes(report: Report) -> str:
-    return "".join(f"{printable(name)}\n" for name in report.passing_nodes)
-
-
-FORMATS: dict[str, Callable[[Report], str]] = {
-    "--json": Report.to_json,
-    "--prom": _prometheus,
-    "--junit": _junit,
-    "--html": _html,
-    "--passing-nodes": _passing_nodes,
-}
-
-
 class Delivery:
     def __init__(
-        self,
-        paths: Mapping[str, str | None],
-        inputs: Iterable[Path | None] = (),
-        push: str | None = None,
+        self, destinations: Mapping[str, str | None], inputs: Iterable[Path | None] = ()
     ) -> None:
-        """`paths` is by flag. Raises UsageError if one cannot be written, or is one of `inputs`."""
-        self._paths = {flag: path for flag, path in paths.items() if path is not None}
-        self._gateway = None if push is None else Gateway(push)
-        taken = {os.path.realpath(path): "an input" for path in inputs if path}
-        for flag, path in self._paths.items():
+        """`destinations` has a path or URL for each output's name.
+
+        Raises UsageError if one cannot be written, or would overwrite one of `inputs`.
+        """
+        chosen = {o: to for o in OUTPUTS if (to := destinations.get(o.name)) is not None}
+        self._senders = {o: o.sender(url) for o, url in chosen.items() if o.takes == "URL"}
+        self._paths = {o: path for o, path in chosen.items() if o.takes == "FILE"}
+        used = {os.path.realpath(path): "an input" for path in inputs if path}
+        for output, path in self._paths.items():
             require_writable(path)
             real = path if path == STDOUT else os.path.realpath(path)
-            if real != os.devnull and taken.setdefault(real, flag) != flag:
-                raise UsageError(f"{flag} {path}: that is already {taken[real]}")
+            if real != os.devnull and used.setdefault(real, output.flag) != output.flag:
+                raise UsageError(f"{output.flag} {path}: that is already {used[real]}")
 
     def deliver(self, report: Report) -> int:
-        """Write all that can be written, and return the exit code."""
-        failures = []
-        for flag, path in self._paths.items():
-            try:
-                with uncollected():
-                    write_atomically(path, FORMATS[flag](report))
-            except OSError as error:
-                failures.append(f"error: {flag} {path} was not written: {error.strerror}")
-        if self._gateway:
-            try:
-                self._gateway.push(instance_of(report), _prometheus(report))
-            except OSError as error:
-                failures.append(f"error: --push did not deliver: {printable(str(error))}")
-        # A reader that has gone, as after `| head -1`, changes nothing about the exit code.
+        """Write every output that can be written, and return the exit code."""
+        failures = list(self._write_all(report))
+        # A closed pipe, as after `| head -1`, does not change the exit code.
         with contextlib.suppress(OSError):
             print_verdict(report, sys.stderr if STDOUT in self._paths.values() else sys.stdout)
         for failure in failures:
-            log(failure)
+            log(f"error: {failure}")
         return EXIT_CODES["error"] if failures else report.exit_code
+
+    def _write_all(self, report: Report) -> Iterator[str]:
+        """Yields a message for each output that failed."""
+        for output, path in self._paths.items():
+            try:
+                with gc_paused():
+                    write_atomically(path, output.render(report))
+            except OSError as error:
+                yield f"{output.flag} {path} was not written: {error.strerror}"
+        for output, send in self._senders.items():
+            try:
+                with gc_paused():
+                    send(report)
+            except OSError as error:
+                yield f"{output.flag} did not deliver: {printable(str(error))}"

@@ -102,7 +102,7 @@ def _suites(report: Report) -> Iterator[tuple[str, str, list[_Case]]]:
         yield node.name, f"{node.group}.{node.name}", _node_cases(node)
 
 
-def to_junit(report: Report) -> str:
+def render(report: Report) -> str:
     total: Counter[Status] = Counter()
     parts = []
     for name, classname, cases in _suites(report):

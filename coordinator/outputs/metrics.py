@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
+from prometheus_client import Metric, generate_latest
 
 from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.report.codes import NODE_ABSENT
 from fleetcheck.coordinator.report.model import (
     EXIT_CODES,
     PASSING,
     STATUSES_WORST_FIRST,
     Report,
     Result,
+    start_time,
 )
 
 HELP = {
@@ -25,7 +28,7 @@ HELP = {
     "last_run_timestamp_seconds": "When the last audit ended.",
     "group_success": "1 if the group passed its gate.",
     "group_expected_nodes": "How many nodes the group should have.",
-    "group_present_nodes": "How many of the group's nodes were there and stayed.",
+    "group_present_nodes": "How many of the group's nodes were there for the whole audit.",
     "group_passing_nodes": "How many of the group's nodes passed.",
     "group_min_passing_nodes": "How many of the group's nodes must pass.",
     "node_success": "1 if the node passed, with or without warnings.",
@@ -36,101 +39,98 @@ HELP = {
     "findings": "How many findings of this code and severity there are.",
 }
 _NODE_STATUSES = tuple(status for status in STATUSES_WORST_FIRST if status != "skip")
-_ABSENT = ("node.missing", "node.lost")
-_BATCH = 2000
+_BATCH_SIZE = 2000
+
+_Labels = dict[str, str]
+# The gauge's name without its prefix, the labels and the value.
+_Sample = tuple[str, _Labels, float]
 
 
-class _Family:
-    """Turns its samples into text in batches: as objects they take five times the memory."""
-
-    def __init__(self, name: str, text: str) -> None:
-        self._metric = Metric(name, text, "gauge")
-        self._heading = self._generate()
-        self._pieces = [self._heading]
-
-    def collect(self) -> Iterator[Metric]:
-        yield self._metric
-
-    def _generate(self) -> str:
-        return generate_latest(self).decode()  # type: ignore[arg-type, unused-ignore]
-
-    def _flush(self) -> None:
-        self._pieces.append(self._generate().removeprefix(self._heading))
-        self._metric.samples.clear()
-
-    def add(self, labels: Mapping[str, str], value: float) -> None:
-        self._metric.add_sample(self._metric.name, dict(labels), float(value))
-        if len(self._metric.samples) == _BATCH:
-            self._flush()
-
-    def pieces(self) -> list[str]:
-        self._flush()
-        return self._pieces
+def render(report: Report) -> str:
+    # Samples take five times more memory as objects than as text, so convert them in batches.
+    texts: dict[str, list[str]] = {}
+    samples = _samples(report)
+    while batch := _group(islice(samples, _BATCH_SIZE)):
+        for family in batch:
+            help_line, type_line, lines = (
+                generate_latest(as_registry([family])).decode().split("\n", 2)
+            )
+            texts.setdefault(family.name, [f"{help_line}\n{type_line}\n"]).append(lines)
+    return "".join(text for family_texts in texts.values() for text in family_texts)
 
 
-class _Gauges:
-    def __init__(self) -> None:
-        self._families: dict[str, _Family] = {}
+def families(report: Report) -> list[Metric]:
+    return _group(_samples(report))
 
-    def set(self, name: str, labels: Mapping[str, str], value: float) -> None:
-        if name not in self._families:
+
+def as_registry(metrics: Iterable[Metric]) -> Any:
+    """prometheus_client calls only `collect` on a registry."""
+    return SimpleNamespace(collect=lambda: metrics)
+
+
+def _group(samples: Iterable[_Sample]) -> list[Metric]:
+    by_name: dict[str, Metric] = {}
+    for name, labels, value in samples:
+        if name not in by_name:
             unit = name.removeprefix("measurement_").replace("_", " ")
-            text = HELP.get(name, f"What the checks measured, as {unit}.")
-            self._families[name] = _Family(f"fleetcheck_{name}", text)
-        self._families[name].add(labels, value)
-
-    def status(self, name: str, labels: Mapping[str, str], now: str, among: Iterable[str]) -> None:
-        for status in among:
-            self.set(name, {**labels, "status": status}, status == now)
-
-    def findings(self, labels: Mapping[str, str], findings: Iterable[Finding]) -> None:
-        for (code, severity), count in Counter((f.code, f.severity) for f in findings).items():
-            about = {"node": "", "group": "", "check": "", **labels}
-            self.set("findings", {**about, "code": code, "severity": severity}, count)
-
-    def text(self) -> str:
-        return "".join(piece for family in self._families.values() for piece in family.pieces())
+            help_text = HELP.get(name, f"What the checks measured, as {unit}.")
+            by_name[name] = Metric(f"fleetcheck_{name}", help_text, "gauge")
+        family = by_name[name]
+        family.add_sample(family.name, labels, float(value))
+    return list(by_name.values())
 
 
-def _add_result(gauges: _Gauges, labels: Mapping[str, str], result: Result) -> None:
-    gauges.status("check_status", labels, result.status, STATUSES_WORST_FIRST)
-    gauges.findings(labels, result.findings)
+def _samples(report: Report) -> Iterator[_Sample]:
+    yield "run_success", {}, report.passed
+    yield from _status("run_status", {}, report.verdict, EXIT_CODES)
+    yield "run_duration_seconds", {}, report.seconds
+    yield "last_run_timestamp_seconds", {}, start_time(report).timestamp() + report.seconds
+    yield from _findings({}, report.findings)
+    present = Counter(
+        n.group for n in report.nodes if all(f.code not in NODE_ABSENT for f in n.findings)
+    )
+    for group in report.groups:
+        labels = {"group": group.name}
+        yield "group_success", labels, group.verdict == "pass"
+        yield "group_expected_nodes", labels, group.expected
+        yield "group_present_nodes", labels, present[group.name]
+        yield "group_passing_nodes", labels, group.passing
+        yield "group_min_passing_nodes", labels, group.min_passing
+        yield from _findings(labels, group.findings)
+    for node in report.nodes:
+        labels = {"node": node.name, "group": node.group}
+        yield "node_success", labels, node.status in PASSING
+        yield from _status("node_status", labels, node.status, _NODE_STATUSES)
+        yield from _findings(labels, node.findings)
+        for result in node.results:
+            yield from _result({**labels, "check": result.name}, result)
+
+
+def _result(labels: _Labels, result: Result) -> Iterator[_Sample]:
+    yield from _status("check_status", labels, result.status, STATUSES_WORST_FIRST)
+    yield from _findings(labels, result.findings)
     if result.status != "skip":
-        gauges.set("check_success", labels, result.status in PASSING)
-        gauges.set("check_duration_seconds", labels, result.seconds)
-    # Prometheus refuses a series given twice, and reads an empty label as none. The last one wins.
+        yield "check_success", labels, result.status in PASSING
+        yield "check_duration_seconds", labels, result.seconds
+    # Prometheus refuses a series given twice, and ignores an empty label. The last value wins.
     series = {
         (m.name, m.unit, frozenset(pair for pair in m.labels.items() if pair[1])): m.value
         for m in result.measurements
     }
-    for (name, unit, own), value in series.items():
-        gauges.set(f"measurement_{unit.value}", {**dict(own), **labels, "measurement": name}, value)
+    for (name, unit, own_labels), value in series.items():
+        yield (
+            f"measurement_{unit.value}",
+            {**dict(own_labels), **labels, "measurement": name},
+            value,
+        )
 
 
-def to_prometheus(report: Report) -> str:
-    gauges = _Gauges()
-    started = datetime.fromisoformat(report.started.replace("Z", "+00:00"))
-    gauges.set("run_success", {}, report.passed)
-    gauges.status("run_status", {}, report.verdict, EXIT_CODES)
-    gauges.set("run_duration_seconds", {}, report.seconds)
-    gauges.set("last_run_timestamp_seconds", {}, started.timestamp() + report.seconds)
-    gauges.findings({}, report.findings)
-    present = Counter(
-        n.group for n in report.nodes if all(f.code not in _ABSENT for f in n.findings)
-    )
-    for group in report.groups:
-        labels = {"group": group.name}
-        gauges.set("group_success", labels, group.verdict == "pass")
-        gauges.set("group_expected_nodes", labels, group.expected)
-        gauges.set("group_present_nodes", labels, present[group.name])
-        gauges.set("group_passing_nodes", labels, group.passing)
-        gauges.set("group_min_passing_nodes", labels, group.min_passing)
-        gauges.findings(labels, group.findings)
-    for node in report.nodes:
-        labels = {"node": node.name, "group": node.group}
-        gauges.set("node_success", labels, node.status in PASSING)
-        gauges.status("node_status", labels, node.status, _NODE_STATUSES)
-        gauges.findings(labels, node.findings)
-        for result in node.results:
-            _add_result(gauges, {**labels, "check": result.name}, result)
-    return gauges.text()
+def _status(name: str, labels: _Labels, current: str, statuses: Iterable[str]) -> Iterator[_Sample]:
+    for status in statuses:
+        yield name, {**labels, "status": status}, status == current
+
+
+def _findings(labels: _Labels, findings: Iterable[Finding]) -> Iterator[_Sample]:
+    for (code, severity), count in Counter((f.code, f.severity) for f in findings).items():
+        place = {"node": "", "group": "", "check": "", **labels}
+        yield "findings", {**place, "code": code, "severity": severity}, count

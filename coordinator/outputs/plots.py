@@ -12,9 +12,9 @@ from fleetcheck.checks.observations import Measurement
 from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.figures import Series, slot_of
 from fleetcheck.coordinator.judge.limits import describe
+from fleetcheck.coordinator.report.codes import BAD_MEASUREMENT
 from fleetcheck.coordinator.report.model import Report
 
-_BLAMING = ("fleet.outlier", "fleet.regression", "limit.below", "limit.above")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 118, 372, 12, 118
 # A check may time each of a model's thousand operations.
 _MOST_ALIKE = 12
@@ -46,7 +46,7 @@ def _gather(report: Report) -> list[_Plot]:
         for result in node.results:
             if result.ran_on not in (None, node.name):
                 continue
-            blamed = {f.subject: f.severity for f in result.findings if f.code in _BLAMING}
+            blamed = {f.subject: f.severity for f in result.findings if f.code in BAD_MEASUREMENT}
             for measured in result.measurements:
                 key = node.group, result.name, slot_of(measured)[0]
                 plot = found.get(key) or found.setdefault(key, _Plot(*key))

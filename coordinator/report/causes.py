@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding, Severity
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, TOO_FEW, Report, headline
 
 # Naming more nodes than this makes a command unreadable; it then rechecks them all.
@@ -102,7 +103,7 @@ def recheck(report: Report, cause: Cause) -> str:
         words += ["--nodes", ",".join(report.filters.nodes)]
     if cause.code.startswith("node.") and report.filters.only:
         return shlex.join([*words, "--only", ",".join(report.filters.only)])
-    if cause.checks and cause.code != "node.lost":
+    if cause.checks and cause.code != Code.NODE_LOST:
         words += ["--only", ",".join(cause.checks)]
     return shlex.join(words)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cache
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding, Measurement, NotChecked
+from fleetcheck.coordinator.report.codes import Code
 
 SCHEMA = 1
 Verdict = Literal["pass", "fail", "error"]
@@ -30,7 +32,7 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 def headline(finding: Finding) -> str:
     # Drift's message is a sentence that names its subject.
-    if not finding.subject or finding.code == "fleet.drift":
+    if not finding.subject or finding.code == Code.FLEET_DRIFT:
         return finding.message
     return f"{finding.subject}: {finding.message}"
 
@@ -130,6 +132,11 @@ class Report:
         from fleetcheck.coordinator.report.text import plain_text
 
         return plain_text(self)
+
+
+def start_time(report: Report) -> datetime:
+    # Python 3.10 does not read the `Z`.
+    return datetime.fromisoformat(report.started.replace("Z", "+00:00"))
 
 
 @cache

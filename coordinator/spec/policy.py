@@ -12,12 +12,11 @@ from typing import Annotated, ClassVar, Literal
 from fleetcheck.checks.base import Check
 from fleetcheck.checks.units import Parsed, parse_ratio
 from fleetcheck.coordinator.errors import did_you_mean
+from fleetcheck.coordinator.report.codes import NOT_WAIVABLE, WAIVABLE
 
 Rule = Literal["off", "warn", "fail"]
 # Four times the usual noise of a benchmark, and half the loss that must never be missed.
 TOLERANCE = 0.12
-_JUDGES_CODES = ("fleet.drift", "fleet.outlier", "fleet.regression", "limit.below", "limit.above")
-_ERRORS = ("check.", "node.", "group.", "run.", "limit.unmatched", "limit.wrong_unit")
 
 
 def parse_tolerance(written: object) -> float:
@@ -111,11 +110,11 @@ def waiver_faults(
     if waiver.check and not kinds:
         names = dict.fromkeys(name for name, _ in checks)
         yield "check", f"`{waiver.check}` is no check here{did_you_mean(waiver.check, names)}"
-    elif waiver.code and waiver.code.startswith(_ERRORS):
+    elif waiver.code and waiver.code.startswith(NOT_WAIVABLE):
         yield "code", f"`{waiver.code}` means that something was not checked; it cannot be waived"
     # A user's own kind need not declare its codes.
     elif waiver.code and all(kind.codes for kind in kinds):
-        codes = dict.fromkeys([*(code for kind in kinds for code in kind.codes), *_JUDGES_CODES])
+        codes = dict.fromkeys([*(code for kind in kinds for code in kind.codes), *WAIVABLE])
         if not any(fnmatchcase(code, waiver.code) for code in codes):
             yield "code", f"no check here reports `{waiver.code}`{did_you_mean(waiver.code, codes)}"
 

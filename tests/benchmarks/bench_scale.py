@@ -17,14 +17,15 @@ import sys
 import tempfile
 import time
 
-from fleetcheck.coordinator.outputs.delivery import FORMATS, Delivery
+from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
 from tests.benchmarks.harness import show
 from tests.support.fleets import LargeFleet
 
 
 def one_run(size):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        delivery = Delivery({flag: f"{folder}/{flag}" for flag in FORMATS})
+        delivery = Delivery({output.name: f"{folder}/{output.name}" for output in FILE_OUTPUTS})
         # Imports are not what is measured.
         delivery.deliver(LargeFleet(3).report())
         baseline = LargeFleet(size, seed=1).report()

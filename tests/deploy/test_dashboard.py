@@ -16,7 +16,7 @@ from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.judge.gate import missing_node
-from fleetcheck.coordinator.outputs.metrics import to_prometheus
+from fleetcheck.coordinator.outputs.metrics import families
 from fleetcheck.coordinator.outputs.pushgateway import Gateway
 from fleetcheck.coordinator.report.model import GroupReport, NodeReport, Report, Result
 from tests.support.cli import COMMAND, write_spec
@@ -111,7 +111,7 @@ def stack(tmp_path_factory):
         gateway = running.enter_context(pushgateway(folder))
         monitor = running.enter_context(listening(serve, folder / "serve.log", env))
         for report in (fleet_report("recent", 1), fleet_report("old", 26)):
-            Gateway(gateway).push(report.name, to_prometheus(report))
+            Gateway(gateway).push(report.name, families(report))
         targets = {"fleetcheck": monitor, "pushgateway": gateway}
         server = running.enter_context(prometheus(folder, targets))
         eventually(lambda: len(server.query("fleetcheck_run_success")) == 3, "all three audits")

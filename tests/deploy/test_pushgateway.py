@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetcheck.checks.units import Unit
@@ -13,7 +14,7 @@ from tests.support.cli import run_local
 from tests.support.prometheus import fetch, pushgateway
 
 PASSES = {"check": "command", "run": "true"}
-METRICS = "# TYPE fleetcheck_run_success gauge\nfleetcheck_run_success 1\n"
+METRICS = [GaugeMetricFamily("fleetcheck_run_success", "", 1)]
 # bcrypt of "p@ss/word", at the lowest cost.
 PASSWORD_HASH = "$2b$04$vTw8BWR7aW2gbShBptW.Ne2Bfrw/u5Tg6IwrsiyrR/OTNhYNfVN/S"
 
@@ -96,7 +97,7 @@ def test_a_gateway_with_a_prefix_and_a_password(tmp_path):
 
 
 def test_a_refusal_comes_with_the_gateways_reason(gateway):
-    Gateway(gateway).push("first", METRICS.replace("gauge", "counter"))
+    Gateway(gateway).push("first", [UnknownMetricFamily("fleetcheck_run_success", "", 1)])
     with pytest.raises(OSError, match="answered 400: pushed metrics are invalid"):
         Gateway(gateway).push("second", METRICS)
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.run import Target, audit, blank_report, failed
 from fleetcheck.coordinator.commands.serve.memory import NodeMemory
 from fleetcheck.coordinator.commands.serve.pages import Pages
@@ -16,6 +15,7 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.outputs.progress import LogProgress
 from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report, Result
 from fleetcheck.coordinator.report.text import plain_text
 
@@ -56,7 +56,7 @@ class Monitor:
             report = audit(plan, self._target, _SlowRoundLog(sys.stderr), stop)
         except UsageError as error:
             hint = "correct the spec, then send SIGHUP"
-            cause = Finding("run.bad_spec", severity="error", message=str(error), hint=hint)
+            cause = Code.RUN_BAD_SPEC.finding(str(error), hint=hint)
             report = failed(blank_report(plan, self._target), cause)
         if not stop.is_set():
             self._memory.note(report, time.monotonic())

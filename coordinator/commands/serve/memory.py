@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report
 
 
@@ -25,7 +26,7 @@ class NodeMemory:
             return
         before, self._nodes = self._nodes, {}
         for node in report.nodes:
-            if all(finding.code != "node.missing" for finding in node.findings):
+            if all(finding.code != Code.NODE_MISSING for finding in node.findings):
                 self._nodes[node.name] = node.group, None
             elif node.name in before:
                 since = before[node.name][1]

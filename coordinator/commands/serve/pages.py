@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.run import failed
-from fleetcheck.coordinator.outputs.html import to_html
-from fleetcheck.coordinator.outputs.metrics import to_prometheus
+from fleetcheck.coordinator.outputs import html, metrics
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report
 
 # A result is withdrawn at this many intervals (or rounds, if those take longer) without a new one.
 STALE_AFTER_ROUNDS = 3
 STALE_AFTER_AT_LEAST = 180.0
-_STALE = Finding(
-    "run.stale",
-    severity="error",
-    message="the latest round is overdue, so the last results are withdrawn",
+_STALE = Code.RUN_STALE.finding(
+    "the latest round is overdue, so the last results are withdrawn",
     hint="the monitor's log says what the round is waiting for",
 )
 
@@ -32,7 +29,7 @@ class Rendered:
 
     @classmethod
     def of(cls, report: Report) -> Rendered:
-        texts = (to_prometheus(report), report.to_json(), to_html(report))
+        texts = (metrics.render(report), report.to_json(), html.render(report))
         return cls(*(text.encode("utf-8", "backslashreplace") for text in texts))
 
 

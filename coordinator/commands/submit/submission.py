@@ -12,13 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetcheck.checks.lib.programs import last_lines
-from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.run import Target, blank_report, failed
 from fleetcheck.coordinator.commands.submit.log_format import from_log
 from fleetcheck.coordinator.commands.submit.order import write_order
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.fleet.cluster.job_client import JobClient, JobState
 from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.loading import parse_report
 from fleetcheck.coordinator.report.model import Report
 
@@ -48,7 +48,7 @@ def audit_as_job(
         report = replace(_outcome(state, log, report), via=f"Ray job {job}")
     except UnreachableError as error:
         hint = "check the dashboard's address, and the token (RAY_AUTH_TOKEN)"
-        cause = Finding("run.unreachable", severity="error", message=str(error), hint=hint)
+        cause = Code.RUN_UNREACHABLE.finding(str(error), hint=hint)
         report = failed(report, cause)
     return replace(
         report,
@@ -90,14 +90,12 @@ def _outcome(state: JobState, log: str, blank: Report) -> Report:
     saved = from_log("report", log)
     report = parse_report(saved, "the job's log") if saved else blank
     if state.status == "STOPPED":
-        return failed(report, Finding("job.stopped", severity="error", message="it was stopped"))
+        return failed(report, Code.JOB_STOPPED.finding("it was stopped"))
     if saved and state.exit_code == report.exit_code:
         return report
     said = state.message if saved else last_lines(log.encode()) or state.message
-    cause = Finding(
-        "job.no_report",
-        severity="error",
-        message=f"the job ended with code {state.exit_code} and no report to match\n{said}",
+    cause = Code.JOB_NO_REPORT.finding(
+        f"the job ended with code {state.exit_code} and no report to match\n{said}",
         hint="--python must name the interpreter that runs Ray on the head",
     )
     return failed(report, cause)

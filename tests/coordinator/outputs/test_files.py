@@ -5,8 +5,9 @@ import threading
 import pytest
 
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.outputs.delivery import FORMATS, Delivery
+from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.outputs.files import write_atomically
+from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
 from tests.support.fleets import hostile_report
 
 
@@ -47,12 +48,12 @@ def test_a_link_and_the_mode_survive(tmp_path):
 @pytest.mark.parametrize(
     ("paths", "said"),
     [
-        ({"--json": "nowhere/x"}, "its folder does not exist"),
-        ({"--json": "."}, "it is a folder"),
-        ({"--json": ""}, "empty"),
-        ({"--json": "x", "--html": "./x"}, "already --json"),
-        ({"--json": "-", "--junit": "-"}, "already --json"),
-        ({"--json": "good.json"}, "already an input"),
+        ({"json": "nowhere/x"}, "its folder does not exist"),
+        ({"json": "."}, "it is a folder"),
+        ({"json": ""}, "empty"),
+        ({"json": "x", "html": "./x"}, "already --json"),
+        ({"json": "-", "junit": "-"}, "already --json"),
+        ({"json": "good.json"}, "already an input"),
     ],
 )
 def test_an_output_that_would_be_lost_is_refused_beforehand(tmp_path, monkeypatch, paths, said):
@@ -61,10 +62,10 @@ def test_an_output_that_would_be_lost_is_refused_beforehand(tmp_path, monkeypatc
         Delivery(paths, [tmp_path / "good.json"])
 
 
-@pytest.mark.parametrize("flag", FORMATS)
-def test_stdout_carries_its_output_and_nothing_else(flag, capsysbinary):
+@pytest.mark.parametrize("output", FILE_OUTPUTS, ids=lambda output: output.name)
+def test_stdout_carries_its_output_and_nothing_else(output, capsysbinary):
     report = hostile_report()
-    assert Delivery({flag: "-"}).deliver(report) == 1
+    assert Delivery({output.name: "-"}).deliver(report) == 1
     captured = capsysbinary.readouterr()
-    assert captured.out.decode() == FORMATS[flag](report)
+    assert captured.out.decode() == output.render(report)
     assert captured.err.startswith(b"FAIL")

@@ -5,7 +5,7 @@ import pytest
 from fleetcheck.checks.lib.text import printable_lines
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.run import failed
-from fleetcheck.coordinator.outputs.html import to_html
+from fleetcheck.coordinator.outputs.html import render
 from tests.support.fleets import HOSTILE, LargeFleet, blank, hostile_report, judged, numbered, speed
 from tests.support.needs import lacking, program
 
@@ -37,7 +37,7 @@ def opened(browser, tmp_path):
     pages, trouble, file = [], [], tmp_path / "report.html"
 
     def open_page(report, **options):
-        file.write_text(to_html(report), encoding="utf-8")
+        file.write_text(render(report), encoding="utf-8")
         pages.append(page := browser.new_page(offline=True, **options))
         page.set_default_timeout(120_000)
         page.on("pageerror", trouble.append)
@@ -114,4 +114,4 @@ def test_a_run_that_checked_nothing_says_why(opened):
     "values", [(0, 0, 1), (-1.7e308, 1.7e308, 0), (5e-324, 0, 0), (-3, -2, -90)]
 )
 def test_extreme_values_are_plotted(values):
-    assert to_html(judged(numbered([speed(value)] for value in values))).count("<circle") == 3
+    assert render(judged(numbered([speed(value)] for value in values))).count("<circle") == 3

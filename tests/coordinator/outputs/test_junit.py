@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from fleetcheck.checks.lib.text import printable
 from fleetcheck.checks.observations import Finding, Skipped
 from fleetcheck.coordinator.audit.run import failed
-from fleetcheck.coordinator.outputs.junit import to_junit
+from fleetcheck.coordinator.outputs.junit import render
 from tests.support.fleets import HOSTILE, blank, group_of, hostile_report, judge, judged
 
 
 def parsed(report):
-    return ElementTree.fromstring(to_junit(report).encode())
+    return ElementTree.fromstring(render(report).encode())
 
 
 def test_each_status_has_its_element_and_the_counts_add_up():

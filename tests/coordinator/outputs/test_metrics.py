@@ -8,13 +8,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fleetcheck.checks.observations import Measurement, Skipped
 from fleetcheck.checks.units import Unit
-from fleetcheck.coordinator.outputs.metrics import to_prometheus
+from fleetcheck.coordinator.outputs.metrics import render
 from tests.support.fleets import LargeFleet, blank, group_of, hostile_report, judge, judged, speed
 from tests.support.needs import program
 
 
 def samples(report, name=None):
-    families = text_string_to_metric_families(to_prometheus(report))
+    families = text_string_to_metric_families(render(report))
     return [s for f in families for s in f.samples if name in (None, s.name.partition("_")[2])]
 
 
@@ -26,7 +26,7 @@ def every_unit():
 @pytest.mark.parametrize("make", [every_unit, hostile_report, blank, LargeFleet(20).report])
 def test_promtool_finds_nothing_and_no_series_comes_twice(make):
     report = make()
-    text = to_prometheus(report).encode()
+    text = render(report).encode()
     command = [program("promtool"), "check", "metrics"]
     done = subprocess.run(command, input=text, capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

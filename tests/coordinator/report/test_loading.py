@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.outputs.delivery import FORMATS
 from fleetcheck.coordinator.outputs.difference import Difference
+from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
 from fleetcheck.coordinator.plan import make_plan
 from fleetcheck.coordinator.report.loading import load_report, parse_report
 from fleetcheck.coordinator.report.model import Filters
@@ -19,6 +19,7 @@ from tests.support.fleets import COMMAND, blank, hostile_report
 # Written by release 0.1.0. Every later release must open it: never write it again.
 SCHEMA_1 = Path(__file__).with_name("schema-1-report.json")
 CONTENT = SCHEMA_1.read_bytes()
+FLAGS = [output.flag for output in FILE_OUTPUTS]
 
 
 def changed(**keys):
@@ -26,12 +27,12 @@ def changed(**keys):
 
 
 def test_a_schema_1_report_opens_and_renders_in_every_form(tmp_path):
-    flags = [word for flag in FORMATS for word in (flag, tmp_path / flag)]
+    flags = [word for flag in FLAGS for word in (flag, tmp_path / flag)]
     ran = fleetcheck("report", SCHEMA_1, *flags)
     assert ran.code == 1
     assert "2 nodes have driver 580.159, gpu-2 has 570.124" in ran.stdout
     assert (tmp_path / "--passing-nodes").read_text() == "gpu-1\nhead\n"
-    assert all("gpu-1" in (tmp_path / flag).read_text() for flag in FORMATS)
+    assert all("gpu-1" in (tmp_path / flag).read_text() for flag in FLAGS)
     assert load_report(tmp_path / "--json") == load_report(SCHEMA_1)
 
 
@@ -86,7 +87,9 @@ def test_whatever_opens_can_be_rendered(data, value):
     holder[key] = value
     with contextlib.suppress(UsageError):
         report = parse_report(json.dumps(document).encode(), "it")
-        assert all(isinstance(render(report), str) for render in (str, *FORMATS.values()))
+        assert all(
+            isinstance(render(report), str) for render in (str, *(o.render for o in FILE_OUTPUTS))
+        )
         assert Difference(load_report(SCHEMA_1), report, 0.1).text().startswith("old")
 
 
