@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from fleetcheck.checks.serving.batch_decode.check import BatchDecode
-from tests.benchmarks.harness import show
+from tests.benchmarks.harness import run_benchmark, show
 from tests.support.needs import hub_model
 from tests.support.observing import observe
 
@@ -56,4 +56,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -20,7 +20,7 @@ from pathlib import Path
 import gguf
 
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
-from tests.benchmarks.harness import best_seconds, peak_megabytes, show
+from tests.benchmarks.harness import best_seconds, peak_megabytes, run_benchmark, show
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, gguf_files, gguf_tensors
 from tests.support.checkpoints.llama import (
     CONFIG,
@@ -100,7 +100,11 @@ def compare_gguf(folder):
     show("reading a GGUF of 150,000 tokens", slow / fast, at_least=100, detail=detail)
 
 
-if __name__ == "__main__":
+def main():
     for compare in (compare_shards, compare_gguf):
         with tempfile.TemporaryDirectory() as scratch:
             compare(Path(scratch))
+
+
+if __name__ == "__main__":
+    run_benchmark(main)

@@ -16,7 +16,7 @@ import numpy as np
 
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.model.gguf_load.tuned import Tuned, numba_kernels
-from tests.benchmarks.harness import best_seconds, peak_megabytes, show
+from tests.benchmarks.harness import best_seconds, peak_megabytes, run_benchmark, show
 from tests.support import llama_cpp
 from tests.support.cli import write_spec
 from tests.support.raw_weights import Quant, trained, write_gguf
@@ -63,4 +63,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

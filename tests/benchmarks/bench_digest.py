@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from fleetcheck.checks.model.digest.check import Digest
-from tests.benchmarks.harness import best_seconds, show
+from tests.benchmarks.harness import best_seconds, run_benchmark, show
 from tests.support.observing import observe
 from tests.support.raw_weights import trained, write_safetensors
 
@@ -49,4 +49,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

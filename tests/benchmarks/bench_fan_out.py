@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.benchmarks.harness import best_seconds, show
+from tests.benchmarks.harness import best_seconds, run_benchmark, show
 from tests.support.cli import COMMAND, Running, write_spec
 from tests.support.cluster import Cluster, wait_until
 
@@ -62,7 +62,7 @@ def unreachable(cluster, folder):
     show("exit with a frozen head", time.perf_counter() - began, at_most=20, unit=" s")
 
 
-if __name__ == "__main__":
+def main():
     with Cluster() as simulated, tempfile.TemporaryDirectory() as scratch:
         for index in range(NODES):
             simulated.add(f"node-{index}")
@@ -71,3 +71,7 @@ if __name__ == "__main__":
         noticing(simulated, Path(scratch), "node-2", signal.SIGSTOP, "a node freezes")
         noticing(simulated, Path(scratch), "node-0", signal.SIGSTOP, "the head freezes", 20)
         unreachable(simulated, Path(scratch))
+
+
+if __name__ == "__main__":
+    run_benchmark(main)

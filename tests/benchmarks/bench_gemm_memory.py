@@ -14,7 +14,7 @@ import torch
 
 from fleetcheck.checks.gpu.gemm import Gemm
 from fleetcheck.checks.gpu.memory.check import Memory
-from tests.benchmarks.harness import show
+from tests.benchmarks.harness import run_benchmark, show
 from tests.support.observing import observe
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda:0" if torch.cuda.is_available() else "cpu"
@@ -61,9 +61,13 @@ def compare(what, turn, unit):
     show(f"{what} over a bare loop", ratio, at_least=0.95, at_most=1.05, detail=detail)
 
 
-if __name__ == "__main__":
+def main():
     # Threads that wait for each other turn any other load into noise.
     torch.set_num_threads(1)
     for name in TYPES:
         compare(f"gemm {name}", lambda name=name: gemm_turn(name), "GFLOPS")
     compare("memory", memory_turn, "GB/s")
+
+
+if __name__ == "__main__":
+    run_benchmark(main)

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from fleetcheck.checks.serving.kernels import eager
-from tests.benchmarks.harness import show
+from tests.benchmarks.harness import run_benchmark, show
 
 SHAPE = eager.Shape(batch=16, hidden=4096, intermediate=14336)
 
@@ -32,4 +32,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

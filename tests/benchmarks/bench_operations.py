@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from tests.benchmarks.harness import best_seconds, show
+from tests.benchmarks.harness import best_seconds, run_benchmark, show
 from tests.support import llama_cpp
 from tests.support.cli import COMMAND
 from tests.support.operations import write_llama
@@ -58,4 +58,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

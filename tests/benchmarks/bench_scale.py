@@ -19,7 +19,7 @@ import time
 
 from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
-from tests.benchmarks.harness import show
+from tests.benchmarks.harness import run_benchmark, show
 from tests.support.fleets import LargeFleet
 
 
@@ -50,4 +50,4 @@ def main():
 
 
 if __name__ == "__main__":
-    one_run(int(sys.argv[1])) if sys.argv[1:] else main()
+    one_run(int(sys.argv[1])) if sys.argv[1:] else run_benchmark(main)

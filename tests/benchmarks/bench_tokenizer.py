@@ -14,7 +14,7 @@ import tokenizers
 
 from fleetcheck.checks.serving.tokenizer.check import Tokenizer
 from fleetcheck.checks.serving.tokenizer.texts import documents
-from tests.benchmarks.harness import show
+from tests.benchmarks.harness import run_benchmark, show
 from tests.support.needs import hub_model
 from tests.support.observing import observe
 
@@ -61,4 +61,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

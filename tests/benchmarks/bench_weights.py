@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from fleetcheck.checks.model.weights.check import Weights
-from tests.benchmarks.harness import best_seconds, peak_megabytes, show
+from tests.benchmarks.harness import best_seconds, peak_megabytes, run_benchmark, show
 from tests.support.cli import write_spec
 from tests.support.observing import observe
 from tests.support.raw_weights import bf16, trained, write_safetensors
@@ -62,4 +62,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)
