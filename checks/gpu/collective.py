@@ -7,16 +7,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.gpu._workloads.all_reduce import (
-    NCCL_LOG,
-    STAGES,
-    START_SECONDS,
-    AllReduceCheck,
-    Outcome,
-    bus_bandwidth,
-    run_ranks,
-    usual_size,
-)
+from fleetcheck.checks.gpu._workloads.all_reduce import NCCL_LOG, AllReduceCheck, bus_bandwidth
+from fleetcheck.checks.gpu._workloads.supervisor import STAGES, Outcome
 from fleetcheck.checks.lib.devices.errors import failure, is_crowded_out
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES
@@ -24,14 +16,14 @@ from fleetcheck.checks.observations import Finding, Measurement, Observation, Sk
 from fleetcheck.checks.units import Unit, show
 
 _NO_P2P = "NCCL_P2P_DISABLE"
-_DEBUG = f"check `transfer` and the size of /dev/shm; {NCCL_LOG}"
+_DEBUG_HINT = f"check `transfer` and the size of /dev/shm; {NCCL_LOG}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collective(AllReduceCheck):
-    """An all-reduce over the node's GPUs finishes, with the right sums, and how fast it is.
+    """An all-reduce over the node's GPUs finishes with the right sums. Measures its speed.
 
-    After a hang it tries again without peer-to-peer copies, to name the cause. A node with one
+    After a hang it tries again without peer-to-peer copies, to find the cause. A node with one
     GPU skips it.
     """
 
@@ -56,7 +48,7 @@ class Collective(AllReduceCheck):
             raise ValueError("an all-reduce needs several GPUs: choose with CUDA_VISIBLE_DEVICES")
 
     def default_timeout(self) -> float:
-        return 2 * self.longest_attempt + 120
+        return 2 * self.max_attempt_seconds + 120
 
     def run(self, host: Host) -> Iterator[Observation]:
         devices = yield from self.devices(host)
@@ -70,7 +62,7 @@ class Collective(AllReduceCheck):
         if not devices[0].is_gpu:
             devices = devices * self.cpu_ranks
         if len(devices) == 1:
-            yield Skipped("an all-reduce needs two GPUs, and there is one to use")
+            yield Skipped("an all-reduce needs two GPUs, but only one can be used")
             return
         where = f"{len(devices)} {'GPUs' if devices[0].is_gpu else 'CPU processes'}"
         outcome = yield from self._all_reduce(host, devices, f"all-reduce over {where}", {})
@@ -87,26 +79,16 @@ class Collective(AllReduceCheck):
     def _all_reduce(
         self, host: Host, devices: list[Device], title: str, env: dict[str, str]
     ) -> Generator[Observation, None, Outcome]:
-        shared = {
-            "ranks": len(devices),
-            "bytes": self.size or usual_size(devices),
-            "duration": self.duration,
-            "file": str(host.scratch / f"store{'-retry' if env else ''}"),
-        }
-        return run_ranks(
-            [{**shared, "rank": rank, "device": d.name} for rank, d in enumerate(devices)],
-            scratch=host.scratch,
-            env={"GLOO_SOCKET_IFNAME": "lo", **env},
-            hang_after=self.hang_after,
-            meet_within=self.hang_after,
-            title=title,
+        store = {"file": str(host.scratch / f"store{'-retry' if env else ''}")}
+        env = {"GLOO_SOCKET_IFNAME": "lo", **env}
+        return self.all_reduce(
+            host, dict(enumerate(devices)), ranks=len(devices), store=store, env=env, title=title
         )
 
     def _explain_hang(
         self, host: Host, devices: list[Device], where: str, hang: Outcome
     ) -> Iterator[Observation]:
-        waited = show(START_SECONDS if hang.stage == "start" else self.hang_after, Unit.SECONDS)
-        message = f"made no progress for {waited} in {STAGES[hang.stage]}"
+        message = f"made no progress for {self.waited(hang)} in {STAGES[hang.stage]}"
         if hang.stage != "start" and os.environ.get(_NO_P2P) != "1":
             title = f"after a hang in {STAGES[hang.stage]}, all-reduce without peer-to-peer"
             retry = yield from self._all_reduce(host, devices, title, {_NO_P2P: "1"})
@@ -123,7 +105,7 @@ class Collective(AllReduceCheck):
                 return
             again = "hangs" if retry.end == "hang" else f"fails ({retry.text})"
             message += f"; it {again} without peer-to-peer copies too"
-        yield Finding("collective.hang", subject=where, message=message, hint=_DEBUG)
+        yield Finding("collective.hang", subject=where, message=message, hint=_DEBUG_HINT)
 
 
 def _failure(outcome: Outcome, device: Device, where: str) -> Finding:
@@ -132,7 +114,7 @@ def _failure(outcome: Outcome, device: Device, where: str) -> Finding:
             "collective.wrong_result",
             subject=where,
             message=f"after an all-reduce, {outcome.text}",
-            hint="take the node out of service; `transfer` and `memory` can name the GPU",
+            hint="take the node out of service; `transfer` and `memory` can find the faulty GPU",
         )
     if is_crowded_out(error := RuntimeError(outcome.text)):
         return failure(device, error)
@@ -140,5 +122,5 @@ def _failure(outcome: Outcome, device: Device, where: str) -> Finding:
         "collective.failed",
         subject=device.subject,
         message=f"rank {outcome.rank} failed in {STAGES[outcome.stage]}: {outcome.text}",
-        hint=_DEBUG,
+        hint=_DEBUG_HINT,
     )

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.gpu._workloads.product import (
+from fleetcheck.checks.gpu._workloads.matmul import (
     Dtype,
     lacks_type,
     precision_of,
     require_matrix,
-    sized_product,
+    sized_matmul,
 )
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
@@ -32,19 +32,19 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Seconds, Unit, show
 
-_USUAL: tuple[Dtype, ...] = ("fp32", "fp16", "bf16")
+_DEFAULT_DTYPES: tuple[Dtype, ...] = ("fp32", "fp16", "bf16")
 _UNSUPPORTED = re.compile(r"not implemented|not.supported|only supported", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(ComputingCheck):
-    """Matrix multiplication on every GPU: its speed for each type, with the result verified."""
+    """Times matrix multiplication for each GPU and type, and verifies the result."""
 
     kind = "gemm"
     benchmark = True
     measurements = {
         "throughput": "Floating-point operations a second, by `gpu` and `dtype`.",
-        "size": "The side of the matrices, by `gpu` and `dtype`.",
+        "size": "Rows and columns of each matrix, by `gpu` and `dtype`.",
     }
     codes = {
         **WORKLOAD_CODES,
@@ -53,10 +53,10 @@ class Gemm(ComputingCheck):
     }
 
     dtypes: tuple[Dtype, ...] = ()
-    """The types to measure. By default those of fp32, fp16 and bf16 that the device has. fp8
-    needs torch 2.5."""
+    """The types to measure. By default fp32, fp16 and bf16, where the device supports them.
+    fp8 needs torch 2.5."""
     size: int | None = None
-    """The side of the matrices. By default up to 8192, as free memory and speed allow."""
+    """Rows and columns of each matrix. By default up to 8192, as free memory and speed allow."""
     duration: Seconds = 1.0
     """How long to time each type on each device."""
 
@@ -80,9 +80,9 @@ class Gemm(ComputingCheck):
             yield Summary(f"{describe_devices(devices)}, at least: {speeds}")
 
     def _each_type(self, device: Device) -> Iterator[Observation]:
-        for dtype in dict.fromkeys(self.dtypes or _USUAL):
+        for dtype in dict.fromkeys(self.dtypes or _DEFAULT_DTYPES):
             if lacks_type(device, dtype):
-                yield self._unsupported(device, dtype, "it has no such arithmetic")
+                yield self._unsupported(device, dtype, "the device does not support it")
                 continue
             yield Step(f"multiply {dtype} matrices on {device.subject}")
             try:
@@ -94,15 +94,15 @@ class Gemm(ComputingCheck):
                 yield self._unsupported(device, dtype, str(error).splitlines()[0])
 
     def _measure(self, device: Device, dtype: Dtype) -> Iterator[Observation]:
-        product = sized_product(device, dtype, self.size)
-        seconds = median_seconds(product.run, device, budget=self.duration)
-        if fault := product.fault():
-            message = f"in a {dtype} product of side {product.size}, {fault}"
+        matmul = sized_matmul(device, dtype, self.size)
+        seconds = median_seconds(matmul.run, device, budget=self.duration)
+        if fault := matmul.fault():
+            message = f"in a {dtype} product of size {matmul.size}, {fault}"
             yield wrong_result("gemm.wrong_result", device, message)
             return
-        speed = product.operations / seconds
+        speed = matmul.operations / seconds
         yield device.measurement("throughput", speed, Unit.FLOPS, "higher", dtype=dtype)
-        yield device.measurement("size", product.size, Unit.NUMBER, dtype=dtype)
+        yield device.measurement("size", matmul.size, Unit.NUMBER, dtype=dtype)
 
     def _unsupported(self, device: Device, dtype: Dtype, why: str) -> Observation:
         if not self.dtypes:

@@ -24,31 +24,31 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Unit
 
-_SECOND_LOOK_SECONDS = 0.25
+_REREAD_SECONDS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuHealth(ReadingCheck):
     """No GPU reports memory errors, overheating, a slowdown, a bad link or a need to be reset.
 
-    It opens no GPU context. What a GPU does not support is no fault.
+    It opens no GPU context. A reading that the GPU does not support is not a fault.
     """
 
     kind = "gpu_health"
-    facts = {"ecc": FactInfo("Whether each GPU has ECC on; null where it has none.")}
+    facts = {"ecc": FactInfo("Whether each GPU has ECC on; null if it has no ECC.")}
     measurements = {
-        "temperature": "By `gpu` and `sensor`.",
+        "temperature": "Degrees Celsius, by `gpu` and `sensor`.",
         "temperature_margin": "Degrees left below the highest operating temperature, by `gpu`.",
-        "power": "The draw in watts, by `gpu`.",
-        "power_limit": "The limit in force, by `gpu`.",
+        "power": "Power draw in watts, by `gpu`.",
+        "power_limit": "The current power limit, by `gpu`.",
         "clock": "The compute clock in hertz, by `gpu`.",
         "corrected_errors": "ECC or RAS errors corrected since the last reset, by `gpu`.",
-        "uncorrected_errors": "Those not corrected, by `gpu`.",
-        "lifetime_uncorrected_errors": "The same over the card's life, by `gpu`. Not judged.",
+        "uncorrected_errors": "Errors not corrected since the last reset, by `gpu`.",
+        "lifetime_uncorrected_errors": "Uncorrected errors of all time, by `gpu`. Not judged.",
         "remapped_rows": "Memory rows replaced by spares, by `gpu`.",
         "retired_pages": "Memory pages taken out of use, by `gpu`.",
-        "pcie_replays": "Packets sent again since the last reset, by `gpu`.",
-        "nvlinks_up": "By `gpu`.",
+        "pcie_replays": "PCIe packets resent since the last reset, by `gpu`.",
+        "nvlinks_up": "The NVLinks that are up, by `gpu`.",
         "nvlink_errors": "Replays, recoveries and CRC errors of its links, by `gpu`. Not judged.",
     }
     codes = {
@@ -68,8 +68,8 @@ class GpuHealth(ReadingCheck):
             except NvmlError as error:
                 yield lost(gpu.subject, error)
         for gpu, health in read.items():
-            like = [h for other, h in read.items() if other.name == gpu.name]
-            yield from rules.judge_nvlink(gpu, health, [sum(h.nvlinks.values()) for h in like])
+            links_up = [sum(h.nvlinks.values()) for g, h in read.items() if g.name == gpu.name]
+            yield from rules.judge_nvlink(gpu, health, links_up)
         if read:
             yield Fact("ecc", [health.ecc for health in read.values()])
             degrees = [sensor.celsius for health in read.values() for sensor in health.sensors]
@@ -85,15 +85,15 @@ def _report(gpu: Gpu, health: Health) -> Iterator[Observation]:
     yield from rules.judge_temperature(gpu, health)
     yield from rules.judge_replays(gpu, health, time.clock_gettime(time.CLOCK_BOOTTIME))
     yield from rules.judge_slowdown(gpu, _lasting_reasons(gpu, health))
-    yield from _gaps(gpu, health)
+    yield from _missing_readings(gpu, health)
 
 
 def _lasting_reasons(gpu: Gpu, health: Health) -> int:
-    """The slowdown bit flickers while a healthy GPU changes its power state."""
+    """Read again: a healthy GPU sets the slowdown bit briefly when its power state changes."""
     reasons = health.clock_reasons or 0
     for _ in range(2):
         if rules.hardware_slowdown(reasons) or rules.thermal_slowdown(reasons):
-            time.sleep(_SECOND_LOOK_SECONDS)
+            time.sleep(_REREAD_SECONDS)
             reasons &= read_health(gpu).clock_reasons or 0
     return reasons
 
@@ -120,7 +120,7 @@ def _readings(gpu: Gpu, health: Health) -> Iterator[Measurement]:
             yield Measurement(name, round(value, 3), unit, None, gpu.labels, gpu.name)
 
 
-def _gaps(gpu: Gpu, health: Health) -> Iterator[Observation]:
+def _missing_readings(gpu: Gpu, health: Health) -> Iterator[Observation]:
     if health.uncorrected is None:
         yield NotChecked(gpu.subject, "memory errors: ECC is off or not supported")
     if not health.sensors:

@@ -25,7 +25,7 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Bytes, Parsed, Unit, show
 
-_HOLDERS_SHOWN = 5
+_MAX_HOLDERS = 5
 
 
 def _parse_arch(written: object) -> str:
@@ -46,8 +46,8 @@ def _driver_range(written: str) -> Any:
 class Gpus(ReadingCheck):
     """The node has the GPUs that it should, and the driver shows every one on the PCI bus.
 
-    It opens no GPU context. A GPU built into the CPU is listed, but is held to the options only
-    if the node has no other or `vendor` selects it.
+    It opens no GPU context. A GPU built into the CPU is listed. The options apply to it only if
+    the node has no other GPU, or if `vendor` selects it.
     """
 
     kind = "gpus"
@@ -73,21 +73,21 @@ class Gpus(ReadingCheck):
         "gpus.in_use": "A GPU has less free memory than `min_free`.",
         "gpus.driver": "The driver's version is outside `driver`.",
         "gpus.mig": "MIG is on with no instance, or is not as `mig` asks.",
-        "gpus.unknown": "The driver does not tell something that the options ask about.",
+        "gpus.unknown": "The driver does not report a value that an option needs.",
     }
 
     count: int | None = None
     """The number of physical GPUs, however they are partitioned."""
     vendor: Vendor | None = None
-    """Hold only this vendor's GPUs to the options."""
+    """Apply the options only to this vendor's GPUs."""
     model: str = ""
-    """Text that every GPU's name contains, in any case, such as `H100`."""
+    """Text that every GPU's name must contain, such as `H100`. Case is ignored."""
     arch: tuple[Annotated[str, Parsed(_parse_arch, "architecture")], ...] = ()
     """The architectures allowed, such as `sm_120` or `gfx1013`."""
     min_memory: Bytes = 0
-    """The least memory of each GPU."""
+    """The minimum memory of each GPU."""
     min_free: Bytes = 0
-    """The least free memory of each GPU. The finding names who holds the rest."""
+    """The minimum free memory of each GPU. The finding names the processes that use the rest."""
     driver: str = ""
     """The driver's version or its start (`580`, `580.95.05`), or a range (`>=570,<590`)."""
     mig: bool | None = None
@@ -111,8 +111,8 @@ class Gpus(ReadingCheck):
         )
         yield from _facts(inventory.gpus, judged)
         yield from self._judge_count(judged)
-        yield Step("see who holds GPU memory")
-        holders = {g.index: read_holders(g, self.sysfs)[:_HOLDERS_SHOWN] for g in inventory.gpus}
+        yield Step("list the processes that use GPU memory")
+        holders = {g.index: read_holders(g, self.sysfs)[:_MAX_HOLDERS] for g in inventory.gpus}
         yield Fact("holders", {str(i): list(map(str, held)) for i, held in holders.items() if held})
         for gpu in inventory.gpus:
             yield from _memory_readings(gpu)
@@ -160,13 +160,13 @@ class Gpus(ReadingCheck):
         if self.min_free and gpu.free_bytes is None:
             yield _unknown(gpu.subject, "min_free", "how much memory is free")
         elif (gpu.free_bytes or 0) < self.min_free:
-            held = ", ".join(map(str, holders)) or "no process that can be seen from here"
+            held = ", ".join(map(str, holders)) or "no process that is visible from here"
             yield Finding(
                 "gpus.in_use",
                 subject=gpu.subject,
                 message=_too_little(gpu.free_bytes or 0, self.min_free, "free")
                 + f"; held by {held}",
-                hint="stop what holds the memory",
+                hint="stop the processes that use the memory",
             )
 
     def _judge_mig(self, gpu: Gpu) -> Iterator[Finding]:
@@ -216,11 +216,11 @@ def _memory_readings(gpu: Gpu) -> Iterator[Observation]:
         if value is not None:
             yield Measurement(name, value, Unit.BYTES, labels=gpu.labels, hardware=gpu.name)
     if gpu.memory_bytes is None:
-        yield NotChecked(gpu.subject, "the driver does not tell how much memory it has")
+        yield NotChecked(gpu.subject, "the driver does not report how much memory it has")
 
 
-def _too_little(found: int, least: int, what: str) -> str:
-    return f"expected at least {show(least, Unit.BYTES)} {what}, found {show(found, Unit.BYTES)}"
+def _too_little(found: int, minimum: int, what: str) -> str:
+    return f"expected at least {show(minimum, Unit.BYTES)} {what}, found {show(found, Unit.BYTES)}"
 
 
 def _unknown(subject: str, option: str, what: str) -> Finding:
@@ -228,7 +228,7 @@ def _unknown(subject: str, option: str, what: str) -> Finding:
         "gpus.unknown",
         severity="error",
         subject=subject,
-        message=f"`{option}` cannot be checked: the driver does not tell {what}",
+        message=f"`{option}` cannot be checked: the driver does not report {what}",
         hint=f"update the driver, or leave `{option}` out",
     )
 

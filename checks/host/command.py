@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.checks.base import Check, Host, Level
-from fleetcheck.checks.lib.programs import STDOUT_LIMIT, Finished, describe_exit, run_program
+from fleetcheck.checks.lib.programs import Finished, describe_exit, run_program
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
 
-_SHOWN = 120
+_MAX_SHOWN_LENGTH = 120
 _SHELL_CANNOT_START = (126, 127)
-_FORM = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
+_JSON_FORMAT = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Command(Check):
 
     # The key is `run`, which in Python is the method's name.
     command: str | tuple[str, ...] = field(metadata={"alias": "run"})
-    """A string for `sh`, or a list that is run as it is."""
+    """A string for `sh`, or a list of arguments that is run without a shell."""
     json: bool = False
     """Read stdout as `{"facts": {...}, "measurements": [...]}`, in the report's form."""
 
@@ -45,8 +45,12 @@ class Command(Check):
             argv, text = ["/bin/sh", "-c", self.command], " ".join(self.command.split())
         else:
             argv, text = list(self.command), shlex.join(self.command)
-        # Cut between words, so that no half of a secret escapes redaction.
-        shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN].rpartition(' ')[0]} ..."
+        # Cut between words, because half of a secret would not be redacted.
+        shown = (
+            text
+            if len(text) <= _MAX_SHOWN_LENGTH
+            else f"{text[:_MAX_SHOWN_LENGTH].rpartition(' ')[0]} ..."
+        )
         yield Step(f"run {shown}")
         try:
             finished = run_program(argv, on_output=_echo)
@@ -84,8 +88,8 @@ def _echo(chunk: bytes) -> None:
 def _reported(finished: Finished, shown: str) -> list[Observation]:
     try:
         if finished.stdout_cut:
-            raise ValueError(f"it is over {STDOUT_LIMIT >> 20} MiB")
-        return _parse(json.loads(finished.stdout.removeprefix("\ufeff")))
+            raise ValueError(f"it is over {MAX_STDOUT_BYTES >> 20} MiB")
+        return _parse(json.loads(finished.stdout))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         if finished.code:
             return []
@@ -95,7 +99,7 @@ def _reported(finished: Finished, shown: str) -> list[Observation]:
                 severity="error",
                 subject=shown,
                 message=f"its stdout cannot be used: {error}",
-                hint=f"print only {_FORM}, and anything else to stderr",
+                hint=f"print only {_JSON_FORMAT}, and anything else to stderr",
             )
         ]
 

@@ -19,7 +19,7 @@ _DOTTED = r"[^\W\d]\w*(\.\w+)*"
 
 @dataclass(frozen=True, kw_only=True)
 class Imports(Check):
-    """Modules really import, compiled parts and all, and have the names that the server uses."""
+    """Modules import, including their compiled parts, and have the names that the server uses."""
 
     kind = "imports"
     level = Level.STANDARD
@@ -69,7 +69,7 @@ def _try_import(name: str) -> Finding | None:
         message = f"{error} in {sys.executable}"
         hint = "install it there, or set `python:` to the interpreter that serves the model"
         return Finding("imports.missing", subject=name, message=message, hint=hint)
-    # Some modules call sys.exit when they dislike the machine.
+    # Some modules call sys.exit on a machine that they do not support.
     except (Exception, SystemExit) as error:
         return Finding(
             "imports.failed",

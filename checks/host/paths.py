@@ -24,28 +24,28 @@ _SHARED_MEMORY_HINT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Paths(Check):
-    """Folders that the server writes to take a write and have room; what it reads can be read."""
+    """The server's folders are writable and have free space, and its files are readable."""
 
     kind = "paths"
     level = Level.QUICK
     measurements = {"free": "Space left to this user, in bytes, by `path`."}
     codes = {
-        "paths.missing": "The path does not exist, or is a link to nothing.",
+        "paths.missing": "The path does not exist, or is a broken link.",
         "paths.not_writable": "A file could not be created, written and synced there.",
         "paths.not_readable": "The file could not be read, or the folder listed.",
         "paths.full": "There is less free space than asked for, or none.",
     }
 
     writable: tuple[Path, ...] = ()
-    """Folders in which a small file is really written, synced and removed."""
+    """Folders to test by writing, syncing and removing a small file."""
     readable: tuple[Path, ...] = ()
     """Files to read from and folders to list."""
     min_free: Bytes = 0
-    """The least free space in each writable folder."""
+    """The minimum free space in each writable folder."""
     create: bool = False
     """Create writable folders that are missing."""
     min_shm: Bytes = 0
-    """The least free space in /dev/shm, which NCCL and torch's workers use."""
+    """The minimum free space in /dev/shm, which NCCL and torch's workers use."""
 
     def __post_init__(self) -> None:
         if self.min_free and not self.writable:
@@ -57,33 +57,33 @@ class Paths(Check):
         needed = dict.fromkeys(self.writable, self.min_free)
         if self.min_shm:
             needed[_SHARED_MEMORY] = max(self.min_shm, needed.get(_SHARED_MEMORY, 0))
-        for folder, least in needed.items():
+        for folder, minimum in needed.items():
             yield Step(f"write to {folder}")
-            yield from self._check_writable(folder, least)
+            yield from self._check_writable(folder, minimum)
         for path in self.readable:
             yield Step(f"read {path}")
             try:
                 _read(path)
             except OSError as error:
-                yield _refusal(path, error, "paths.not_readable", "read")
+                yield _access_finding(path, error, "paths.not_readable", "read")
         yield Summary(counted(len(needed) + len(self.readable), "path"))
 
-    def _check_writable(self, folder: Path, least: int) -> Iterator[Observation]:
+    def _check_writable(self, folder: Path, minimum: int) -> Iterator[Observation]:
         try:
             if self.create:
                 folder.mkdir(parents=True, exist_ok=True)
             free = shutil.disk_usage(folder).free
             yield Measurement("free", free, Unit.BYTES, labels={"path": str(folder)})
-            if free < least:
+            if free < minimum:
                 yield _full(
-                    folder, f"{show(free, Unit.BYTES)} free, {show(least, Unit.BYTES)} needed"
+                    folder, f"{show(free, Unit.BYTES)} free, {show(minimum, Unit.BYTES)} needed"
                 )
             with tempfile.TemporaryFile(dir=folder, prefix=".fleetcheck-", buffering=0) as probe:
                 probe.write(os.urandom(4096))
                 # Network file systems report a full disk or quota only now.
                 os.fsync(probe.fileno())
         except OSError as error:
-            yield _refusal(folder, error, "paths.not_writable", "write")
+            yield _access_finding(folder, error, "paths.not_writable", "write")
 
 
 def _read(path: Path) -> None:
@@ -105,7 +105,7 @@ def _full(folder: Path, message: str) -> Finding:
     return Finding("paths.full", subject=str(folder), message=message, hint=hint)
 
 
-def _refusal(path: Path, error: OSError, code: str, verb: str) -> Finding:
+def _access_finding(path: Path, error: OSError, code: str, verb: str) -> Finding:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return _full(path, f"a write failed: {error.strerror}")
     if error.errno == errno.ENOENT and not os.path.exists(path):
@@ -113,7 +113,7 @@ def _refusal(path: Path, error: OSError, code: str, verb: str) -> Finding:
         return Finding(
             "paths.missing",
             subject=str(path),
-            message=f"is a link to {os.readlink(path)}, which is gone"
+            message=f"is a link to {os.readlink(path)}, which does not exist"
             if link
             else "does not exist",
             hint="mount or create it" + (", or set `create: true`" if verb == "write" else ""),

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-STDOUT_LIMIT = 1 << 20
+MAX_STDOUT_BYTES = 1 << 20
 TAIL_BYTES = 4000
 TAIL_LINES = 20
-_CHUNK = 1 << 16
+_CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Finished:
 
     # Negative for a signal; None if it ran out of time.
     code: int | None
-    # The first STDOUT_LIMIT bytes.
+    # The first MAX_STDOUT_BYTES bytes.
     stdout: str
     # The last lines of stdout and stderr together.
     tail: str
@@ -53,7 +53,7 @@ def run_program(
 ) -> Finished:
     """Run until the program exits, even if a child of its own keeps the pipes open.
 
-    `env` adds to this process's. Raises OSError if the program cannot be started.
+    `env` is added to this process's environment. Raises OSError if the program cannot be started.
     """
     deadline = time.monotonic() + timeout
     stdout, tail = bytearray(), b""
@@ -65,7 +65,7 @@ def run_program(
             stderr=subprocess.PIPE,
             env={**os.environ, **(env or {})},
             cwd=cwd,
-            # Its own group, so that a script's `kill 0` spares the check.
+            # A new process group, so that a script's `kill 0` does not kill the check.
             start_new_session=True,
         ) as process,
         selectors.DefaultSelector() as selector,
@@ -74,18 +74,18 @@ def run_program(
             selector.register(pipe, selectors.EVENT_READ)
         code = None
         while code is None and time.monotonic() < deadline:
-            # Asked before reading, so that the last pass drains all that it wrote.
+            # Poll before reading, so that the last pass reads the rest of the output.
             code = process.poll()
             wait = 0 if code is not None else 0.05 if selector.get_map() else 0.002
             for key, _ in selector.select(wait):
-                chunk = os.read(key.fd, _CHUNK)
+                chunk = os.read(key.fd, _CHUNK_BYTES)
                 if not chunk:
                     selector.unregister(key.fileobj)
-                if key.fileobj is process.stdout and len(stdout) <= STDOUT_LIMIT:
+                if key.fileobj is process.stdout and len(stdout) <= MAX_STDOUT_BYTES:
                     stdout += chunk
                 tail = (tail + chunk)[-TAIL_BYTES:]
                 on_output(chunk)
         if code is None:
             os.killpg(process.pid, signal.SIGKILL)
-    text = stdout[:STDOUT_LIMIT].decode(errors="replace")
-    return Finished(code, text, last_lines(tail), len(stdout) > STDOUT_LIMIT)
+    text = stdout[:MAX_STDOUT_BYTES].decode("utf-8-sig", errors="replace")
+    return Finished(code, text, last_lines(tail), len(stdout) > MAX_STDOUT_BYTES)

@@ -1,15 +1,16 @@
-# An AMD BC-250 board that runs a Q5_K_S diffusion model in ComfyUI, through ComfyUI-GGUF.
+# A BC-250 (an AMD board whose GPU shares the host's memory) that runs a Q5_K_S diffusion model
+# in ComfyUI, through ComfyUI-GGUF.
 #
 #   MODEL_PATH=/models/flux1-dev-Q5_K_S.gguf COMFYUI_PATH=/opt/ComfyUI \
 #     fleetcheck run deploy/specs/bc250-comfyui.yaml --level standard
 #
 # Without --level, a minute of burn runs too.
-# If ComfyUI has an environment of its own, add `python: /path/to/its/bin/python`.
+# If ComfyUI has its own Python environment, add `python: /path/to/its/bin/python`.
 version: 1
 name: bc250-comfyui
 
 env:
-  HSA_OVERRIDE_GFX_VERSION: 10.1.0  # torch has no gfx1013 kernels; this borrows gfx1010's
+  HSA_OVERRIDE_GFX_VERSION: 10.1.0  # torch has no gfx1013 kernels; use those of gfx1010
   HSA_ENABLE_SDMA: "0"  # with SDMA on, copies above 16 KiB never finish
   HIP_VISIBLE_DEVICES: "0"
 
@@ -24,7 +25,7 @@ checks:
   - {check: gpus, count: 1, arch: gfx1013}
   - {check: gpu_health}
   - {check: kernel_log}
-  # Under the override, a kernel can return zeros and no error.
+  # With HSA_OVERRIDE_GFX_VERSION, a kernel can return zeros without an error.
   - {check: compute, count: 1, needs: [gpus], timeout: 2m}
 
   - check: gguf_load

@@ -3,7 +3,7 @@
 #   MODEL_PATH=/models/flash fleetcheck run deploy/specs/blackwell-4gpu.yaml --level standard
 #
 # Without --level, the deep checks run too: a minute of burn, and the network between the nodes.
-# If vLLM has an environment of its own, add `python: /path/to/its/bin/python`.
+# If vLLM has its own Python environment, add `python: /path/to/its/bin/python`.
 version: 1
 name: blackwell-4gpu
 
@@ -36,7 +36,8 @@ checks:
   - {check: kernel_log}
   - {check: compute, count: 4, needs: [gpus]}
 
-  # These set no floors: like GPUs are compared with each other. Add `limits` from a good node.
+  # These have no minimum speed. GPUs of the same model are compared with each other.
+  # To set a minimum, add `limits` based on a healthy node.
   - {check: gemm, needs: [compute]}
   - {check: memory, needs: [compute]}
   - {check: transfer, needs: [compute]}

@@ -2,7 +2,8 @@
 #
 #   MODEL_PATH=/models/llama fleetcheck run deploy/specs/serving-stack.yaml --level standard
 #
-# Without `--level`, each node also downloads xerv-crayon's source, builds it and measures it.
+# Without `--level`, each node also downloads the source of xerv-crayon (a tokenizer library),
+# builds it and measures its speed.
 version: 1
 name: serving-stack
 # python: /opt/vllm/bin/python        # the serving interpreter, if it is not Ray's
@@ -23,7 +24,7 @@ checks:
   - check: batch_decode
     path: "${MODEL_PATH}"
     needs: [checkpoint]
-    # limits:                         # the speed-up is only graded until a limit makes it a gate
+    # limits:                         # without a limit, a low speed-up does not fail the check
     #   speedup: [{where: {batch: 8}, min: 2}]
 
   - check: build
@@ -35,6 +36,6 @@ checks:
 
   - check: tokenizer
     name: crayon_speed
-    level: deep                       # as deep as the build that it needs
+    level: deep                       # the same level as the build that it needs
     python: built:crayon
     backend: crayon

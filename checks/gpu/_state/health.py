@@ -19,7 +19,7 @@ _CORRECTED, _UNCORRECTED = 0, 1
 _VOLATILE, _AGGREGATE = 0, 1
 _SLOWDOWN_THRESHOLD = 1
 _SM_CLOCK = 1
-_MOST_NVLINKS = 36
+_MAX_NVLINKS = 36
 # Replays, recoveries, and CRC errors in control and in data.
 _NVLINK_COUNTERS = range(4)
 _FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
@@ -29,13 +29,13 @@ _FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
 class Sensor:
     name: str
     celsius: float
-    # Where the hardware starts to protect itself.
+    # The temperature at which the hardware starts to protect itself.
     limit: float | None = None
 
 
 @dataclass(kw_only=True)
 class Health:
-    """None stands for what this GPU does not report."""
+    """A field is None if the GPU does not report it."""
 
     sensors: list[Sensor] = field(default_factory=list)
     # Degrees left below the highest operating temperature.
@@ -43,19 +43,19 @@ class Health:
     watts: float | None = None
     watts_limit: float | None = None
     hertz: float | None = None
-    # NVML's bits for why the clocks are held down.
+    # NVML's bits for why the clocks are throttled.
     clock_reasons: int | None = None
     ecc: bool | None = None
     # Since the driver was loaded or the GPU reset.
     corrected: int | None = None
     uncorrected: int | None = None
-    # AMD: the blocks that had the uncorrected ones.
+    # AMD: the blocks that had uncorrected errors.
     failed_blocks: list[str] = field(default_factory=list)
     lifetime_uncorrected: int | None = None
-    sram_worn: bool = False
+    sram_over_limit: bool = False
     remapped_rows: int | None = None
     retired_pages: int | None = None
-    # A bad row or page waits for a reset to be taken out of use, or could not be.
+    # Remapping a bad row or retiring a bad page: it waits for a reset, or it failed.
     repair_pending: bool = False
     repair_failed: bool = False
     recovery_action: int | None = None
@@ -90,7 +90,7 @@ def _scaled(value: int | None, factor: float) -> float | None:
 
 
 def _plausible_limit(celsius: float | None) -> float | None:
-    """Cards without a limit give 0, absolute zero, or a margin in its place."""
+    """A card without a limit reports 0, absolute zero or a margin instead."""
     return celsius if celsius is not None and 60 <= celsius <= 150 else None
 
 
@@ -121,7 +121,7 @@ def _nvidia_memory(card: Card, health: Health) -> None:
     if health.ecc and hasattr(card.binding, "c_nvmlEccSramErrorStatus_v1_t"):
         sram = card.binding.c_nvmlEccSramErrorStatus_v1_t()
         card.get("SramEccErrorStatus", ctypes.byref(sram))
-        health.sram_worn = bool(sram.bThresholdExceeded)
+        health.sram_over_limit = bool(sram.bThresholdExceeded)
     if rows := card.get("RemappedRows"):
         health.remapped_rows = rows[0] + rows[1]
         health.repair_pending, health.repair_failed = bool(rows[2]), bool(rows[3])
@@ -133,7 +133,7 @@ def _nvidia_memory(card: Card, health: Health) -> None:
 
 def _nvidia_links(card: Card, health: Health) -> None:
     health.pcie_replays = card.get("PcieReplayCounter")
-    states = {link: card.get("NvLinkState", link) for link in range(_MOST_NVLINKS)}
+    states = {link: card.get("NvLinkState", link) for link in range(_MAX_NVLINKS)}
     health.nvlinks = {link: state == 1 for link, state in states.items() if state is not None}
     up = [link for link, is_up in health.nvlinks.items() if is_up]
     counts = [card.get("NvLinkErrorCounter", link, n) for link in up for n in _NVLINK_COUNTERS]
@@ -142,7 +142,7 @@ def _nvidia_links(card: Card, health: Health) -> None:
     if up:
         fabric = card.binding.c_nvmlGpuFabricInfo_t()
         card.get("GpuFabricInfo", ctypes.byref(fabric))
-        # Older bindings take the one-byte state for four.
+        # Older bindings read four bytes for the one-byte state.
         state = fabric.state & 0xFF
         health.fabric_pending = state in _FABRIC_PENDING
         if state == _FABRIC_COMPLETED and fabric.status != NOT_SUPPORTED:

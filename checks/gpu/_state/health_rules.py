@@ -1,4 +1,4 @@
-"""What a GPU's readings mean. Pure: readings in, findings out."""
+"""Turns a GPU's readings into findings. It reads no hardware."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Severity
 
 HEALTH_CODES = {
-    "gpu_health.ecc": "Uncorrectable errors since the last reset, or SRAM past its error limit.",
+    "gpu_health.ecc": "Uncorrectable errors since the last reset, or too many SRAM errors.",
     "gpu_health.repair_pending": "A bad row or page is taken out of use at the next reset.",
     "gpu_health.repair_failed": "A bad row or page could not be taken out of use.",
-    "gpu_health.retired_pages": "Nearly all the pages that can be retired have been.",
+    "gpu_health.retired_pages": "The GPU is close to its limit of retired pages.",
     "gpu_health.recovery_action": "The driver asks for a reset, a drain or a reboot.",
-    "gpu_health.slowdown": "Heat or the power supply holds the clocks down.",
+    "gpu_health.slowdown": "Heat or the power supply throttles the clocks.",
     "gpu_health.temperature": "A sensor has reached the card's own limit.",
-    "gpu_health.pcie_replays": "The PCIe link keeps having to send packets again.",
+    "gpu_health.pcie_replays": "The PCIe link has had to resend many packets.",
     "gpu_health.nvlink": "Some NVLinks are down.",
     "gpu_health.fabric": "The GPU has not joined its NVSwitch fabric.",
 }
@@ -33,16 +33,16 @@ _RECOVERY_ACTIONS = {
     7: "a reboot of the system",
 }
 # An NVIDIA GPU can retire 64 pages.
-_MOST_RETIRED_PAGES = 60
+_MAX_RETIRED_PAGES = 60
 # Healthy links replay a few packets as they train.
-_REPLAYS_ALLOWED = 1000
-_REPLAYS_A_MINUTE = 8
-# The models whose NVLinks are built into the board that holds them.
+_MAX_REPLAYS = 1000
+_MAX_REPLAYS_PER_MINUTE = 8
+# The models whose NVLinks are wired on the baseboard, and need no bridge.
 _ON_A_BASEBOARD = re.compile(r"SXM|H100 \d+GB HBM3|\b(H20|H200|H800|G?B[23]00)$")
-# The bridges of an H100 PCIe or NVL reach only so many of its 18 links.
+# The bridges of an H100 PCIe or NVL connect only 12 of its 18 links.
 _BRIDGED_LINKS = 12
-_COOLING = "check the fans, the airflow and the inlet temperature"
-_RESET = "drain the node, then reset the GPU or reboot"
+_COOLING_HINT = "check the fans, the airflow and the inlet temperature"
+_RESET_HINT = "drain the node, then reset the GPU or reboot"
 
 
 def _finding(gpu: Gpu, code: str, severity: Severity, message: str, hint: str) -> Finding:
@@ -56,45 +56,47 @@ def judge_memory(gpu: Gpu, health: Health) -> Iterator[Finding]:
         blocks = f" in {', '.join(health.failed_blocks)}" if health.failed_blocks else ""
         errors = counted(health.uncorrected, "uncorrectable error")
         message = f"{errors}{blocks} since the last reset, expected none"
-        yield _finding(gpu, "ecc", "fail", message, f"{_RESET}; replace it if they return")
-    if health.sram_worn:
+        yield _finding(
+            gpu, "ecc", "fail", message, f"{_RESET_HINT}; replace it if the errors return"
+        )
+    if health.sram_over_limit:
         message = "its SRAM has had more uncorrectable errors than NVIDIA allows"
         yield _finding(gpu, "ecc", "fail", message, "replace the GPU")
     if health.repair_failed:
         message = "bad memory should have been remapped or retired, but that failed"
         yield _finding(gpu, "repair_failed", "fail", message, "replace the GPU")
     elif health.repair_pending:
-        message = "bad memory is fenced off, but waits for a reset to be remapped or retired"
-        yield _finding(gpu, "repair_pending", "warn", message, f"when convenient, {_RESET}")
-    if gpu.vendor == "nvidia" and (health.retired_pages or 0) >= _MOST_RETIRED_PAGES:
-        message = f"{health.retired_pages} pages are retired, expected under {_MOST_RETIRED_PAGES}"
+        message = "bad memory is isolated, but needs a reset to be remapped or retired"
+        yield _finding(gpu, "repair_pending", "warn", message, f"when convenient, {_RESET_HINT}")
+    if gpu.vendor == "nvidia" and (health.retired_pages or 0) >= _MAX_RETIRED_PAGES:
+        message = f"{health.retired_pages} pages are retired, expected under {_MAX_RETIRED_PAGES}"
         yield _finding(gpu, "retired_pages", "fail", message, "replace the GPU")
 
 
 def judge_recovery(gpu: Gpu, health: Health) -> Iterator[Finding]:
     if action := health.recovery_action:
         asked = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
-        hint = "drain the node and do so; the kernel log has the cause"
+        hint = "drain the node, then do what the driver asks; the kernel log has the cause"
         yield _finding(gpu, "recovery_action", "fail", f"the driver asks for {asked}", hint)
 
 
 def hardware_slowdown(reasons: int) -> str:
-    """Name the hardware's reasons for slowing down. The power cap is none: healthy cards hit it."""
+    """The hardware's reasons for throttling, except the power cap, which healthy cards reach."""
     return ", ".join(name for bit, name in HARDWARE_SLOWDOWNS.items() if reasons & bit)
 
 
 def thermal_slowdown(reasons: int) -> bool:
-    """Whether the driver holds a working GPU back for heat. Some idle cards set the bit too."""
+    """Whether the driver throttles a busy GPU for heat. Some idle cards set the bit too."""
     return bool(reasons & SOFTWARE_THERMAL and not reasons & IDLE)
 
 
 def judge_slowdown(gpu: Gpu, reasons: int) -> Iterator[Finding]:
     if causes := hardware_slowdown(reasons):
-        message = f"should run at full clocks, but the hardware holds them down: {causes}"
-        yield _finding(gpu, "slowdown", "fail", message, f"{_COOLING}, and the power supplies")
+        message = f"should run at full clocks, but the hardware throttles them: {causes}"
+        yield _finding(gpu, "slowdown", "fail", message, f"{_COOLING_HINT}, and the power supplies")
     elif thermal_slowdown(reasons):
-        message = "should run at full clocks, but the driver holds them down for heat"
-        yield _finding(gpu, "slowdown", "warn", message, _COOLING)
+        message = "should run at full clocks, but the driver throttles them for heat"
+        yield _finding(gpu, "slowdown", "warn", message, _COOLING_HINT)
 
 
 def judge_temperature(gpu: Gpu, health: Health) -> Iterator[Finding]:
@@ -105,27 +107,27 @@ def judge_temperature(gpu: Gpu, health: Health) -> Iterator[Finding]:
         message = (
             f"sensor {sensor.name} reads {sensor.celsius:g} C, its limit is {sensor.limit:g} C"
         )
-        yield _finding(gpu, "temperature", "warn" if by_design else "fail", message, _COOLING)
+        yield _finding(gpu, "temperature", "warn" if by_design else "fail", message, _COOLING_HINT)
     if not hot and health.margin is not None and health.margin < 0:
         message = f"is {-health.margin} C above its highest operating temperature"
-        yield _finding(gpu, "temperature", "warn", message, _COOLING)
+        yield _finding(gpu, "temperature", "warn", message, _COOLING_HINT)
 
 
 def judge_replays(gpu: Gpu, health: Health, uptime: float) -> Iterator[Finding]:
-    """The counter never falls, so it is held against the uptime: an old burst ages out."""
-    allowed = max(_REPLAYS_ALLOWED, round(_REPLAYS_A_MINUTE * uptime / 60))
+    """The counter never falls. The limit grows with the uptime, so an old burst stops counting."""
+    allowed = max(_MAX_REPLAYS, round(_MAX_REPLAYS_PER_MINUTE * uptime / 60))
     if (health.pcie_replays or 0) > allowed:
         message = f"{health.pcie_replays:,} PCIe replays, expected at most {allowed:,} since boot"
-        hint = "run `transfer` to see whether they go on; if so, reseat the card and its riser"
+        hint = "run `transfer` to see whether they continue; if so, reseat the card and its riser"
         yield _finding(gpu, "pcie_replays", "warn", message, hint)
 
 
-def judge_nvlink(gpu: Gpu, health: Health, like: Sequence[int]) -> Iterator[Finding]:
-    """`like` has the links that are up on each of the node's GPUs of this model, this one too."""
-    up, most_up = sum(health.nvlinks.values()), max(like)
+def judge_nvlink(gpu: Gpu, health: Health, same_model: Sequence[int]) -> Iterator[Finding]:
+    """`same_model` has the number of links up on each GPU of this model, including this one."""
+    up, most_up = sum(health.nvlinks.values()), max(same_model)
     down = ", ".join(str(link) for link, is_up in health.nvlinks.items() if not is_up)
-    # A card may lack a bridge; a guest that has one GPU of a baseboard gets none of its links.
-    wired = len(like) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name))
+    # A PCIe card may have no bridge. A VM with only one GPU of a baseboard gets no links.
+    wired = len(same_model) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name))
     complete = up == most_up and (not down or (up == _BRIDGED_LINKS and _is_hopper_card(gpu)))
     # MIG turns NVLink off.
     if complete or gpu.mig or not (wired or (most_up and health.nvlinks)):
@@ -134,8 +136,8 @@ def judge_nvlink(gpu: Gpu, health: Health, like: Sequence[int]) -> Iterator[Find
     if up:
         message = f"{up} of {len(health.nvlinks)} NVLinks are up" + (down and f" (down: {down})")
     if up < most_up:
-        message += f"; a like GPU here has {most_up}"
-    hint = f"unless it is wired that way, {_RESET}, and check the bridges or the baseboard"
+        message += f"; another GPU of this model has {most_up}"
+    hint = f"unless it is wired that way, {_RESET_HINT}, and check the bridges or the baseboard"
     yield _finding(
         gpu, "nvlink", "fail" if up < most_up and (up or wired) else "warn", message, hint
     )
@@ -153,4 +155,4 @@ def judge_fabric(gpu: Gpu, health: Health) -> Iterator[Finding]:
         )
         yield _finding(gpu, "fabric", "fail", message, hint)
     elif health.fabric_pending:
-        yield _finding(gpu, "fabric", "warn", "has yet to join the NVSwitch fabric", hint)
+        yield _finding(gpu, "fabric", "warn", "has not yet joined the NVSwitch fabric", hint)

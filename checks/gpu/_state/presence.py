@@ -1,4 +1,4 @@
-"""The base of kinds that read the GPUs' state: first of all, the GPUs must be there."""
+"""The base of the kinds that read the GPUs' state. It first checks that the GPUs are there."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ PRESENCE_CODES = {
     "gpus.missing": "A GPU is on the PCI bus, but the driver does not show it.",
     "gpus.lost": "The driver lists a GPU that does not answer.",
     "gpus.driver_broken": "NVIDIA's management library does not start.",
-    "gpus.no_sysfs": "The `sysfs` option names no folder.",
+    "gpus.no_sysfs": "The `sysfs` option is not a folder.",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingCheck(Check):
-    """A kind that reads. Its `run` starts with `inventory = yield from self.inventory()`."""
+    """A kind that only reads. Its `run` starts with `yield from self.inventory()`."""
 
     level = Level.QUICK
 
@@ -37,16 +37,16 @@ class ReadingCheck(Check):
     when_absent: Literal["fail", "skip"] = "fail"
     """What to do on a node with no GPU at all. A GPU without a driver is a finding either way."""
     ignore: tuple[Annotated[str, Parsed(parse_address, "PCI address")], ...] = ()
-    """GPUs to leave out, such as one that only drives a console, by PCI address."""
+    """PCI addresses of GPUs to leave out, such as one that only drives a console."""
 
     def inventory(self) -> Generator[Observation, None, Inventory]:
-        """Read the GPUs, and report those that are absent or out of order."""
+        """Read the GPUs, and report those that are missing or broken."""
         if not os.path.isdir(self.sysfs):
             yield Finding(
                 "gpus.no_sysfs",
                 severity="error",
                 subject=str(self.sysfs),
-                message="should be a sysfs tree, but is no folder",
+                message="should be a sysfs tree, but is not a folder",
                 hint="set `sysfs` to where the host's /sys is mounted",
             )
             return Inventory()
@@ -57,7 +57,9 @@ class ReadingCheck(Check):
         for device in found.withheld:
             yield NotChecked(f"GPU {device.address}", "not given to this container or job")
         for device in found.passed_through:
-            yield NotChecked(f"GPU {device.address}", f"reserved for a guest by {device.driver}")
+            yield NotChecked(
+                f"GPU {device.address}", f"reserved for a virtual machine by {device.driver}"
+            )
         faults = list(_faults(found))
         yield from faults
         if not found.gpus and not faults:
@@ -94,12 +96,12 @@ def _faults(found: Inventory) -> Iterator[Finding]:
         yield lost(f"GPU {index}", error)
     for device in unexplained:
         message, hint = _why_missing(device)
-        # Beside working cards of the other vendor, it is likely the CPU's own and unused.
-        bystander = found.gpus and not device.driver and device.vendor == "amd"
-        bystander = bystander and all(gpu.vendor == "nvidia" for gpu in found.gpus)
+        # An AMD GPU without a driver beside working NVIDIA cards is probably built into the CPU.
+        unused = found.gpus and not device.driver and device.vendor == "amd"
+        unused = unused and all(gpu.vendor == "nvidia" for gpu in found.gpus)
         yield Finding(
             "gpus.missing",
-            severity="warn" if bystander else "fail",
+            severity="warn" if unused else "fail",
             subject=f"GPU {device.address}",
             message=f"is on the PCI bus as {device.id}, but {message}",
             hint=f"{hint}; if it is not meant to serve, list it under `ignore`",
@@ -108,7 +110,7 @@ def _faults(found: Inventory) -> Iterator[Finding]:
 
 def _driver_broken(error: nvml.NvmlError) -> Finding:
     hints = {
-        nvml.VERSION_MISMATCH: "the driver was upgraded under the running module: reboot the node",
+        nvml.VERSION_MISMATCH: "the driver was upgraded, but the old module still runs: reboot",
         nvml.NO_PERMISSION: "let this user open /dev/nvidiactl and /dev/nvidia*",
     }
     return Finding(

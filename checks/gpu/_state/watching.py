@@ -1,4 +1,4 @@
-"""Takes readings of a GPU from another thread, so that they are made while it is under load."""
+"""Reads a GPU's state from another thread while the GPU is under load."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _JOIN_SECONDS = 5.0
 def watching(
     gpu: Gpu | None, read: Callable[[Gpu], Reading | None], every: float
 ) -> Iterator[list[Reading]]:
-    """Give a list that fills with readings until the block ends. Without a GPU it stays empty."""
+    """Yield a list that gains readings until the block ends. Without a GPU it stays empty."""
     readings: list[Reading] = []
     if gpu is None:
         yield readings
@@ -27,7 +27,7 @@ def watching(
     stop = threading.Event()
 
     def watch() -> None:
-        # A GPU that is lost fails the work too, which reports it.
+        # If the GPU is lost, the workload fails too and reports it.
         with suppress(NvmlError):
             while True:
                 if (reading := read(gpu)) is not None:

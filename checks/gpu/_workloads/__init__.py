@@ -1,1 +1,1 @@
-"""Verified workloads that several GPU kinds run: a matrix product and an all-reduce."""
+"""Verified workloads that several GPU kinds run: a matrix multiplication and an all-reduce."""

@@ -1,8 +1,11 @@
-"""One rank of a verified, timed all-reduce, as a program of its own.
+"""One rank of a verified, timed all-reduce, run as a separate process.
 
-A hung collective can only be ended by killing its process. This file imports nothing of
-fleetcheck, so the serving interpreter can run it by its path. Its argument is the job as JSON;
-it appends its progress to the job's `events` file as lines of JSON.
+The only way to end a hung all-reduce is to kill its process. This file imports nothing from
+fleetcheck, so the serving interpreter can run it by its path.
+
+Its argument is the job as JSON: `rank`, `ranks`, `device`, `bytes`, `duration`, `events` and the
+store where the ranks find each other. The store is a `file`, or an `address` and a `port` (rank 0
+also gets its `listener` socket). Progress is appended to the `events` file as lines of JSON.
 """
 
 from __future__ import annotations
@@ -17,10 +20,10 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
-# The parent decides what is a hang, and must be the first to.
-_NEVER = timedelta(hours=24)
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 2000
-_BEAT_SECONDS = 0.2
+# The supervisor detects hangs, so torch must not time out first.
+_NO_TIMEOUT = timedelta(hours=24)
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 2000
+_HEARTBEAT_SECONDS = 0.2
 
 
 class Rank:
@@ -41,22 +44,22 @@ class Rank:
         store = self.open_store()
         offers = self.exchange(store, "offer", [self.backend, self.job["bytes"]])
         if others := {backend for backend, _ in offers} - {self.backend}:
-            self.say_goodbye(store)
+            self.wait_for_all(store)
             self.report(
-                end="unlike", text=f"this side uses {self.backend}, the other {others.pop()}"
+                end="mismatch", text=f"this side uses {self.backend}, the other {others.pop()}"
             )
             return
         self.report(stage="connect")
         if self.backend == "nccl":
             torch.cuda.set_device(self.device)
         dist.init_process_group(
-            self.backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_NEVER
+            self.backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_NO_TIMEOUT
         )
         count = min(size for _, size in offers) // 4
         seconds, fault = self.measure(store, count)
         # All ranks fail together, even if only one of them saw it.
         faults = [text for text in self.exchange(store, "fault", fault) if text]
-        self.say_goodbye(store)
+        self.wait_for_all(store)
         if faults:
             self.report(end="wrong", text=fault or faults[0])
         else:
@@ -67,13 +70,13 @@ class Rank:
         dist: Any = import_module("torch.distributed")
         if "file" in self.job:
             store = dist.FileStore(self.job["file"], self.ranks)
-            store.set_timeout(_NEVER)
+            store.set_timeout(_NO_TIMEOUT)
             return store
         return dist.TCPStore(
             self.job["address"],
             self.job["port"],
             is_master=self.rank == 0,
-            timeout=_NEVER,
+            timeout=_NO_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=self.job.get("listener"),
         )
@@ -83,10 +86,10 @@ class Rank:
         store.set(f"fleetcheck/{topic}/{self.rank}", json.dumps(value))
         return [json.loads(store.get(f"fleetcheck/{topic}/{rank}")) for rank in range(self.ranks)]
 
-    def say_goodbye(self, store: Any) -> None:
-        """Stay until all are done. The rank that holds the store may then be the first to go."""
+    def wait_for_all(self, store: Any) -> None:
+        """Wait until all ranks are done. Ignore errors: the store's rank may exit first."""
         with suppress(RuntimeError):
-            self.exchange(store, "goodbye", None)
+            self.exchange(store, "done", None)
 
     def measure(self, store: Any, count: int) -> tuple[float, str | None]:
         import torch
@@ -102,17 +105,17 @@ class Rank:
         fault = self.fault_in(buffer.cpu(), total)
         self.report(stage="time")
         estimate = max(self.exchange(store, "pace", self.all_reduce(buffer, own)))
-        rounds = min(max(round(self.job["duration"] / estimate), _FEWEST_ROUNDS), _MOST_ROUNDS)
-        # The ranks' specs may differ, but their rounds must not.
+        rounds = min(max(round(self.job["duration"] / estimate), _MIN_ROUNDS), _MAX_ROUNDS)
+        # The nodes' specs may differ, but all ranks must run the same number of rounds.
         rounds = min(self.exchange(store, "rounds", rounds))
         samples, beat = [], time.monotonic()
         for _ in range(rounds):
             fault = fault or self.fault_in(buffer, expected)
             samples.append(self.all_reduce(buffer, own))
-            if time.monotonic() - beat > _BEAT_SECONDS:
+            if time.monotonic() - beat > _HEARTBEAT_SECONDS:
                 beat = time.monotonic()
                 self.report(stage="time")
-        # On the host, since a broken GPU may also say that all is well.
+        # Compare on the host too, because a broken GPU may also get the comparison wrong.
         return statistics.median(samples), fault or self.fault_in(buffer.cpu(), total)
 
     def all_reduce(self, buffer: Any, own: Any) -> float:
@@ -156,7 +159,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # This folder's modules must not stand in for any that torch imports.
+    # Modules in this folder must not shadow those that torch imports.
     with suppress(ValueError):
         sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
     main()

@@ -13,12 +13,12 @@ from fleetcheck.checks.base import Host, Level
 from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.health_rules import hardware_slowdown, thermal_slowdown
 from fleetcheck.checks.gpu._state.watching import watching
-from fleetcheck.checks.gpu._workloads.product import (
+from fleetcheck.checks.gpu._workloads.matmul import (
     Dtype,
     lacks_type,
     precision_of,
     require_matrix,
-    sized_product,
+    sized_matmul,
 )
 from fleetcheck.checks.gpu.burn.sustained import Load, decay
 from fleetcheck.checks.lib.devices.errors import failure
@@ -33,42 +33,42 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Ratio, Seconds, Unit, show
 
-_COOLING = "check the fans, the airflow and the power supplies"
+_COOLING_HINT = "check the fans, the airflow and the power supplies"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Burn(ComputingCheck):
-    """All GPUs at full load at once: every result stays right, none throttles, the speed holds."""
+    """With all GPUs at full load, the results stay right and no GPU throttles or slows down."""
 
     kind = "burn"
     level = Level.DEEP
     benchmark = True
     measurements = {
-        "throughput": "Median operations a second, comparing included, by `gpu` and `dtype`.",
+        "throughput": "Median operations a second, including verification, by `gpu` and `dtype`.",
         "decay": "The share of its early speed that was lost by the end, by `gpu`.",
         "peak_temperature": "The hottest reading of any sensor, by `gpu`.",
         "peak_power": "The highest draw in watts, by `gpu`.",
     }
     codes = {
         **WORKLOAD_CODES,
-        "burn.wrong_result": "A product came out wrong under load.",
+        "burn.wrong_result": "A matrix product was wrong under load.",
         "burn.hang": "A device stopped finishing its work.",
-        "burn.throttled": "Heat or the power supply held the clocks down.",
+        "burn.throttled": "Heat or the power supply throttled the clocks.",
         "burn.decay": "The speed fell by more than `max_decay`.",
         "burn.unsupported": "The device cannot multiply in `dtype`.",
         "burn.ecc": "Uncorrectable memory errors occurred under load.",
     }
 
     duration: Seconds = 60.0
-    """How long to keep up the load."""
+    """How long to run the load."""
     dtype: Dtype | None = None
     """The type to multiply in. By default fp16, or fp32 on the CPU."""
     size: int | None = None
-    """The side of the matrices. By default up to 8192, as free memory and speed allow."""
+    """Rows and columns of each matrix. By default up to 8192, as free memory and speed allow."""
     max_decay: Ratio = 0.25
     """The share of its early speed that a GPU may lose."""
     hang_after: Seconds = 60.0
-    """How long a device may go without finishing any work."""
+    """A device counts as hung after this long without finishing any work."""
 
     def __post_init__(self) -> None:
         require_positive(duration=self.duration, hang_after=self.hang_after)
@@ -89,7 +89,7 @@ class Burn(ComputingCheck):
             yield from on_each(devices, partial(self._prepare, loads, dtype))
             every = min(self.duration / 10, 1.0)
             watched = [
-                stack.enter_context(watching(load.product.device.gpu, read_health, every))
+                stack.enter_context(watching(load.matmul.device.gpu, read_health, every))
                 for load in loads
             ]
             for load in loads:
@@ -99,8 +99,8 @@ class Burn(ComputingCheck):
             yield from self._wait(loads, describe_devices(devices))
         for load, readings in zip(loads, watched, strict=True):
             yield from self._judge_work(load)
-            yield from _judge_readings(load.product.device, readings)
-        if loaded := [load.product.device for load in loads]:
+            yield from _judge_readings(load.matmul.device, readings)
+        if loaded := [load.matmul.device for load in loads]:
             yield Summary(f"{describe_devices(loaded)} for {show(self.duration, Unit.SECONDS)}")
 
     def _prepare(self, loads: list[Load], dtype: Dtype, device: Device) -> Iterator[Observation]:
@@ -109,12 +109,12 @@ class Burn(ComputingCheck):
                 "burn.unsupported",
                 severity="error",
                 subject=device.subject,
-                message=f"{dtype} was asked for, but it has no such arithmetic",
+                message=f"{dtype} was asked for, but the device does not support it",
                 hint="set another `dtype`",
             )
             return
         yield Step(f"verify a first product on {device.subject}")
-        load = Load(sized_product(device, dtype, self.size), self.duration)
+        load = Load(sized_matmul(device, dtype, self.size), self.duration)
         load.prepare()
         loads.append(load)
 
@@ -129,7 +129,7 @@ class Burn(ComputingCheck):
             working[0].join(min(self.hang_after, 1.0))
 
     def _judge_work(self, load: Load) -> Iterator[Observation]:
-        device, dtype = load.product.device, load.product.dtype
+        device, dtype = load.matmul.device, load.matmul.dtype
         if load.fault:
             yield wrong_result(
                 "burn.wrong_result", device, f"of its {dtype} products, {load.fault}"
@@ -160,7 +160,7 @@ class Burn(ComputingCheck):
                 severity="fail" if device.is_gpu and self.when_busy != "share" else "warn",
                 subject=device.subject,
                 message=f"lost {lost:.0%} of its speed, expected at most {self.max_decay:.0%}",
-                hint=_COOLING,
+                hint=_COOLING_HINT,
             )
 
 
@@ -185,7 +185,7 @@ def _judge_throttling(device: Device, readings: list[Health]) -> Iterator[Findin
         or any(s.limit is not None and s.celsius >= s.limit for s in health.sensors)
         for health in readings
     )
-    # One reading may have caught a change of power state.
+    # A single reading may be only a change of power state.
     hardware = len(causes) > 1
     if hardware or hot > max(len(readings) // 4, 1):
         count, cause = (len(causes), causes[-1]) if hardware else (hot, "heat")
@@ -193,6 +193,6 @@ def _judge_throttling(device: Device, readings: list[Health]) -> Iterator[Findin
             "burn.throttled",
             severity="fail" if hardware else "warn",
             subject=device.subject,
-            message=f"its clocks were held down in {count} of {len(readings)} readings: {cause}",
-            hint=_COOLING,
+            message=f"its clocks were throttled in {count} of {len(readings)} readings: {cause}",
+            hint=_COOLING_HINT,
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fleetcheck.checks.base import FactInfo, Host
-from fleetcheck.checks.gpu._workloads.product import precision_of
+from fleetcheck.checks.gpu._workloads.matmul import precision_of
 from fleetcheck.checks.gpu.compute import seeded
 from fleetcheck.checks.gpu.compute.wheel import has_kernels, runtime_arch
 from fleetcheck.checks.lib.devices.selection import (
@@ -32,26 +32,27 @@ _Fingerprints = dict[str, dict[Device, str]]
 class Compute(ComputingCheck):
     """torch sees the GPUs, has kernels for them, and gets a seeded computation right on each.
 
-    The answers' fingerprint is compared bit for bit between like GPUs, here and across the fleet.
+    The fingerprint is a hash of the answers. It must be equal on GPUs of the same model with the
+    same software, on this node and across the fleet.
     """
 
     kind = "compute"
     facts = {
         "torch": FactInfo("torch's version."),
-        "platform": FactInfo("The hardware, software and settings that computed.", drift="ignore"),
+        "platform": FactInfo("The hardware, software and settings that were used.", drift="ignore"),
         "fingerprint": FactInfo("A hash of the answers.", drift="fail", among=("platform",)),
     }
     codes = {
         **WORKLOAD_CODES,
-        "compute.count": "torch sees other than `count` GPUs, or fewer than the driver does.",
+        "compute.count": "torch does not see `count` GPUs, or sees fewer than the driver does.",
         "compute.no_kernels": "This torch was not built for the GPU's architecture.",
         "compute.wrong_result": "An answer is outside its error bound.",
-        "compute.mismatch": "Like GPUs of one node gave answers that differ in some bit.",
+        "compute.mismatch": "GPUs of the same model on one node gave different answers.",
     }
 
     count: int | None = None
-    """The GPUs that torch must see. By default the driver's, less any that CUDA_VISIBLE_DEVICES,
-    HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES hides."""
+    """The GPUs that torch must see. By default the number that the driver shows, minus those hidden
+    by CUDA_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES."""
 
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 0:
@@ -82,20 +83,20 @@ class Compute(ComputingCheck):
         import torch
 
         yield Fact("torch", str(torch.__version__))
-        prints: _Fingerprints = {}
+        fingerprints: _Fingerprints = {}
         with seeded.repeatable(), precision_of("fp32"):
-            yield from on_each(devices, partial(_compute_on, prints))
-        yield from _compare(prints)
+            yield from on_each(devices, partial(_compute_on, fingerprints))
+        yield from _compare(fingerprints)
         yield Summary(f"{describe_devices(devices)}, torch {torch.__version__}")
 
 
-def _compute_on(prints: _Fingerprints, device: Device) -> Iterator[Observation]:
+def _compute_on(fingerprints: _Fingerprints, device: Device) -> Iterator[Observation]:
     # Without kernels a launch may crash the process, or give zeros.
     if device.is_gpu and (lacking := _lacking_kernels(device)):
         yield lacking
         return
     operands = seeded.inputs()
-    digest, right, steady = hashlib.sha256(), True, True
+    digest, right, repeats = hashlib.sha256(), True, True
     for operation in seeded.OPERATIONS:
         first = operation is seeded.OPERATIONS[0]
         yield Step(f"{operation.name} on {device.subject}{stall_hint(device) if first else ''}")
@@ -105,11 +106,11 @@ def _compute_on(prints: _Fingerprints, device: Device) -> Iterator[Observation]:
             right = False
             yield wrong_result("compute.wrong_result", device, f"in {operation.name}, {fault}")
         elif not answers[0].equal(answers[1]):
-            steady = False
+            repeats = False
             yield NotChecked(device.subject, f"fingerprint: {operation.name} varies within bounds")
         digest.update(seeded.raw_bytes(answers[0]))
-    if right and steady:
-        prints.setdefault(seeded.platform_of(device), {})[device] = digest.hexdigest()[:16]
+    if right and repeats:
+        fingerprints.setdefault(seeded.platform_of(device), {})[device] = digest.hexdigest()[:16]
 
 
 def _lacking_kernels(device: Device) -> Finding | None:
@@ -129,18 +130,18 @@ def _lacking_kernels(device: Device) -> Finding | None:
     )
 
 
-def _compare(prints: _Fingerprints) -> Iterator[Observation]:
-    usual = []
-    for platform in sorted(prints):
-        (common, votes), *others = Counter(prints[platform].values()).most_common()
-        usual.append(common)
-        # In a tie, nothing says which is right.
+def _compare(fingerprints: _Fingerprints) -> Iterator[Observation]:
+    majority = []
+    for platform in sorted(fingerprints):
+        (common, votes), *others = Counter(fingerprints[platform].values()).most_common()
+        majority.append(common)
+        # In a tie, any of them may be the wrong one.
         tied = bool(others) and others[0][1] == votes
-        for device, own in prints[platform].items():
+        for device, own in fingerprints[platform].items():
             if tied or own != common:
-                rest = ", ".join(sorted(set(prints[platform].values()) - {own}))
-                message = f"its answers hash to {own}, but those of like GPUs here to {rest}"
+                rest = ", ".join(sorted(set(fingerprints[platform].values()) - {own}))
+                message = f"its answers hash to {own}, but other GPUs of this model give {rest}"
                 yield wrong_result("compute.mismatch", device, message)
-    if prints:
-        yield Fact("platform", "; ".join(sorted(prints)))
-        yield Fact("fingerprint", "+".join(usual))
+    if fingerprints:
+        yield Fact("platform", "; ".join(sorted(fingerprints)))
+        yield Fact("fingerprint", "+".join(majority))

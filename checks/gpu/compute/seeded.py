@@ -1,4 +1,4 @@
-"""A small computation with fixed inputs, whose answers the host knows."""
+"""A small computation with fixed inputs, whose answers the host verifies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import copy_to, describe_wrong
 from fleetcheck.checks.lib.hardware.sysfs import read_pairs
 
-_SIDE = 512
+_SIZE = 512
 # These choose among kernels, and so change the last bits of a right answer.
 _NUMERIC_SETTINGS = (
     *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG"),
@@ -27,7 +27,7 @@ _NUMERIC_SETTINGS = (
 class Operation:
     name: str
     apply: Callable[[Any, Any], Any]
-    # The error allowed, as a share of a value plus the mean value.
+    # |error| <= tolerance * (|value| + the mean of |value|).
     tolerance: float
     dtype: str = "float32"
 
@@ -48,7 +48,7 @@ def inputs() -> Any:
     import torch
 
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(-1023, 1024, (2, _SIDE, _SIDE), generator=generator) / 1024
+    return torch.randint(-1023, 1024, (2, _SIZE, _SIZE), generator=generator) / 1024
 
 
 def answer(operation: Operation, device: Device, operands: Any) -> Any:
@@ -58,10 +58,10 @@ def answer(operation: Operation, device: Device, operands: Any) -> Any:
 
 
 def fault_in(found: Any, operation: Operation, operands: Any) -> str | None:
-    """Hold an answer against the host's, which is worked out in fp64."""
+    """Compare an answer with the host's, which is computed in fp64."""
     expected = operation.apply(*operands.double()).double()
     allowed = (expected.abs() + expected.abs().mean()) * operation.tolerance
-    # With the CPU as the device, a fault could blank both answers alike.
+    # With the CPU as the device, a fault could turn both answers into zeros.
     if not found.count_nonzero():
         return f"all {found.numel():,} values are zero"
     return describe_wrong(found, ~((found.double() - expected).abs() <= allowed))
@@ -89,7 +89,7 @@ def repeatable() -> Iterator[None]:
 
 
 def platform_of(device: Device) -> str:
-    """All that may rightly change the bits of an answer."""
+    """Everything that can change the bits of a right answer."""
     import torch
 
     if device.is_gpu:

@@ -33,7 +33,7 @@ def _cuda_runs_on(target: str, arch: str) -> bool:
     needed, present = (int(built[2]), int(built[3])), (int(gpu[2]), int(gpu[3]))
     if built[4] == "a":
         return needed == present
-    # PTX compiles forward; machine code, and code for one family, stay within a major version.
+    # PTX runs on any newer GPU. Machine code and family-specific code need the same major version.
     portable = built[1] == "compute" and not built[4]
     return needed <= present and (portable or needed[0] == present[0])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from fleetcheck.checks.base import Check, Host, Level
-from fleetcheck.checks.gpu.kernel_log.faults import FAULT_CODES, Fault, Gravity
+from fleetcheck.checks.gpu.kernel_log.faults import FAULT_CODES, Fault, FaultSeverity
 from fleetcheck.checks.gpu.kernel_log.scan import Scan, boot_date, scan_log
 from fleetcheck.checks.gpu.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
 from fleetcheck.checks.gpu.kernel_log.timestamps import parse_stamp
@@ -29,7 +29,7 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.units import Parsed, Unit, parse_seconds
 
 _READ_ERRORS = (OSError, EOFError, zlib.error)
-_GRANT_ACCESS = (
+_ACCESS_HINT = (
     "run as root, join the group adm or systemd-journal, or set `sysctl kernel.dmesg_restrict=0`; "
     "a container needs `--device /dev/kmsg --cap-add SYSLOG`, or the host's log file as `path`"
 )
@@ -49,10 +49,10 @@ def _parse_since(written: object) -> float | Literal["all"]:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelLog(Check):
-    """The kernel log has no recent GPU fault: Xids, falls off the bus, amdgpu resets, timeouts.
+    """The kernel log has no recent GPU fault, such as an Xid, a lost GPU or an amdgpu reset.
 
-    Faults that need a reset fail; those that programs cause only warn. A line without a time
-    counts as recent.
+    A fault that needs a reset fails. A fault that programs cause only warns. A line without a
+    time counts as recent.
     """
 
     kind = "kernel_log"
@@ -61,16 +61,16 @@ class KernelLog(Check):
     codes = {**FAULT_CODES, "kernel_log.unreadable": "The log could not be read."}
 
     path: Path = KMSG
-    """/dev/kmsg (the journal stands in if that is closed), or a file as dmesg, journalctl or
-    syslog writes it, gzipped or not."""
+    """/dev/kmsg, or a file written by dmesg, journalctl or syslog, which may be gzipped. If
+    /dev/kmsg cannot be read, the journal is used."""
     since: Annotated[float | Literal["all"], Parsed(_parse_since, "time, or all")] = 7200.0
     """How far back to look."""
     fail_xids: tuple[int, ...] = ()
-    """Xids that fail, whatever their usual class."""
+    """Xids that fail, even if they warn or are ignored by default."""
     warn_xids: tuple[int, ...] = ()
     """Xids that only warn."""
     ignore_xids: tuple[int, ...] = ()
-    """Xids to pass over."""
+    """Xids to ignore."""
     when_absent: Literal["read", "skip"] = "read"
     """What to do on a node with no GPU at all."""
     when_unreadable: Literal["error", "skip"] = "error"
@@ -95,20 +95,18 @@ class KernelLog(Check):
         except _READ_ERRORS as error:
             yield self._unreadable(error)
             return
-        yield from self._gaps(scan, now, boot)
-        counts = {"fail": 0, "warn": 0, "ignore": 0}
+        yield from self._coverage(scan, now, boot)
+        counts = {"fail": 0, "warn": 0}
         for fault, seen in scan.faults.items():
             dates = [s and s.seconds + (boot if s.since_boot else 0) for s in seen.stamps]
             recent = [date for date in dates if date is None or now - date <= self._window]
-            gravity = self._gravity(fault)
-            if recent and gravity != "ignore":
-                finding = _finding(fault, gravity, recent, seen.last_text, scan.booted, now)
+            severity = self._severity(fault)
+            if recent and severity != "ignore":
+                finding = _finding(fault, severity, recent, seen.last_text, scan.booted, now)
                 counts[finding.severity] += len(recent)
                 yield finding
-        for severity in ("fail", "warn"):
-            yield Measurement(
-                "faults", counts[severity], Unit.NUMBER, labels={"severity": severity}
-            )
+        for severity, count in counts.items():
+            yield Measurement("faults", count, Unit.NUMBER, labels={"severity": severity})
         yield Summary(self._summary(scan, sum(counts.values())))
 
     @property
@@ -127,7 +125,7 @@ class KernelLog(Check):
     def _unreadable(self, error: Exception) -> Finding | Skipped:
         hint = "set `path` to /dev/kmsg, or to text saved from `dmesg` or `journalctl -k`"
         if self.path == KMSG:
-            hint = _GRANT_ACCESS
+            hint = _ACCESS_HINT
         elif getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
             hint = "grant this user read access; the group adm usually has it under /var/log"
         message = f"cannot be read: {getattr(error, 'strerror', None) or error}"
@@ -141,21 +139,25 @@ class KernelLog(Check):
             hint=hint,
         )
 
-    def _gaps(self, scan: Scan, now: float, boot: float) -> Iterator[NotChecked]:
+    def _coverage(self, scan: Scan, now: float, boot: float) -> Iterator[NotChecked]:
         if not scan.lines:
             yield NotChecked(str(self.path), "the log is empty")
         # The ring buffer numbers its records from 0, and overwrites the oldest.
         elif self.path == KMSG and scan.first_line.split(",")[1:2] != ["0"]:
             first = parse_stamp(scan.first_line, now)
-            if first and first.since_boot and (reach := now - boot - first.seconds) < self._window:
-                yield NotChecked(str(self.path), f"it reaches back only {_span(reach)}")
+            if (
+                first
+                and first.since_boot
+                and (covered := now - boot - first.seconds) < self._window
+            ):
+                yield NotChecked(str(self.path), f"it covers only the last {_span(covered)}")
 
-    def _gravity(self, fault: Fault) -> Gravity:
+    def _severity(self, fault: Fault) -> FaultSeverity:
         if fault.xid in self.ignore_xids:
             return "ignore"
         if fault.xid in self.warn_xids:
             return "warn"
-        return "fail" if fault.xid in self.fail_xids else fault.gravity
+        return "fail" if fault.xid in self.fail_xids else fault.severity
 
     def _summary(self, scan: Scan, reported: int) -> str:
         window = "" if self.since == "all" else f" in the last {_span(self.since)}"
@@ -174,7 +176,7 @@ def _scan(path: Path, now: float) -> tuple[Scan, float]:
 
 def _finding(
     fault: Fault,
-    gravity: Literal["fail", "warn"],
+    severity: Literal["fail", "warn"],
     dates: list[float | None],
     text: str,
     booted: float | None,
@@ -182,13 +184,13 @@ def _finding(
 ) -> Finding:
     last = None if None in dates else max(date for date in dates if date is not None)
     when = "at an unknown time" if last is None else f"{_span(now - last)} ago"
-    # A reboot is the cure that the hint would ask for.
+    # The hint would ask for a reboot, and that has already happened.
     if last is not None and booted is not None and last < booted:
-        gravity, when = "warn", f"{when}, before the last boot"
+        severity, when = "warn", f"{when}, before the last boot"
     times = f"{len(dates):,} times, last " if len(dates) > 1 else ""
     return Finding(
         fault.code,
-        severity=gravity,
+        severity=severity,
         subject=f"GPU {fault.address}".strip(),
         message=f"{fault.what}, {times}{when}: {text}",
         hint=fault.hint,

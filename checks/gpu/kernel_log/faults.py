@@ -1,4 +1,4 @@
-"""Tells what a kernel log line says of a GPU, and how grave that is."""
+"""Recognizes a GPU fault in a line of the kernel log, and gives its severity."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Literal
 
 from fleetcheck.checks.lib.hardware.pci import parse_address
 
-Gravity = Literal["fail", "warn", "ignore"]
+FaultSeverity = Literal["fail", "warn", "ignore"]
 
 FAULT_CODES = {
     "kernel_log.xid": "The NVIDIA driver reported an Xid, or an NVSwitch an SXid.",
@@ -17,14 +17,14 @@ FAULT_CODES = {
     "kernel_log.amdgpu_timeout": "A ring or a queue of an AMD GPU stopped responding.",
     "kernel_log.amdgpu_reset": "An AMD GPU was reset, lost its memory or is wedged.",
     "kernel_log.amdgpu_uncorrectable": "An AMD GPU had an uncorrectable hardware error.",
-    "kernel_log.amdgpu_page_fault": "A program made an AMD GPU touch memory that is not its own.",
+    "kernel_log.amdgpu_page_fault": "A program made an AMD GPU access invalid memory.",
 }
 
-_RESET = "drain the node, then reset the GPU or reboot; have the GPU checked if this returns"
-_POWER_CYCLE = "power-cycle the node; check the card's seating, power cables and cooling"
-_PROGRAM = "a program usually causes this; suspect the GPU if different programs do"
+_RESET_HINT = "drain the node, then reset the GPU or reboot; have the GPU checked if this returns"
+_POWER_CYCLE_HINT = "power-cycle the node; check the card's seating, power cables and cooling"
+_PROGRAM_HINT = "a program usually causes this; suspect the GPU if different programs do"
 
-_XIDS_NEEDING_RESET = {
+_RESET_XIDS = {
     46: "the GPU stopped processing",
     48: "double-bit ECC error",
     62: "internal micro-controller halt",
@@ -42,7 +42,7 @@ _XIDS_NEEDING_RESET = {
     156: "resource retirement",
     158: "fatal timeout",
 }
-_XIDS_OF_PROGRAMS = {
+_PROGRAM_XIDS = {
     13: "graphics engine exception",
     31: "memory page fault",
     43: "a program's work was stopped",
@@ -50,48 +50,54 @@ _XIDS_OF_PROGRAMS = {
     68: "video decoder exception",
     94: "contained memory error",
 }
-_XIDS_INFORMATIONAL = {63: "memory was remapped or retired", 92: "many corrected ECC errors"}
-_XIDS_OF_NVLINK = range(144, 151)
+_INFO_XIDS = {63: "memory was remapped or retired", 92: "many corrected ECC errors"}
+_NVLINK_XIDS = range(144, 151)
 _XID_FALLEN_OFF = 79
 _XID_RECOVERY_ACTION = 154
 
-# Nearly every line fails this, and is looked at no further.
-SUSPECT = re.compile(r"NVRM|Xid|amdgpu|kfd|VRAM is lost|fallen off the bus")
+# A fast first filter. Lines that do not match are not classified.
+GPU_LINE = re.compile(r"NVRM|Xid|amdgpu|kfd|VRAM is lost|fallen off the bus")
 _ADDRESS = re.compile(r"\b[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?\b")
 _XID = re.compile(r"\b(S?)Xid \([^)]{0,40}\): ([0-9]{1,5})\b")
 _NONFATAL = re.compile(r"\bnon-?fatal\b", re.IGNORECASE)
 _FATAL = re.compile(r"\bfatal\b", re.IGNORECASE)
 _AMDGPU = re.compile(r"amdgpu|kfd|VRAM is lost")
-# The first that matches counts: pattern, code, gravity, what happened, hint.
-_AMDGPU_LINES: tuple[tuple[str, str, Gravity, str, str], ...] = (
-    (r"device lost from bus", "fallen_off_bus", "fail", "fell off the bus", _POWER_CYCLE),
-    (r"Fatal error during GPU init", "init_failed", "fail", "did not start", _POWER_CYCLE),
-    (r"timeout, but soft recovered", "amdgpu_timeout", "warn", "a job was cancelled", _PROGRAM),
-    (r"\bring \S+ timeout", "amdgpu_timeout", "fail", "ring timeout", _RESET),
+# The first match is used. Columns: pattern, code, severity, what happened, hint.
+_AMDGPU_LINES: tuple[tuple[str, str, FaultSeverity, str, str], ...] = (
+    (r"device lost from bus", "fallen_off_bus", "fail", "fell off the bus", _POWER_CYCLE_HINT),
+    (r"Fatal error during GPU init", "init_failed", "fail", "did not start", _POWER_CYCLE_HINT),
+    (
+        r"timeout, but soft recovered",
+        "amdgpu_timeout",
+        "warn",
+        "a job was cancelled",
+        _PROGRAM_HINT,
+    ),
+    (r"\bring \S+ timeout", "amdgpu_timeout", "fail", "ring timeout", _RESET_HINT),
     (
         r"(?i)failed to evict (process )?queue|preemption (failed|time ?out)|MES failed to respond",
-        *("amdgpu_timeout", "fail", "its queues did not respond", _RESET),
+        *("amdgpu_timeout", "fail", "its queues did not respond", _RESET_HINT),
     ),
     (
         r"GPU reset(\(\d+\))? (begin|failed|succeeded)"
         r"|GPU Recovery Failed|device wedged|VRAM is lost",
-        *("amdgpu_reset", "fail", "GPU reset", _RESET),
+        *("amdgpu_reset", "fail", "GPU reset", _RESET_HINT),
     ),
     (
         r"(?<![0-9])[1-9][0-9]* (new )?uncorrectable hardware error"
         r"|uncorrectable hardware error ?\(",
-        *("amdgpu_uncorrectable", "fail", "uncorrectable hardware error", _RESET),
+        *("amdgpu_uncorrectable", "fail", "uncorrectable hardware error", _RESET_HINT),
     ),
-    (r"\] (no-retry |retry )?page fault", "amdgpu_page_fault", "warn", "page fault", _PROGRAM),
+    (r"\] (no-retry |retry )?page fault", "amdgpu_page_fault", "warn", "page fault", _PROGRAM_HINT),
 )
 
 
 @dataclass(frozen=True)
 class Fault:
-    """One sort of trouble on one device. Lines that repeat it give an equal value."""
+    """One type of fault on one device. Repeated lines give equal values."""
 
     code: str
-    gravity: Gravity
+    severity: FaultSeverity
     # "" if the line names no device.
     address: str
     what: str
@@ -110,31 +116,35 @@ def classify(line: str) -> Fault | None:
         judge = _switch_xid if xid[1] else _gpu_xid
         return judge(int(xid[2]), line[xid.end() :], address)
     if "fallen off the bus" in line:
-        return Fault("kernel_log.fallen_off_bus", "fail", address, "fell off the bus", _POWER_CYCLE)
+        return Fault(
+            "kernel_log.fallen_off_bus", "fail", address, "fell off the bus", _POWER_CYCLE_HINT
+        )
     if "NVRM" in line and "RmInitAdapter failed" in line:
-        return Fault("kernel_log.init_failed", "fail", address, "did not start", _POWER_CYCLE)
+        return Fault("kernel_log.init_failed", "fail", address, "did not start", _POWER_CYCLE_HINT)
     if _AMDGPU.search(line):
-        for pattern, code, gravity, what, hint in _AMDGPU_LINES:
+        for pattern, code, severity, what, hint in _AMDGPU_LINES:
             if re.search(pattern, line):
-                return Fault(f"kernel_log.{code}", gravity, address, what, hint)
+                return Fault(f"kernel_log.{code}", severity, address, what, hint)
     return None
 
 
 def _gpu_xid(xid: int, detail: str, address: str) -> Fault:
-    def fault(gravity: Gravity, what: str, hint: str = _RESET, code: str = "xid") -> Fault:
-        return Fault(f"kernel_log.{code}", gravity, address, f"Xid {xid} ({what})", hint, xid)
+    def fault(
+        severity: FaultSeverity, what: str, hint: str = _RESET_HINT, code: str = "xid"
+    ) -> Fault:
+        return Fault(f"kernel_log.{code}", severity, address, f"Xid {xid} ({what})", hint, xid)
 
     if xid == _XID_FALLEN_OFF:
-        return fault("fail", "fell off the bus", _POWER_CYCLE, "fallen_off_bus")
-    if xid in _XIDS_NEEDING_RESET:
-        return fault("fail", _XIDS_NEEDING_RESET[xid])
-    if xid in _XIDS_OF_PROGRAMS:
-        return fault("warn", _XIDS_OF_PROGRAMS[xid], _PROGRAM)
-    if xid in _XIDS_INFORMATIONAL:
-        return fault("ignore", _XIDS_INFORMATIONAL[xid], "`gpu_health` has the memory's state")
-    if xid in _XIDS_OF_NVLINK and _NONFATAL.search(detail):
-        return fault("warn", "non-fatal NVLink error", "have the link checked if this goes on")
-    if xid in _XIDS_OF_NVLINK:
+        return fault("fail", "fell off the bus", _POWER_CYCLE_HINT, "fallen_off_bus")
+    if xid in _RESET_XIDS:
+        return fault("fail", _RESET_XIDS[xid])
+    if xid in _PROGRAM_XIDS:
+        return fault("warn", _PROGRAM_XIDS[xid], _PROGRAM_HINT)
+    if xid in _INFO_XIDS:
+        return fault("ignore", _INFO_XIDS[xid], "`gpu_health` has the memory's state")
+    if xid in _NVLINK_XIDS and _NONFATAL.search(detail):
+        return fault("warn", "non-fatal NVLink error", "have the link checked if this continues")
+    if xid in _NVLINK_XIDS:
         return fault("fail", "fatal NVLink error")
     if xid == _XID_RECOVERY_ACTION:
         cleared = re.search(r"\bto 0x0\b", detail)
@@ -146,6 +156,6 @@ def _switch_xid(sxid: int, detail: str, address: str) -> Fault | None:
     # The lines that follow an SXid repeat its number, with register dumps.
     if "Severity" in detail or not _FATAL.search(detail.lower().replace("nonfatal", "fatal")):
         return None
-    gravity: Gravity = "warn" if _NONFATAL.search(detail) else "fail"
-    hint = "drain the node and reset its GPUs and NVSwitches if it is fatal or goes on"
-    return Fault("kernel_log.xid", gravity, address, f"NVSwitch SXid {sxid}", hint)
+    severity: FaultSeverity = "warn" if _NONFATAL.search(detail) else "fail"
+    hint = "drain the node and reset its GPUs and NVSwitches if it is fatal or continues"
+    return Fault("kernel_log.xid", severity, address, f"NVSwitch SXid {sxid}", hint)

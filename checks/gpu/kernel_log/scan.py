@@ -1,4 +1,4 @@
-"""Gathers the GPU faults of a kernel log, and works out how long ago each was."""
+"""Collects the GPU faults in a kernel log, each with its times."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from fleetcheck.checks.gpu.kernel_log.faults import SUSPECT, Fault, address_in, classify
+from fleetcheck.checks.gpu.kernel_log.faults import GPU_LINE, Fault, address_in, classify
 from fleetcheck.checks.gpu.kernel_log.timestamps import Stamp, parse_stamp
 
-# These lines belong to the last one with a time: wrapped text, `dmesg -H`, a journal's fields.
-_CONTINUES = re.compile(r'\s(?! *"time":)|\[ *\+|(?!__REALTIME)[A-Z_]+=')
-# In a whole journal, another program may quote a fault. This one does.
-_OF_A_PROGRAM = re.compile(r"\S\[\d+\]: ")
+# These lines take the time of an earlier line: wrapped text, `dmesg -H` and journal fields.
+_CONTINUATION = re.compile(r'\s(?! *"time":)|\[ *\+|(?!__REALTIME)[A-Z_]+=')
+# In a full journal, a program such as fleetcheck itself may quote a fault.
+_PROGRAM_PREFIX = re.compile(r"\S\[\d+\]: ")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DRIVER_TEXT = re.compile(r"NVRM|nvidia-nvswitch|amdgpu[ :]|\[drm|kfd")
-_QUOTED = 240
+_MAX_QUOTE_LENGTH = 240
 
 
 @dataclass
@@ -43,12 +43,12 @@ def scan_log(lines: Iterable[str], now: float) -> Scan:
         line = _COLOUR.sub("", raw) if "\x1b" in raw else raw
         scan.lines += 1
         scan.first_line = scan.first_line or line
-        if line and not _CONTINUES.match(line):
+        if line and not _CONTINUATION.match(line):
             timed = line
         if "Linux version " in line:
             _note_boot(scan, parse_stamp(timed, now))
-        suspect = SUSPECT.search(line)
-        if not suspect or _is_quoted(line[: suspect.start()]):
+        mention = GPU_LINE.search(line)
+        if not mention or _is_quoted(line[: mention.start()]):
             continue
         if "The NVIDIA GPU" in line:
             named = address_in(line), timed
@@ -65,7 +65,7 @@ def scan_log(lines: Iterable[str], now: float) -> Scan:
 
 
 def _is_quoted(before: str) -> bool:
-    program = _OF_A_PROGRAM.search(before)
+    program = _PROGRAM_PREFIX.search(before)
     return program is not None and "kernel" not in before[: program.end()]
 
 
@@ -77,7 +77,7 @@ def _note_boot(scan: Scan, stamp: Stamp | None) -> None:
 def _driver_text(line: str) -> str:
     start = _DRIVER_TEXT.search(line)
     text = line[start.start() if start else 0 :].replace("\\x0a", " ")
-    return " ".join(text.split())[:_QUOTED]
+    return " ".join(text.split())[:_MAX_QUOTE_LENGTH]
 
 
 def boot_date(scan: Scan, *, now: float, uptime: float, written: float) -> float:
@@ -85,6 +85,6 @@ def boot_date(scan: Scan, *, now: float, uptime: float, written: float) -> float
     this_boot = now - uptime
     if scan.last_stamp is None or not scan.last_stamp.since_boot:
         return this_boot
-    # A log that had got further than this boot is another's. Its last line is no newer than the
-    # file, which gives the least age that each line can have.
+    # A log with times beyond the uptime is from another boot. Its last line cannot be newer than
+    # the file, which gives each line's minimum age.
     return min(this_boot, written - scan.last_stamp.seconds)

@@ -1,4 +1,4 @@
-"""Gives the lines of the kernel's ring buffer, of the journal, or of a saved log."""
+"""Reads the lines of the kernel's ring buffer, of the journal, or of a saved log."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from fleetcheck.checks.lib.programs import run_program
 
 KMSG = Path("/dev/kmsg")
-_LONGEST_LINE = 1 << 14
+_MAX_LINE_BYTES = 1 << 14
 _GZIP = b"\x1f\x8b"
 _UNREADABLE_FORMATS = {
     b"LPKSHHRH": "a binary journal",
@@ -30,7 +30,7 @@ def is_ring_buffer(path: Path) -> bool:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Raises OSError if this is no log, or cannot be read."""
+    """Raises OSError if the path is not a log, or cannot be read."""
     if is_ring_buffer(path):
         return _records(path)
     # Reading /proc/kmsg would wait forever, and take the messages away from syslog.
@@ -43,9 +43,9 @@ def _records(path: Path) -> Iterator[str]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         while True:
-            # EPIPE says that the next record has been overwritten; reading goes on after it.
+            # EPIPE means that the next record was overwritten. Reading continues after it.
             with suppress(BrokenPipeError):
-                record = os.read(descriptor, _LONGEST_LINE)
+                record = os.read(descriptor, _MAX_LINE_BYTES)
                 if not record:
                     return
                 yield record.decode(errors="replace").partition("\n")[0]
@@ -62,7 +62,7 @@ def _file_lines(path: Path) -> Iterator[str]:
             if start.startswith(magic):
                 raise OSError(errno.EINVAL, f"it is {name}, not plain or gzipped text")
         file = gzip.GzipFile(fileobj=raw) if start.startswith(_GZIP) else raw
-        while line := file.readline(_LONGEST_LINE):
+        while line := file.readline(_MAX_LINE_BYTES):
             yield line.decode(errors="replace").strip("\0\r\n")
 
 

@@ -41,7 +41,7 @@ class Stamp(NamedTuple):
 
 
 def parse_stamp(line: str, now: float) -> Stamp | None:
-    """A date without a zone is local time; one without a year is the latest that has passed."""
+    """A date without a zone is local time. A date without a year is the most recent such date."""
     if priority := _PRIORITY.match(line):
         line = line[priority.end() :]
     for pattern, scale, since_boot in _NUMBERS:
@@ -49,17 +49,17 @@ def parse_stamp(line: str, now: float) -> Stamp | None:
             return Stamp(float(number[1]) * scale, since_boot)
     for pattern in _DATES:
         if date := pattern.match(line):
-            return _wall_stamp(date.groupdict(), now)
+            return _date_stamp(date.groupdict(), now)
     return None
 
 
-def _wall_stamp(parts: dict[str, str], now: float) -> Stamp | None:
+def _date_stamp(parts: dict[str, str], now: float) -> Stamp | None:
     month = _MONTHS.index(parts["name"]) + 1 if "name" in parts else int(parts["month"])
     day, hour, minute, second = (
         int(parts[key] or 0) for key in ("day", "hour", "minute", "second")
     )
     this_year = datetime.fromtimestamp(now).year
-    # 29 February can be four years back, and a log from the east a day ahead.
+    # 29 February can be four years back, and a log from another time zone can be a day ahead.
     years = [int(parts["year"])] if "year" in parts else range(this_year + 1, this_year - 5, -1)
     for year in years:
         try:

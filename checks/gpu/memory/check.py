@@ -24,17 +24,17 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Measurement, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Seconds, Unit, show
 
-# Well beyond the caches of each.
-_COPY_ON_GPU, _COPY_ON_CPU = 512 << 20, 256 << 20
+# Much larger than the caches.
+_GPU_COPY_BYTES, _CPU_COPY_BYTES = 512 << 20, 256 << 20
 _SHARE_OF_OWN_MEMORY = 0.9
-# Of memory that the host or other work needs too.
-_SHARE_OF_SHARED_MEMORY, _MOST_ON_CPU = 0.25, 512 << 20
-_CLAIM_SECONDS = 3.0
+# For memory that the host or other processes need too.
+_SHARE_OF_SHARED_MEMORY, _MAX_CPU_BYTES = 0.25, 512 << 20
+_ALLOCATE_SECONDS = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory(ComputingCheck):
-    """Every GPU's memory: the bandwidth of a verified copy, and a pattern test of what is free."""
+    """Measures each GPU's memory bandwidth with a verified copy, and tests its free memory."""
 
     kind = "memory"
     benchmark = True
@@ -45,11 +45,11 @@ class Memory(ComputingCheck):
     codes = {
         **WORKLOAD_CODES,
         "memory.wrong_result": "A copy differs from its source.",
-        "memory.pattern": "Memory did not hold what was written to it.",
+        "memory.pattern": "A value read from memory differs from the one written.",
     }
 
     size: Bytes | None = None
-    """How much memory to test. By default 90% of what is free; a quarter on an APU or a shared
+    """How much memory to test. By default 90% of the free memory, or 25% on an APU or a shared
     GPU."""
     duration: Seconds = 1.0
     """How long to time the copy on each device."""
@@ -78,7 +78,7 @@ class Memory(ComputingCheck):
         import torch
 
         yield Step(f"copy memory on {device.subject}")
-        largest = _COPY_ON_GPU if device.is_gpu else _COPY_ON_CPU
+        largest = _GPU_COPY_BYTES if device.is_gpu else _CPU_COPY_BYTES
         room = self.size // 2 if self.size else power_of_two_below(device.free_bytes() // 8)
         words = random_words(max(min(largest, room) // 8, 1), seed=0)
         source = copy_to(device, words)
@@ -93,9 +93,9 @@ class Memory(ComputingCheck):
 
     def _test_patterns(self, device: Device) -> Iterator[Observation]:
         yield Step(f"fill the memory of {device.subject}")
-        size = self.size or self._usual_size(device)
+        size = self.size or self._default_size(device)
         test = PatternTest(device, size)
-        test.claim(float("inf") if self.size else _CLAIM_SECONDS)
+        test.allocate(float("inf") if self.size else _ALLOCATE_SECONDS)
         tested = show(test.tested_bytes, Unit.BYTES)
         if test.tested_bytes < size * 0.9:
             wanted = show(size, Unit.BYTES)
@@ -103,21 +103,22 @@ class Memory(ComputingCheck):
         for inverted in (False, True):
             yield Step(f"write and read {tested} of patterns on {device.subject}")
             test.write(inverted)
-            if damage := test.read(inverted):
+            if corruption := test.read(inverted):
                 message = (
-                    f"{counted(damage.words, 'word')} of {tested} read back wrong; the first, at "
-                    f"offset {damage.first_offset:#x}, in bits {damage.first_bits:#018x}"
+                    f"{counted(corruption.words, 'word')} of {tested} read back wrong; "
+                    f"the first, at offset {corruption.first_offset:#x}, "
+                    f"in bits {corruption.first_bits:#018x}"
                 )
                 yield wrong_result("memory.pattern", device, message)
                 break
-            if blindness := test.blindness(inverted):
-                yield wrong_result("memory.pattern", device, blindness)
+            if fault := test.self_test(inverted):
+                yield wrong_result("memory.pattern", device, fault)
                 break
         yield device.measurement("tested", test.tested_bytes, Unit.BYTES)
 
-    def _usual_size(self, device: Device) -> int:
+    def _default_size(self, device: Device) -> int:
         own = self.when_busy != "share" and not device.uses_host_memory()
         size = int(device.free_bytes() * (_SHARE_OF_OWN_MEMORY if own else _SHARE_OF_SHARED_MEMORY))
         if size < 1 << 20:
             raise MemoryError(f"only {show(device.free_bytes(), Unit.BYTES)} is free")
-        return size if device.is_gpu else min(size, _MOST_ON_CPU)
+        return size if device.is_gpu else min(size, _MAX_CPU_BYTES)

@@ -15,17 +15,17 @@ from fleetcheck.checks.lib.devices.workload import (
     random_words,
 )
 
-_LARGEST_BLOCK = 64 << 20
-_FEWEST_BLOCKS = 16
-# An odd number with well-mixed bits, whose multiples make each block unlike the others.
+_MAX_BLOCK_BYTES = 64 << 20
+_MIN_BLOCKS = 16
+# An odd number with well-mixed bits, whose multiples give each block a different pattern.
 _STRIDE = 0x9E3779B97F4A7C15
 _WORD = (1 << 64) - 1
 
 
 @dataclass
-class Damage:
+class Corruption:
     words: int
-    # In bytes from the start of the tested memory; no physical address.
+    # In bytes from the start of the tested memory. It is not a physical address.
     first_offset: int
     first_bits: int
 
@@ -37,11 +37,11 @@ def _key(block: int, inverted: bool) -> int:
 
 
 class PatternTest:
-    """All blocks are written before any is read, which shows two addresses that share a cell."""
+    """Writes all blocks before it reads any, to find two addresses that share a cell."""
 
     def __init__(self, device: Device, size: int) -> None:
         self._device, self._size = device, size
-        self._block_bytes = min(power_of_two_below(size // _FEWEST_BLOCKS), _LARGEST_BLOCK)
+        self._block_bytes = min(power_of_two_below(size // _MIN_BLOCKS), _MAX_BLOCK_BYTES)
         self._on_host = random_words(self._block_bytes // 8, seed=1)
         self._base = copy_to(device, self._on_host)
         self._scratch = copy_to(device, self._on_host)
@@ -51,8 +51,8 @@ class PatternTest:
     def tested_bytes(self) -> int:
         return len(self._blocks) * self._block_bytes
 
-    def claim(self, seconds: float) -> None:
-        """Take memory until there is enough, the time is up or the device has no more."""
+    def allocate(self, seconds: float) -> None:
+        """Allocate memory until there is enough, the time is up or the device has no more."""
         import torch
 
         deadline = time.monotonic() + seconds
@@ -60,7 +60,7 @@ class PatternTest:
             try:
                 self._blocks.append(torch.zeros_like(self._base))
             except RuntimeError as error:
-                if not is_out_of_memory(error) or len(self._blocks) < _FEWEST_BLOCKS // 2:
+                if not is_out_of_memory(error) or len(self._blocks) < _MIN_BLOCKS // 2:
                     raise
                 # Comparing needs some room too.
                 del self._blocks[-4:]
@@ -75,16 +75,16 @@ class PatternTest:
         for index, block in enumerate(self._blocks):
             torch.bitwise_xor(self._base, _key(index, inverted), out=block)
 
-    def read(self, inverted: bool) -> Damage | None:
-        damage = None
+    def read(self, inverted: bool) -> Corruption | None:
+        corruption = None
         for index, block in enumerate(self._blocks):
             if words := self._count_wrong(block, _key(index, inverted)):
-                damage = damage or self._locate(index, inverted)
-                damage.words += words
-        return damage
+                corruption = corruption or self._locate(index, inverted)
+                corruption.words += words
+        return corruption
 
-    def blindness(self, inverted: bool) -> str | None:
-        """A device that does nothing finds no damage either, so the host tests the tester."""
+    def self_test(self, inverted: bool) -> str | None:
+        """Check that the device can detect errors. One that does nothing would report none."""
         block, key = self._blocks[-1], _key(len(self._blocks) - 1, inverted)
         if difference := describe_difference(block, self._on_host ^ key):
             return f"in a block that the host read back, {difference}"
@@ -98,7 +98,7 @@ class PatternTest:
         torch.bitwise_xor(self._base, key, out=self._scratch)
         return int(self._scratch.bitwise_xor_(block).count_nonzero())
 
-    def _locate(self, index: int, inverted: bool) -> Damage:
+    def _locate(self, index: int, inverted: bool) -> Corruption:
         flipped = self._blocks[index].cpu() ^ self._on_host ^ _key(index, inverted)
         word = int((flipped != 0).byte().argmax())
-        return Damage(0, index * self._block_bytes + word * 8, int(flipped[word]) & _WORD)
+        return Corruption(0, index * self._block_bytes + word * 8, int(flipped[word]) & _WORD)

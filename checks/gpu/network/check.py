@@ -1,4 +1,4 @@
-"""The `network` kind: one node's side of one pair. The coordinator pairs the nodes."""
+"""The `network` kind: the part that one node of a pair runs. The coordinator makes pairs."""
 
 from __future__ import annotations
 
@@ -8,16 +8,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import FactInfo, Host, Level
-from fleetcheck.checks.gpu._workloads.all_reduce import (
-    NCCL_LOG,
-    STAGES,
-    START_SECONDS,
-    AllReduceCheck,
-    Outcome,
-    bus_bandwidth,
-    run_ranks,
-    usual_size,
-)
+from fleetcheck.checks.gpu._workloads.all_reduce import NCCL_LOG, AllReduceCheck, bus_bandwidth
+from fleetcheck.checks.gpu._workloads.supervisor import STAGES, Outcome
 from fleetcheck.checks.gpu.network.interfaces import interface_of
 from fleetcheck.checks.lib.devices.errors import is_crowded_out
 from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
@@ -34,15 +26,15 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Seconds, Unit, show
 
-_ROUTES = "check the routes and firewalls between the nodes: any TCP port may be used"
-_FABRIC = f"check the link, its MTU and NCCL_SOCKET_IFNAME; {NCCL_LOG}"
+_ROUTES_HINT = "check the routes and firewalls between the nodes: any TCP port may be used"
+_LINK_HINT = f"check the link, its MTU and NCCL_SOCKET_IFNAME; {NCCL_LOG}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Network(AllReduceCheck):
-    """An all-reduce between pairs of nodes finishes, with the right sums, and how fast it is.
+    """An all-reduce between pairs of nodes finishes with the right sums. Measures its speed.
 
-    Each node takes part with its first GPU, or the one that `device` names. A node without a
+    Each node uses its first GPU, or the one that `device` names. A node without a
     partner skips it.
     """
 
@@ -54,10 +46,10 @@ class Network(AllReduceCheck):
     codes = {
         **DEVICE_CODES,
         "network.unreachable": "The nodes could not reach each other.",
-        "network.hang": "They met, but the all-reduce does not finish.",
+        "network.hang": "The nodes connected, but the all-reduce does not finish.",
         "network.wrong_result": "The sums are wrong.",
         "network.failed": "The all-reduce raised an error, or its process died.",
-        "network.not_started": "This node could not take its part, or the two do not match.",
+        "network.not_started": "This node could not start, or only one of the two uses a GPU.",
     }
 
     meet_within: Seconds = 120.0
@@ -68,7 +60,10 @@ class Network(AllReduceCheck):
         require_positive(meet_within=self.meet_within)
 
     def default_timeout(self) -> float:
-        return self.longest_attempt + self.meet_within + 120
+        return self.max_attempt_seconds + self.meet_within + 120
+
+    def stage_timeout(self, stage: str) -> float:
+        return self.meet_within if stage == "meet" else super().stage_timeout(stage)
 
     def run(self, host: Host) -> Iterator[Observation]:
         if not host.role:
@@ -78,8 +73,8 @@ class Network(AllReduceCheck):
         if not devices:
             return
         partner = host.role["partner"]
-        take_part = self._wait_for_partner if host.role["rank"] == 0 else self._call_partner
-        outcome = yield from take_part(host, devices[0])
+        run_rank = self._wait_for_partner if host.role["rank"] == 0 else self._connect_to_partner
+        outcome = yield from run_rank(host, devices[0])
         if outcome.end != "done":
             yield self._failure(outcome, partner)
             return
@@ -90,7 +85,7 @@ class Network(AllReduceCheck):
     def _wait_for_partner(
         self, host: Host, device: Device
     ) -> Generator[Observation, None, Outcome]:
-        # Opened here, since torch would listen on every interface and be slow to name its port.
+        # torch's own socket would listen on every interface, and its port would be known late.
         with _listen(host.address) as listener:
             address, port = listener.getsockname()[:2]
             yield Fact(
@@ -99,7 +94,9 @@ class Network(AllReduceCheck):
             store = {"address": address, "port": port, "listener": listener.fileno()}
             return (yield from self._all_reduce(host, device, store, address))
 
-    def _call_partner(self, host: Host, device: Device) -> Generator[Observation, None, Outcome]:
+    def _connect_to_partner(
+        self, host: Host, device: Device
+    ) -> Generator[Observation, None, Outcome]:
         rendezvous = host.role["rendezvous"]
         address, _, port = rendezvous.rpartition(":")
         store = {"address": address.strip("[]"), "port": int(port)}
@@ -115,39 +112,38 @@ class Network(AllReduceCheck):
     def _all_reduce(
         self, host: Host, device: Device, store: dict[str, object], own_address: str
     ) -> Generator[Observation, None, Outcome]:
-        size = self.size or usual_size([device])
-        job = {"rank": host.role["rank"], "ranks": 2, "device": device.name, "bytes": size}
-        # Left alone, gloo goes by the host's name, which often resolves to loopback.
+        # By default gloo uses the host name, which often resolves to loopback.
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(own_address)
-        return run_ranks(
-            [{**job, **store, "duration": self.duration}],
-            scratch=host.scratch,
+        return self.all_reduce(
+            host,
+            {host.role["rank"]: device},
+            ranks=2,
+            store=store,
             env={"GLOO_SOCKET_IFNAME": interface} if interface else {},
-            hang_after=self.hang_after,
-            meet_within=self.meet_within,
             title=f"all-reduce with {host.role['partner']}",
         )
 
     def _failure(self, outcome: Outcome, partner: str) -> Finding:
         subject, stage = f"link to {partner}", STAGES[outcome.stage]
-        if outcome.end == "unlike":
-            return _not_started(subject, outcome.text, "group like nodes, or set `device: cpu`")
+        if outcome.end == "mismatch":
+            hint = "put GPU nodes and CPU nodes in separate groups, or set `device: cpu`"
+            return _not_started(subject, outcome.text, hint)
         if is_crowded_out(RuntimeError(outcome.text)):
             return _not_started(subject, outcome.text, "drain the node, or set a smaller `size`")
         if outcome.stage == "start":
-            why = outcome.text or f"it took over {show(START_SECONDS, Unit.SECONDS)}"
+            why = outcome.text or f"it took over {self.waited(outcome)}"
             return _not_started("torch", f"did not start: {why}", "see the `imports` check")
         if outcome.stage == "meet":
-            why = outcome.text or f"no word within {show(self.meet_within, Unit.SECONDS)}"
-            code, message, hint = "unreachable", f"the nodes did not meet: {why}", _ROUTES
+            why = outcome.text or f"no answer within {self.waited(outcome)}"
+            code, message, hint = "unreachable", f"the nodes did not connect: {why}", _ROUTES_HINT
         elif outcome.end == "hang":
-            waited = show(self.hang_after, Unit.SECONDS)
-            code, message, hint = "hang", f"no progress for {waited} in {stage}", _FABRIC
+            waited = self.waited(outcome)
+            code, message, hint = "hang", f"no progress for {waited} in {stage}", _LINK_HINT
         elif outcome.end == "wrong":
             hint = "run `transfer` and `memory` on both nodes, and check their adapters' counters"
             code, message = "wrong_result", f"after an all-reduce, {outcome.text}"
         else:
-            code, message, hint = "failed", f"failed in {stage}: {outcome.text}", _FABRIC
+            code, message, hint = "failed", f"failed in {stage}: {outcome.text}", _LINK_HINT
         return Finding(f"network.{code}", subject=subject, message=message, hint=hint)
 
 

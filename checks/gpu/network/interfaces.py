@@ -15,7 +15,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def interface_of(address: str) -> str | None:
-    """None for an address that is no interface's own, or only a secondary one."""
+    """None if no interface has this address, or if it is a secondary IPv4 address."""
     wanted = ipaddress.ip_address(address.partition("%")[0])
     if wanted.is_loopback:
         return "lo"

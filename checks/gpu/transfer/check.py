@@ -29,9 +29,9 @@ from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Seconds, Unit, show
 
-_LARGEST_BUFFER = 128 << 20
+_MAX_BUFFER_BYTES = 128 << 20
 # There are many more pairs than GPUs.
-_SHARE_FOR_A_PAIR = 0.25
+_PAIR_DURATION_SHARE = 0.25
 _TOO_MANY_PEERS = "peer mapping resources exhausted"
 _PEER_HINT = (
     "peer-to-peer copies are unsafe here: turn off ACS, or put the IOMMU in passthrough mode "
@@ -41,7 +41,7 @@ _PEER_HINT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer(ComputingCheck):
-    """Verified copies from the host to every GPU, back, and between each pair of GPUs.
+    """Times and verifies copies from the host to each GPU, back, and between each pair of GPUs.
 
     The PCIe link is judged while the copies run, because an idle card slows it down.
     """
@@ -52,18 +52,18 @@ class Transfer(ComputingCheck):
         "bandwidth": "Bytes a second, by `gpu` and `direction`: host_to_device, device_to_host, "
         "or device_to_device, which adds the receiving GPU as `peer`.",
         "pcie_generation": "The link's generation under load, by `gpu`.",
-        "pcie_width": "Its lanes under load, by `gpu`.",
+        "pcie_width": "The link's lanes under load, by `gpu`.",
     }
     codes = {
         **WORKLOAD_CODES,
         **LINK_CODES,
-        "transfer.wrong_result": "What arrived differs from what was sent.",
+        "transfer.wrong_result": "The data received differs from the data sent.",
     }
 
     size: Bytes | None = None
     """The size of a copy. By default up to 128 MiB, as free memory allows."""
     duration: Seconds = 0.5
-    """How long to time each direction of each GPU. A pair gets a quarter of it."""
+    """How long to time each direction of each GPU. Each pair of GPUs gets a quarter of this."""
 
     def __post_init__(self) -> None:
         require_positive(duration=self.duration)
@@ -79,17 +79,17 @@ class Transfer(ComputingCheck):
         links: list[LoadedLink] = []
         yield from on_each(devices, partial(self._with_host, links))
         yield from judge_links([link for link in links if link.device.is_gpu])
-        # A GPU that cannot be read back would put the blame on its peers.
-        sound = [link.device for link in links]
-        if len(sound) > 1:
-            yield from on_each(sound, partial(self._to_peers, sound))
+        # Leave out GPUs whose host copies failed, or their peers would look faulty too.
+        working = [link.device for link in links]
+        if len(working) > 1:
+            yield from on_each(working, partial(self._to_peers, working))
         if links:
             slowest = show(min(link.bytes_per_second for link in links), Unit.BYTES_PER_SECOND)
             yield Summary(f"{describe_devices(devices)}, at least {slowest} with the host")
 
     def _words(self, *devices: Device) -> Any:
         room = min(available_host_bytes(), *(device.free_bytes() for device in devices)) // 8
-        size = self.size or min(power_of_two_below(room), _LARGEST_BUFFER)
+        size = self.size or min(power_of_two_below(room), _MAX_BUFFER_BYTES)
         return random_words(max(size // 8, 1), seed=2)
 
     def _with_host(self, links: list[LoadedLink], device: Device) -> Iterator[Observation]:
@@ -127,11 +127,11 @@ class Transfer(ComputingCheck):
         for peer in (other for other in devices if other != device):
             pair = f"{device.subject} to {peer.subject}"
             yield Step(f"copy from {pair}")
-            # Inverted, so that what an earlier pair left in this memory cannot pass.
+            # Inverted, so that data left in this memory by an earlier pair does not match.
             target = copy_to(peer, ~words)
             copy = partial(target.copy_, source, non_blocking=True)
             try:
-                seconds = median_seconds(copy, peer, budget=self.duration * _SHARE_FOR_A_PAIR)
+                seconds = median_seconds(copy, peer, budget=self.duration * _PAIR_DURATION_SHARE)
             except RuntimeError as error:
                 if _TOO_MANY_PEERS not in str(error):
                     raise

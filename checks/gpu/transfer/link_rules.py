@@ -12,19 +12,19 @@ from fleetcheck.checks.units import Unit
 
 LINK_CODES = {
     "transfer.link": "Under load, the PCIe link is slower or narrower than it should be.",
-    "transfer.replays": "The PCIe link had to send many packets again during the copies.",
+    "transfer.replays": "The PCIe link had to resend many packets during the copies.",
 }
-_REPLAYS_ALLOWED = 80
-# At this share of what the link could carry, or less, a warning becomes a failure.
-_CRIPPLED = 1 / 8
-_RESEAT = "reseat the card and its riser, and check the slot's settings in the firmware"
+_MAX_REPLAYS = 80
+# A link fails at this share of its possible bandwidth, or less. Above it, it only warns.
+_FAIL_SHARE = 1 / 8
+_RESEAT_HINT = "reseat the card and its riser, and check the slot's settings in the firmware"
 
 
 @dataclass(frozen=True)
 class LoadedLink:
     device: Device
     readings: list[LinkState]
-    # The fastest copy that was measured over it.
+    # The measured speed of the slower direction.
     bytes_per_second: float
 
     @property
@@ -36,40 +36,40 @@ def judge_links(links: list[LoadedLink]) -> Iterator[Observation]:
     for link in links:
         device = link.device
         if not link.readings:
-            yield NotChecked(device.subject, "PCIe link: it has none, or the driver does not tell")
+            yield NotChecked(device.subject, "PCIe link: the driver does not report one")
             continue
         yield device.measurement("pcie_generation", link.reached.generation, Unit.NUMBER)
         yield device.measurement("pcie_width", link.reached.width, Unit.NUMBER)
-        like = [o for o in links if o.readings and o.device.hardware == device.hardware]
-        yield from _judge_speed(link, widest=max(other.reached.width for other in like))
+        same_model = [o for o in links if o.readings and o.device.hardware == device.hardware]
+        yield from _judge_speed(link, widest=max(other.reached.width for other in same_model))
         yield from _judge_replays(link)
 
 
 def _judge_speed(link: LoadedLink, widest: int) -> Iterator[Finding]:
     reached, best = link.reached, link.readings[-1].best
-    # The data took another way, such as NVLink to the CPU, or a hypervisor makes the link up.
+    # The data took another path, such as NVLink to the CPU, or a hypervisor emulates the link.
     if link.bytes_per_second > reached.bytes_per_second * 1.1:
         return
     # Many healthy cards sit in slots with half their lanes.
     narrow = reached.width * 2 < best.width or reached.width < min(widest, best.width)
     if narrow or reached.generation < best.generation:
-        crippled = reached.bytes_per_second <= best.bytes_per_second * _CRIPPLED
+        fails = reached.bytes_per_second <= best.bytes_per_second * _FAIL_SHARE
         yield Finding(
             "transfer.link",
-            severity="fail" if crippled else "warn",
+            severity="fail" if fails else "warn",
             subject=link.device.subject,
             message=f"its PCIe link runs at {reached} under load, but can do {best}",
-            hint=_RESEAT,
+            hint=_RESEAT_HINT,
         )
 
 
 def _judge_replays(link: LoadedLink) -> Iterator[Finding]:
     counts = [reading.replays for reading in link.readings if reading.replays is not None]
-    if counts and (replays := counts[-1] - counts[0]) > _REPLAYS_ALLOWED:
+    if counts and (replays := counts[-1] - counts[0]) > _MAX_REPLAYS:
         yield Finding(
             "transfer.replays",
             severity="warn",
             subject=link.device.subject,
-            message=f"{replays:,} PCIe replays under load, expected at most {_REPLAYS_ALLOWED}",
-            hint=_RESEAT,
+            message=f"{replays:,} PCIe replays under load, expected at most {_MAX_REPLAYS}",
+            hint=_RESEAT_HINT,
         )

@@ -1,4 +1,4 @@
-"""A GPU's PCIe link. Idle cards slow it down, so a reading means something only under load."""
+"""Reads a GPU's PCIe link. Read it under load, because an idle card slows its link down."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Link:
 
     @property
     def bytes_per_second(self) -> float:
-        """About what it carries each way: 250 MB/s a lane at first, doubling each generation."""
+        """Approximate bandwidth each way: 250 MB/s a lane in Gen1, doubled in each generation."""
         return 125e6 * 2.0**self.generation * self.width
 
     def __str__(self) -> str:
@@ -31,13 +31,13 @@ class Link:
 @dataclass(frozen=True)
 class LinkState:
     current: Link
-    # The best that the card and, as far as it is known, its slot can do.
+    # The best that both the card and its slot support. Only the card's, if the slot is unknown.
     best: Link
     replays: int | None
 
 
 def read_link(gpu: Gpu) -> LinkState | None:
-    """None for a GPU without a link of its own, or one that does not tell."""
+    """None for a GPU without a link of its own, or if the driver does not report it."""
     if gpu.vendor == "nvidia":
         return _nvidia_link(gpu)
     if gpu.integrated or gpu.folder is None:
@@ -60,7 +60,7 @@ def _nvidia_link(gpu: Gpu) -> LinkState | None:
     current, best = Link(*numbers[:2]), Link(*numbers[2:])
     # NVML gives the card's own lanes, whatever the slot has.
     slot = _port_link(gpu.folder.resolve().parent, "max") if gpu.folder else None
-    # A hypervisor's made-up port may claim fewer than are in use.
+    # A hypervisor's emulated port may report fewer lanes than are in use.
     if slot and current.width <= slot.width < best.width:
         best = Link(best.generation, slot.width)
     return LinkState(current, best, replays)

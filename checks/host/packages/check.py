@@ -29,7 +29,7 @@ def _specifier(wanted: str | None) -> Any:
 def _allows(wanted: str | None, version: str) -> bool:
     specifier = _specifier(wanted)
     try:
-        # A nightly build that is installed is the version it says it is.
+        # Accept a pre-release, such as a nightly build, if it is in the range.
         return not str(specifier) or bool(specifier.contains(version, prereleases=True))
     except ValueError:
         return False
@@ -51,7 +51,7 @@ class Packages(Check):
     codes = {
         "packages.missing": "Not installed, or only its metadata is left.",
         "packages.version": "The copy that would be imported has another version.",
-        "packages.shadowed": "A folder that is no installed package is imported in its place.",
+        "packages.shadowed": "`import` finds another folder before the installed package.",
         "packages.ambiguous": "Its metadata gives no version, or several.",
         "packages.overwritten": "Another package's files were installed over its own.",
     }
@@ -63,7 +63,7 @@ class Packages(Check):
     def __post_init__(self) -> None:
         if not self.require:
             raise ValueError("`require` lists no package")
-        faults = [f"{name!r} is no package name" for name in self.require if not _is_name(name)]
+        faults = [f"{name!r} is not a package name" for name in self.require if not _is_name(name)]
         for name, wanted in self.require.items():
             if wanted is not None and not wanted.strip():
                 # An empty variable must not switch a pin off.
@@ -131,8 +131,8 @@ def _judge(name: str, wanted: str | None, found: Lookup | None) -> Iterator[Find
             "packages.ambiguous",
             severity="warn" if all(fits) else "error" if any(fits) else "fail",
             subject=name,
-            message=f"claims to be both {copy.version} and {hidden}; {wanted or 'any'} is required",
-            hint=f"uninstall it until none is left, then: {install}",
+            message=f"has metadata for {copy.version} and {hidden}; {wanted or 'any'} is required",
+            hint=f"uninstall it repeatedly until no copy is left, then: {install}",
         )
     elif copy.version and not _allows(wanted, copy.version):
         where = f" (in {copy.location}, which hides {hidden})" if hidden else ""

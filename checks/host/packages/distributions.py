@@ -14,17 +14,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-# Top-level names that many packages write to, so they say nothing of any one.
-_NOBODYS = {"tests", "test", "docs", "examples", "benchmarks", "scripts", "tools"}
-_NOBODYS |= {"nvidia", "cuda", "google", "azure", "backports"}
+# Many packages install into these top-level names, so they do not identify a package.
+_SHARED_NAMES = {"tests", "test", "docs", "examples", "benchmarks", "scripts", "tools"}
+_SHARED_NAMES |= {"nvidia", "cuda", "google", "azure", "backports"}
 
 
 @dataclass(frozen=True)
 class Copy:
-    # Empty if it cannot be told without importing it.
+    # Empty if it is unknown without importing the package.
     version: str
     location: str
-    # False for a bare folder that hides the installed package.
+    # False for a bare folder that shadows the installed package.
     installed: bool = True
 
 
@@ -64,9 +64,9 @@ def _main_module(name: str, distribution: metadata.Distribution) -> str | None:
     matches = (re.fullmatch(r"([A-Za-z]\w*)(?:/__init__)?\.py", path) for path in paths)
     modules = {match[1] for match in matches if match}
     modules = modules or set((distribution.read_text("top_level.txt") or "").split())
-    modules -= _NOBODYS
-    usual = re.sub(r"[-.]", "_", name).lower()
-    named = [module for module in modules if module.lower() == usual]
+    modules -= _SHARED_NAMES
+    normalized = re.sub(r"[-.]", "_", name).lower()
+    named = [module for module in modules if module.lower() == normalized]
     only = next(iter(modules)) if len(modules) == 1 else None
     module = named[0] if named else only
     return module if module and module.isidentifier() else None

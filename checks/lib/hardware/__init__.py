@@ -1,1 +1,1 @@
-"""Readers of NVML, sysfs and the kernel log. None of them opens a GPU context."""
+"""Readers of NVML, sysfs and /proc. None of them opens a GPU context."""

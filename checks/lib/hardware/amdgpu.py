@@ -11,14 +11,15 @@ from fleetcheck.checks.lib.hardware.pci import PciGpu, read_device
 from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_pairs, read_text, to_int
 
 _NODES = "class/kfd/kfd/topology/nodes"
+# An AMD board whose APU has no product name in sysfs.
 _BC250 = "1002:13fe"
 _APU_ARCHS = (
     *("gfx902", "gfx909", "gfx90c", "gfx1013", "gfx1033", "gfx1035", "gfx1036", "gfx1037"),
     *("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
 )
-# The heap types of a GPU's own memory: visible to the host, and not.
+# The heap types of a GPU's own memory: 1 is visible to the host, 2 is not.
 _FRAME_BUFFER_HEAPS = ("1", "2")
-_USUAL_CARVE_OUT = 2 << 30
+_MAX_CARVE_OUT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def read_gpus(sysfs: Path, first_index: int = 0) -> list[Gpu]:
 
 
 def withholds_gpus(sysfs: Path) -> bool:
-    """KFD refuses to describe the GPUs that a device cgroup keeps from this process."""
+    """Whether a device cgroup hides GPUs from this process. KFD then refuses to describe them."""
     for node in children(sysfs / _NODES, r"\d+"):
         try:
             (node / "properties").read_bytes()
@@ -109,9 +110,10 @@ def _gpu(index: int, nodes: list[_Node], card: PciGpu | None, driver: str | None
         arch = arch or "gfx1013"
     vram, gtt = to_int(text("mem_info_vram_total")) or 0, to_int(text("mem_info_gtt_total")) or 0
     bank = sum(node.memory_bytes for node in nodes)
-    # Only an APU has its GTT for a KFD bank, or a small VRAM and no PCIe power levels.
+    # Signs of an APU: KFD reports the GTT as its memory, or it has little VRAM and no PCIe levels.
     integrated = arch in _APU_ARCHS or (
-        0 < vram < gtt and (bank == gtt or (vram <= _USUAL_CARVE_OUT and not text("pp_dpm_pcie")))
+        0 < vram < gtt
+        and (bank == gtt or (vram <= _MAX_CARVE_OUT_BYTES and not text("pp_dpm_pcie")))
     )
     pool, total = ("gtt", gtt) if integrated and gtt > vram else ("vram", vram or bank)
     used = to_int(text(f"mem_info_{pool}_used"))

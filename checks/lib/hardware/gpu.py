@@ -1,4 +1,4 @@
-"""What the readers say of a GPU, whatever its vendor."""
+"""The description of a GPU and of its processes, for both vendors."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ Vendor = Literal["nvidia", "amd"]
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """One physical GPU. None stands for what the driver does not tell."""
+    """One physical GPU. A field is None if the driver does not report it."""
 
-    # Its place on the node: NVIDIA's as nvidia-smi numbers them, then AMD's.
+    # NVIDIA GPUs are numbered as in nvidia-smi. AMD GPUs follow them.
     index: int
     vendor: Vendor
     name: str
@@ -57,7 +57,7 @@ class Holder:
     pid: int
     name: str
     memory_bytes: int | None
-    # It uses CUDA or ROCm, and does not draw.
+    # It uses CUDA or ROCm, and no graphics API.
     computes: bool
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Who has memory on a GPU, and whether that makes it busy."""
+"""Finds the processes that have memory on a GPU, and decides whether the GPU is busy."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from pathlib import Path
 from fleetcheck.checks.lib.hardware import nvml
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS, children, read_int, read_pairs, read_text
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.units import Unit, parse_bytes, show
 
 _MIB = 1 << 20
-# Below these lie an idle MPS server or a remote desktop, and a compositor or a browser.
-_COMPUTE_WORK = 256 * _MIB
-_GRAPHICS_WORK = 1024 * _MIB
+# An idle MPS server or a remote desktop uses less than this.
+_MIN_COMPUTE_BYTES = 256 * _MIB
+# A compositor or a browser uses less than this.
+_MIN_GRAPHICS_BYTES = 1024 * _MIB
 # With several large screens, these alone take gigabytes.
 _DISPLAY_SERVERS = (
     *("X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "plasmashell"),
     *("cinnamon", "cosmic-comp", "Hyprland", "sway"),
 )
-# Memory that no visible process accounts for is work above a tenth of the GPU's, within these.
-_UNSEEN_WORK = (1536 * _MIB, 4096 * _MIB)
+# Hidden processes make a GPU busy if they use a tenth of its memory, clamped to this range.
+_HIDDEN_BYTES_RANGE = (1536 * _MIB, 4096 * _MIB)
 
 
 def read_holders(gpu: Gpu, sysfs: Path = SYSFS) -> list[Holder]:
-    """The processes that this one can see on the GPU, largest first."""
+    """The visible processes on the GPU. The one with the most memory comes first."""
     proc = sysfs.parent / "proc"
     if gpu.vendor == "nvidia":
         found = nvml.read_holders(gpu, proc)
@@ -38,24 +40,23 @@ def read_holders(gpu: Gpu, sysfs: Path = SYSFS) -> list[Holder]:
 
 
 def why_busy(gpu: Gpu, holders: list[Holder]) -> str | None:
-    """Say who is working on the GPU. A desktop alone does not make it busy."""
-    workers = [holder for holder in holders if holder.pid != os.getpid() and _works(holder)]
+    """Describe what is using the GPU, if anything. A desktop alone does not make it busy."""
+    workers = [holder for holder in holders if holder.pid != os.getpid() and _is_working(holder)]
     if workers:
-        more = f" and {len(workers) - 3} more" if len(workers) > 3 else ""
-        return f"in use by {', '.join(map(str, workers[:3]))}{more}"
-    unseen = (gpu.used_bytes or 0) - sum(holder.memory_bytes or 0 for holder in holders)
-    least, most = _UNSEEN_WORK
-    if unseen > min(max((gpu.memory_bytes or 0) // 10, least), most):
-        return f"{show(unseen, Unit.BYTES)} is in use by processes that cannot be seen from here"
+        return f"in use by {some([str(worker) for worker in workers], 3)}"
+    hidden = (gpu.used_bytes or 0) - sum(holder.memory_bytes or 0 for holder in holders)
+    low, high = _HIDDEN_BYTES_RANGE
+    if hidden > min(max((gpu.memory_bytes or 0) // 10, low), high):
+        return f"{show(hidden, Unit.BYTES)} is in use by processes that cannot be seen from here"
     return None
 
 
-def _works(holder: Holder) -> bool:
+def _is_working(holder: Holder) -> bool:
     if holder.name in _DISPLAY_SERVERS:
         return False
     if holder.memory_bytes is None:
         return holder.computes
-    return holder.memory_bytes >= (_COMPUTE_WORK if holder.computes else _GRAPHICS_WORK)
+    return holder.memory_bytes >= (_MIN_COMPUTE_BYTES if holder.computes else _MIN_GRAPHICS_BYTES)
 
 
 def _kfd_clients(gpu: Gpu, sysfs: Path, proc: Path) -> Iterator[Holder]:
@@ -66,7 +67,7 @@ def _kfd_clients(gpu: Gpu, sysfs: Path, proc: Path) -> Iterator[Holder]:
 
 
 def _drm_clients(gpu: Gpu, proc: Path) -> Iterator[Holder]:
-    """Vulkan servers such as llama.cpp never touch KFD; their open render nodes show them."""
+    """Vulkan servers such as llama.cpp do not use KFD. Find them by their open render nodes."""
     clients: dict[Path, dict[str, int]] = defaultdict(dict)
     for process in children(proc, r"\d+"):
         for descriptor in _open_render_nodes(process):

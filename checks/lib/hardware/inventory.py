@@ -27,9 +27,9 @@ class Inventory:
     nvml_error: nvml.NvmlError | None = None
     # NVML counts these, by index, but cannot talk to them.
     lost: dict[int, nvml.NvmlError] = field(default_factory=dict)
-    # On the PCI bus, yet no driver shows them.
+    # On the PCI bus, but no driver shows them.
     missing: list[PciGpu] = field(default_factory=list)
-    # Kept from this process by its container or cgroup.
+    # Hidden from this process by its container or cgroup.
     withheld: list[PciGpu] = field(default_factory=list)
     # Reserved for virtual machines.
     passed_through: list[PciGpu] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Inventory:
 
     @property
     def has_gpu(self) -> bool:
-        """Whether the host has any GPU, even one that is broken or out of reach."""
+        """Whether the host has any GPU, even one that is broken or hidden."""
         return bool(self.gpus or self.lost or self.missing or self.withheld)
 
 
@@ -52,12 +52,12 @@ def read_inventory(sysfs: Path = SYSFS) -> Inventory:
     inventory.gpus += amdgpu.read_gpus(sysfs, first_index=counted)
     shown = {gpu.address for gpu in inventory.gpus}
     # Without an address, a GPU may be any of its vendor's on the bus.
-    unplaced = [gpu.vendor for gpu in inventory.gpus if not gpu.address]
+    without_address = [gpu.vendor for gpu in inventory.gpus if not gpu.address]
     for device in gpus_on_bus(sysfs):
         if device.address in shown:
             continue
-        if device.vendor in unplaced:
-            unplaced.remove(device.vendor)
+        if device.vendor in without_address:
+            without_address.remove(device.vendor)
         elif device.driver in _PASSTHROUGH_DRIVERS or device.driver.endswith("_vfio_pci"):
             inventory.passed_through.append(device)
         elif _is_withheld(device, inventory, sysfs):
@@ -99,5 +99,5 @@ def _is_withheld(device: PciGpu, inventory: Inventory, sysfs: Path) -> bool:
 
 
 def _in_container(root: Path) -> bool:
-    told = root == SYSFS.parent and any(name in os.environ for name in _CONTAINER_VARIABLES)
-    return told or any(os.path.exists(root / mark) for mark in _CONTAINER_MARKS)
+    by_env = root == SYSFS.parent and any(name in os.environ for name in _CONTAINER_VARIABLES)
+    return by_env or any(os.path.exists(root / mark) for mark in _CONTAINER_MARKS)

@@ -31,8 +31,8 @@ ARGUMENT_VERSION_MISMATCH = 25
 DEPRECATED = 26
 UNKNOWN = 999
 
-# This GPU or this driver has no such thing, which is no fault.
-_ABSENT = (
+# The GPU or the driver does not support the query. That is not a fault.
+_UNSUPPORTED = (
     INVALID_ARGUMENT,
     NOT_SUPPORTED,
     NOT_FOUND,
@@ -42,7 +42,7 @@ _ABSENT = (
     ARGUMENT_VERSION_MISMATCH,
     DEPRECATED,
 )
-# The GPU itself is out of order, whatever was asked.
+# The GPU itself is broken, whatever the query was.
 _FATAL = (INSUFFICIENT_POWER, IRQ_ISSUE, GPU_IS_LOST, RESET_REQUIRED)
 
 
@@ -68,7 +68,7 @@ class Card:
 
     binding: Any
     handle: Any
-    # The questions that got neither an answer nor "not supported".
+    # The queries that failed for a reason other than "not supported".
     refused: dict[str, NvmlError] = field(default_factory=dict)
 
     def get(self, what: str, *arguments: Any) -> Any:
@@ -78,7 +78,7 @@ class Card:
         except NvmlError as error:
             if error.code in _FATAL:
                 raise
-            if error.code not in _ABSENT:
+            if error.code not in _UNSUPPORTED:
                 self.refused[what] = error
             return None
 
@@ -152,7 +152,7 @@ def read_gpu(nvml: Nvml, index: int, sysfs: Path) -> Gpu:
 def _mig_instances(card: Card) -> int:
     slots = range(card.get("MaxMigDeviceCount") or 0)
     found = sum(card.get("MigDeviceHandleByIndex", slot) is not None for slot in slots)
-    # A driver that will not tell has not said that there are none.
+    # If the driver refuses to list the instances, assume that there is at least one.
     return found if slots and "MigDeviceHandleByIndex" not in card.refused else max(found, 1)
 
 

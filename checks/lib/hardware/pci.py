@@ -39,7 +39,7 @@ class PciGpu:
 
 
 def parse_address(written: object) -> str:
-    """Bring `00000000:9B:00.0`, `0000:9b:00` and `9b:00.0` to the form that sysfs uses."""
+    """Convert `00000000:9B:00.0`, `0000:9b:00` and `9b:00.0` to the form that sysfs uses."""
     match = _ADDRESS.fullmatch(str(written).strip().lower())
     if not match:
         raise ValueError(f"{written!r} is not a PCI address such as 0000:c1:00.0")

@@ -1,4 +1,4 @@
-"""Reads small kernel files, any of which may be absent or refuse to be read."""
+"""Reads small kernel files, which may be missing or unreadable."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 
 SYSFS = Path("/sys")
-_LIMIT = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 def read_text(path: Path) -> str:
     """The file's text, or "" if it cannot be read."""
     try:
         with path.open("rb") as file:
-            return file.read(_LIMIT).decode(errors="replace").strip("\0 \t\r\n")
+            return file.read(_MAX_BYTES).decode(errors="replace").strip("\0 \t\r\n")
     except OSError:
         return ""
 

@@ -1,8 +1,9 @@
 import psutil
 import pytest
 
-from fleetcheck.checks.gpu import collective
-from fleetcheck.checks.gpu._workloads.all_reduce import Outcome, bus_bandwidth
+from fleetcheck.checks.gpu._workloads import all_reduce
+from fleetcheck.checks.gpu._workloads.all_reduce import bus_bandwidth
+from fleetcheck.checks.gpu._workloads.supervisor import Outcome
 from fleetcheck.checks.gpu.collective import Collective
 from tests.support import rank_faults
 from tests.support.observing import observe
@@ -26,7 +27,7 @@ def outcomes(monkeypatch):
             return endings[len(attempts) - 1]
 
         attempts = []
-        monkeypatch.setattr(collective, "run_ranks", run_ranks)
+        monkeypatch.setattr(all_reduce, "run_ranks", run_ranks)
         return attempts
 
     return script

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fleetcheck.checks.gpu import gemm
-from fleetcheck.checks.gpu._workloads import product
+from fleetcheck.checks.gpu._workloads import matmul
 from fleetcheck.checks.gpu.gemm import Gemm
 from tests.support.observing import observe
 
@@ -46,7 +46,7 @@ def test_a_wrong_product_fails_and_has_no_speed(sabotage, dtype, spoil, said):
 def test_a_fault_of_the_tensor_cores_alone(sabotage):
     sabotage(torch, "mm", lambda out, *_: out.dtype == torch.bfloat16 and out[9, 9].add_(4))
     seen = run()
-    assert "bf16 product of side 128, 1 of 16,384" in seen.finding("gemm.wrong_result").message
+    assert "bf16 product of size 128, 1 of 16,384" in seen.finding("gemm.wrong_result").message
 
 
 def test_a_kernel_that_does_nothing(monkeypatch):
@@ -75,7 +75,7 @@ def test_tf32_and_fp8_leave_torch_as_it_was(cuda):
 def test_the_size_follows_free_memory_and_speed(cuda, monkeypatch, free, seconds, side):
     cuda.nvidia(1)
     cuda.free = free << 20
-    monkeypatch.setattr(product, "seconds_of", lambda *_: seconds)
+    monkeypatch.setattr(matmul, "seconds_of", lambda *_: seconds)
     assert run(device="auto", size=None, dtypes=("fp32",)).value("size") == side
 
 

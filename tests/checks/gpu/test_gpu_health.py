@@ -8,7 +8,7 @@ from tests.support.observing import observe
 
 @pytest.fixture
 def look(nvml, tree, monkeypatch):
-    monkeypatch.setattr(gpu_health, "_SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr(gpu_health, "_REREAD_SECONDS", 0)
     return lambda **options: observe(GpuHealth(sysfs=tree.path, **options))
 
 
@@ -78,7 +78,7 @@ def test_readings_are_measurements_in_base_units(nvml, look):
     assert not any(measurement.better for measurement in seen.measurements)
 
 
-def test_a_gpu_with_fewer_links_up_than_its_like_fails(nvml, look):
+def test_a_gpu_with_fewer_links_up_than_others_of_its_model_fails(nvml, look):
     nvml.install(blackwell(0, **links(1, 1, 1)), blackwell(1, **links(1, 0, 1)))
     found = look().finding("gpu_health.nvlink")
     assert found.severity == "fail"
@@ -112,7 +112,7 @@ def test_links_that_are_down_by_design_or_not(nvml, look, name, ups, status):
 def test_a_baseboards_gpu_that_shows_no_links_at_all(nvml, look):
     nvml.install(hopper(0, "NVIDIA H200", 1, 1), hopper(1, "NVIDIA H200"))
     found = look().finding("gpu_health.nvlink")
-    assert found.message == "none of its NVLinks is up; a like GPU here has 2"
+    assert found.message == "none of its NVLinks is up; another GPU of this model has 2"
 
 
 def test_a_driver_without_the_old_temperature_call(nvml, look):

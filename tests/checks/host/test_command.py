@@ -45,6 +45,17 @@ def test_json_gives_facts_and_measurements():
 
 
 @pytest.mark.parametrize(
+    ("printed", "value"),
+    [
+        (r'\357\273\277{"facts": {"rack": "\303\251"}}\r\n', "é"),
+        (r'{"facts": {"rack": "\351"}}', "\ufffd"),
+    ],
+)
+def test_json_with_a_byte_order_mark_or_invalid_utf8_is_read(printed, value):
+    assert observe(Command(command=("printf", printed), json=True)).facts == {"rack": value}
+
+
+@pytest.mark.parametrize(
     ("document", "cause"),
     [
         ("done", "Expecting value"),

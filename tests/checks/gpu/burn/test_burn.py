@@ -107,7 +107,7 @@ def test_a_gpu_that_slows_down_fails(cuda, sabotage):
         load.speeds = [100.0] * 10 + [60.0] * 10
 
     cuda.nvidia(1)
-    sabotage(sustained.Load, "_keep_going", slow_down)
+    sabotage(sustained.Load, "_run_windows", slow_down)
     found = run(max_decay=0.25).finding("burn.decay")
     assert (found.severity, found.message[:8]) == ("fail", "lost 40%")
     assert run(max_decay=0.25, when_busy="share").status == "warn"

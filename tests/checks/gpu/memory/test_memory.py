@@ -51,7 +51,9 @@ def test_one_stuck_bit_is_found_whichever_way_it_sticks(sabotage, stuck_at):
 
 
 def test_two_addresses_that_share_their_cells(sabotage):
-    sabotage(PatternTest, "claim", lambda _, test, __: test._blocks.__setitem__(9, test._blocks[1]))
+    sabotage(
+        PatternTest, "allocate", lambda _, test, __: test._blocks.__setitem__(9, test._blocks[1])
+    )
     assert run().codes == ["memory.pattern"]
 
 

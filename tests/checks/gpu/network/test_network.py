@@ -4,7 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from fleetcheck.checks.base import Host
-from fleetcheck.checks.gpu._workloads.all_reduce import Outcome
+from fleetcheck.checks.gpu._workloads.supervisor import Outcome
 from fleetcheck.checks.gpu.network.check import Network
 from fleetcheck.checks.observations import Fact
 from tests.support import rank_faults
@@ -71,6 +71,6 @@ def test_a_side_without_room_does_not_blame_the_link(monkeypatch):
         yield from ()
         return Outcome("failed", "connect", 0, "OutOfMemoryError: CUDA out of memory.")
 
-    monkeypatch.setattr("fleetcheck.checks.gpu.network.check.run_ranks", run_ranks)
+    monkeypatch.setattr("fleetcheck.checks.gpu._workloads.all_reduce.run_ranks", run_ranks)
     seen = observe(side(), role={"rank": 0, "partner": "b"})
     assert (seen.status, seen.codes) == ("error", ["network.not_started"])

@@ -111,7 +111,7 @@ def test_every_package_of_this_real_environment_passes_its_own_version():
 
 
 def test_every_bad_requirement_is_named_at_once():
-    with pytest.raises(ValueError, match=r"'a>=1' is no package name.*b: 'latest'"):
+    with pytest.raises(ValueError, match=r"'a>=1' is not a package name.*b: 'latest'"):
         Packages(require={"a>=1": "", "b": "latest"})
 
 

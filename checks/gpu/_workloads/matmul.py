@@ -1,4 +1,4 @@
-"""A product of two random square matrices that can be run again and again, and verified."""
+"""A multiplication of two random square matrices that can be repeated and verified."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 
 Dtype = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 
-# torch's name for each type, and the error allowed, as a share of a value plus the typical value.
+# torch's name for each type, and its tolerance: |error| <= tolerance * (|value| + typical value).
 _TYPES: dict[Dtype, tuple[str, float]] = {
     "fp32": ("float32", 2**-10),
     "tf32": ("float32", 2**-9),
@@ -24,9 +24,9 @@ _TYPES: dict[Dtype, tuple[str, float]] = {
     "fp8": ("float8_e4m3fn", 2**-4),
 }
 _CHECKSUM_TOLERANCE = 2**-10
-_SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 256, 1024, 8192
-_LONGEST_CALL_SECONDS = 0.25
-# Operands and product, then the same in fp32 and the temporaries of comparing them.
+_MIN_SIZE, _MAX_CPU_SIZE, _MAX_GPU_SIZE = 256, 1024, 8192
+_MAX_CALL_SECONDS = 0.25
+# Covers the operands, the result, their fp32 copies and the comparison's temporary tensors.
 _BYTES_PER_ELEMENT = 40
 
 
@@ -38,7 +38,7 @@ def _operands(size: int) -> Any:
     return torch.randn(2, size, size, generator=torch.Generator().manual_seed(size)).bfloat16()
 
 
-class Product:
+class Matmul:
     """`run` queues one multiplication into `result`."""
 
     def __init__(self, device: Device, dtype: Dtype, size: int) -> None:
@@ -51,7 +51,7 @@ class Product:
             name += "uz"
         self._on_host = _operands(size).to(getattr(torch, name))
         self._left, self._right = copy_to(device, self._on_host)
-        # Not a number until it is written, so that a kernel that does nothing is caught.
+        # Starts as NaN, to catch a kernel that writes nothing.
         result_type = torch.bfloat16 if dtype == "fp8" else self._left.dtype
         self.result = torch.full_like(self._left, math.nan, dtype=result_type)
         self._scale = copy_to(device, torch.ones(()))
@@ -69,10 +69,10 @@ class Product:
             torch.mm(self._left, self._right, out=self.result)
 
     def fault(self) -> str | None:
-        """Say what is wrong with `result`, if anything.
+        """Describe what is wrong with `result`. None if it is right.
 
-        The whole product would take the host too long. So the device works it out again in
-        fp32, the host proves that one by a checksum of each row, and compares the two.
+        The host would take too long to multiply the matrices. So the device computes a reference
+        in fp32. The host verifies the reference by a checksum of each row, then compares the two.
         """
         import torch
 
@@ -106,25 +106,25 @@ def precision_of(dtype: Dtype) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def sized_product(device: Device, dtype: Dtype, size: int | None) -> Product:
-    """Without a `size`, the largest that fits half the free memory and is quick enough."""
+def sized_matmul(device: Device, dtype: Dtype, size: int | None) -> Matmul:
+    """Without a `size`, use the largest that fits in half the free memory and is fast enough."""
     if size is not None:
-        return Product(device, dtype, size)
+        return Matmul(device, dtype, size)
     # The host holds copies too, to verify them.
     fits = math.isqrt(min(device.free_bytes(), available_host_bytes()) // 2 // _BYTES_PER_ELEMENT)
-    largest = min(fits, _LARGEST_ON_GPU if device.is_gpu else _LARGEST_ON_CPU)
-    product = Product(device, dtype, _SMALLEST)
-    while product.size * 2 <= largest:
+    largest = min(fits, _MAX_GPU_SIZE if device.is_gpu else _MAX_CPU_SIZE)
+    matmul = Matmul(device, dtype, _MIN_SIZE)
+    while matmul.size * 2 <= largest:
         # The best of three, since the first call loads the kernel.
-        seconds = min(seconds_of(product.run, device) for _ in range(3))
-        if seconds * 8 > _LONGEST_CALL_SECONDS:
+        seconds = min(seconds_of(matmul.run, device) for _ in range(3))
+        if seconds * 8 > _MAX_CALL_SECONDS:
             break
-        product = Product(device, dtype, product.size * 2)
-    return product
+        matmul = Matmul(device, dtype, matmul.size * 2)
+    return matmul
 
 
 def lacks_type(device: Device, dtype: Dtype) -> bool:
-    """Whether the device is known to have no arithmetic of this type."""
+    """Whether the device is known not to support this type."""
     import torch
 
     if not device.is_gpu:
