@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.checks.base import Check, Host, Level
-from fleetcheck.checks.lib.programs import Finished, describe_exit, run_program
+from fleetcheck.checks.lib.programs import MAX_STDOUT_BYTES, Finished, describe_exit, run_program
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
 
 _MAX_SHOWN_LENGTH = 120

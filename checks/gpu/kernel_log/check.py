@@ -105,8 +105,8 @@ class KernelLog(Check):
                 finding = _finding(fault, severity, recent, seen.last_text, scan.booted, now)
                 counts[finding.severity] += len(recent)
                 yield finding
-        for severity, count in counts.items():
-            yield Measurement("faults", count, Unit.NUMBER, labels={"severity": severity})
+        for label, count in counts.items():
+            yield Measurement("faults", count, Unit.NUMBER, labels={"severity": label})
         yield Summary(self._summary(scan, sum(counts.values())))
 
     @property

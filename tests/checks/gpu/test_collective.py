@@ -10,9 +10,9 @@ from tests.support.observing import observe
 
 
 def run(**options):
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     seen = observe(Collective(**{"device": "cpu", "size": 1 << 16, "duration": 0.05, **options}))
-    assert set(psutil.Process().children()) <= before
+    assert set(psutil.Process().children(recursive=True)) <= before
     return seen
 
 
@@ -38,28 +38,32 @@ def test_bus_bandwidth_is_that_of_nccl_tests():
     assert bus_bandwidth(8 << 30, 0.063896, 8) == pytest.approx(235.26e9, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_odd_number_of_ranks():
     seen = run(cpu_ranks=3)
     assert seen.status == "pass"
     assert seen.value("bus_bandwidth", ranks="3") > 0
 
 
-def test_one_wrong_sum_on_one_rank(monkeypatch, tmp_path):
-    rank_faults.spoil_ranks(monkeypatch, tmp_path, rank_faults.ONE_WRONG_SUM)
+@pytest.mark.slow
+def test_one_wrong_sum_on_one_rank(monkeypatch):
+    rank_faults.fork_ranks(monkeypatch, rank_faults.one_wrong_sum)
     seen = run()
     assert "1 of 16,384 sums on rank 1" in seen.finding("collective.wrong_result").message
     assert not seen.measurements
 
 
-def test_a_hang_that_goes_away_without_p2p(monkeypatch, tmp_path):
-    rank_faults.spoil_ranks(monkeypatch, tmp_path, rank_faults.HANG_WITH_P2P)
-    found = run(hang_after=4).finding("collective.p2p_hang")
+@pytest.mark.slow
+def test_a_hang_that_goes_away_without_p2p(monkeypatch):
+    rank_faults.fork_ranks(monkeypatch, rank_faults.hang_with_p2p)
+    found = run(hang_after=2).finding("collective.p2p_hang")
     assert "in the first all-reduce" in found.message
     assert "ACS" in found.hint
 
 
-def test_a_rank_that_dies(monkeypatch, tmp_path):
-    rank_faults.spoil_ranks(monkeypatch, tmp_path, rank_faults.DEATH)
+@pytest.mark.slow
+def test_a_rank_that_dies(monkeypatch):
+    rank_faults.fork_ranks(monkeypatch, rank_faults.death)
     message = run().finding("collective.failed").message
     assert "rank 1 failed in the first all-reduce: its process was killed by SIGKILL" in message
 

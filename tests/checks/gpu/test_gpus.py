@@ -195,6 +195,7 @@ def test_a_mistyped_sysfs_is_an_error(tmp_path):
     assert (seen.status, seen.codes) == ("error", ["gpus.no_sysfs"])
 
 
+@pytest.mark.slow
 def test_through_the_command(server, nvml, tree, tmp_path):
     nvml.answer(3, {"RemappedRows": (0, 9, 0, 1)})
     log = tree.write(tmp_path, {"log": "NVRM: Xid (PCI:0000:a4:00): 63, pid=1"}) / "log"

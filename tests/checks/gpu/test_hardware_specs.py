@@ -9,6 +9,7 @@ from tests.support.nvml import blackwell
 
 
 @pytest.mark.parametrize("name", ["blackwell-4gpu", "bc250-comfyui"])
+@pytest.mark.slow
 def test_a_spec_accepts_its_machine(name, nvml, tree, tmp_path):
     if name == "bc250-comfyui":
         tree.bc250()

@@ -82,6 +82,7 @@ ANY_JSON = st.recursive(
 
 
 @given(st.dictionaries(st.sampled_from([*SPEED, "hardware", "extra"]), ANY_JSON, max_size=2))
+@pytest.mark.slow
 def test_any_measurement_is_taken_or_refused(changes):
     stdout = json.dumps({"measurements": [SPEED | changes]})
     (seen,) = _reported(Finished(0, stdout, ""), "probe")

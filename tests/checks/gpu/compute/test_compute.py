@@ -1,10 +1,19 @@
 import pytest
 import torch
 
+from fleetcheck.checks.gpu.compute import seeded
 from fleetcheck.checks.gpu.compute.check import Compute
 from tests.support.observing import observe
 
 
+@pytest.fixture
+def cuda(cuda, monkeypatch):
+    """Tests with stand-in GPUs use small inputs. Those on the CPU keep the real size."""
+    monkeypatch.setattr(seeded, "_SIZE", 64)
+    return cuda
+
+
+@pytest.mark.slow
 def test_the_fingerprint_does_not_depend_on_the_threads():
     threads, seen = torch.get_num_threads(), []
     for count in (1, 3, threads):
@@ -29,8 +38,8 @@ def test_four_like_gpus_agree(cuda):
     ("spoil", "said"),
     [
         (lambda result: result.zero_(), "values are zero"),
-        (lambda result: result[3, 5].add_(1), "in softmax, 1 of 262,144 values are wrong"),
-        (lambda result: result[3, 5].fill_(float("nan")), "1 of 262,144"),
+        (lambda result: result[3, 5].add_(1), "in softmax, 1 of 4,096 values are wrong"),
+        (lambda result: result[3, 5].fill_(float("nan")), "1 of 4,096"),
     ],
 )
 def test_a_wrong_answer_is_pinned_on_its_gpu(cuda, sabotage, spoil, said):

@@ -194,6 +194,7 @@ def test_it_skips_only_a_node_without_gpus(read, nvml, tree, monkeypatch):
     st.integers(0, 70),
     st.text("0123456789:.,[]+- Z٣\0", max_size=24),
 )
+@pytest.mark.slow
 def test_a_damaged_time_never_hides_a_fault_from_since_all(read, form, place, noise):
     before, _, after = forms(0, "\1")[form].replace("\\u0001", "\1").partition("\1")
     line = before[:place] + noise + before[place + 3 :] + " kernel " + xid(48) + after

@@ -3,6 +3,8 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from fleetcheck.checks.base import Host
 from fleetcheck.checks.gpu._workloads.supervisor import Outcome
 from fleetcheck.checks.gpu.network.check import Network
@@ -29,6 +31,7 @@ def meet(scratch, first, second):
         return seen, other.result()
 
 
+@pytest.mark.slow
 def test_a_pair_agrees_on_the_work_though_their_sizes_differ(tmp_path):
     both = meet(tmp_path, side(), side(size=1 << 17, duration=0.2))
     assert [seen.status for seen in both] == ["pass", "pass"]
@@ -36,21 +39,25 @@ def test_a_pair_agrees_on_the_work_though_their_sizes_differ(tmp_path):
     assert both[0].facts["rendezvous"].startswith("127.0.0.1:")
 
 
+@pytest.mark.slow
 def test_zeros_fail_both_sides(tmp_path, monkeypatch):
-    rank_faults.spoil_ranks(monkeypatch, tmp_path, rank_faults.ZEROS)
+    rank_faults.fork_ranks(monkeypatch, rank_faults.zeros)
     for seen in meet(tmp_path, side(), side()):
         assert "are zero" in seen.finding("network.wrong_result").message
         assert not seen.measurements
 
 
+@pytest.mark.slow
 def test_a_partner_that_hangs(tmp_path, monkeypatch):
-    rank_faults.spoil_ranks(monkeypatch, tmp_path, rank_faults.HANG)
+    rank_faults.fork_ranks(monkeypatch, rank_faults.hang)
     first, second = meet(tmp_path, side(hang_after=2), side(hang_after=4))
     assert (first.status, second.status) == ("fail", "fail")
     assert first.finding("network.hang").subject == "link to b"
 
 
-def test_a_partner_that_never_comes():
+@pytest.mark.slow
+def test_a_partner_that_never_comes(monkeypatch):
+    rank_faults.fork_ranks(monkeypatch)
     seen = observe(side(meet_within=0.1), role={"rank": 0, "partner": "b"})
     assert (seen.status, seen.codes) == ("fail", ["network.unreachable"])
 

@@ -25,6 +25,7 @@ def files(tree):
 
 @settings(max_examples=150)
 @given(st.data())
+@pytest.mark.slow
 def test_no_content_of_sysfs_makes_a_reader_raise(nvml, tree, files, data):
     file = data.draw(st.sampled_from(files))
     before = file.read_bytes()
