@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import OutcomeError, Verdict
 
 
 class StandInReplayer:
@@ -15,7 +15,7 @@ class StandInReplayer:
             os.write(2, b"no such GPU\n")
             os.abort()
 
-    def admit(self, operation, device):
+    def require_runnable(self, operation, device):
         self.spoiled |= device.name == "sticky" and operation.op == "MUL"
 
     def reference(self, operation):
@@ -24,7 +24,7 @@ class StandInReplayer:
     def run(self, operation, device):
         """In place of a time, it gives its process's id."""
         if self.spoiled:
-            raise SettledError(Verdict.CRASHED, "an illegal memory access was encountered")
+            raise OutcomeError(Verdict.CRASHED, "an illegal memory access was encountered")
         return np.ones(4), os.getpid()
 
     def bound(self, operation, device):

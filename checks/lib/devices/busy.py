@@ -1,4 +1,4 @@
-"""The rule that a busy GPU is left alone. It needs no torch and opens no context."""
+"""Keeps checks off a GPU that other work is using. Needs no torch and opens no GPU context."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from fleetcheck.checks.observations import Finding, NotChecked, Observation, Ski
 
 WhenBusy = Literal["error", "skip", "share"]
 
-BUSY_CODES = {"device.busy": "Other work is using the GPU, so it was left alone and not checked."}
-# The check before this one may still be giving its memory back.
+BUSY_CODES = {"device.busy": "Other work is using the GPU, so it was not checked."}
+# The previous check may still be freeing its memory.
 SETTLE_SECONDS = 3.0
 
 
 def ray_allows(host: Host, when_busy: WhenBusy) -> Generator[Observation, None, bool]:
-    """Whether to go on. Ray does not say which GPUs it gave away, so all are left alone."""
+    """Whether to continue. Ray does not say which GPUs are taken, so all count as busy."""
     if not host.gpus_taken or when_busy == "share":
         return True
     reasons = {"the node's GPUs": "Ray has given some or all of them to other work"}
-    yield from _leave_alone(reasons, when_busy, others_remain=False)
+    yield from _report_busy(reasons, when_busy, others_remain=False)
     return False
 
 
 def idle_gpus(gpus: Sequence[Gpu], when_busy: WhenBusy) -> Generator[Observation, None, list[Gpu]]:
-    """Return those of `gpus` that may be used, and report the rest. Ask before using any."""
+    """Return those of `gpus` that may be used, and report the rest. Call it before using any."""
     if when_busy == "share" or not gpus:
         return list(gpus)
     yield Step("look for other users of the GPUs")
@@ -37,7 +37,7 @@ def idle_gpus(gpus: Sequence[Gpu], when_busy: WhenBusy) -> Generator[Observation
     while (reasons := _busy_now(gpus)) and time.monotonic() < deadline:
         time.sleep(0.5)
     idle = [gpu for gpu in gpus if gpu.subject not in reasons]
-    yield from _leave_alone(reasons, when_busy, others_remain=bool(idle))
+    yield from _report_busy(reasons, when_busy, others_remain=bool(idle))
     return idle
 
 
@@ -47,7 +47,7 @@ def _busy_now(gpus: Sequence[Gpu]) -> dict[str, str]:
     return {gpu.subject: why for gpu in current if (why := why_busy(gpu, read_holders(gpu)))}
 
 
-def _leave_alone(
+def _report_busy(
     reasons: dict[str, str], when_busy: WhenBusy, *, others_remain: bool
 ) -> Iterator[Observation]:
     for subject, why in reasons.items():

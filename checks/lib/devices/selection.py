@@ -1,4 +1,4 @@
-"""The base of kinds that compute, and the choice of the devices that they run on."""
+"""Chooses the devices that a check runs on. Also holds the base class of kinds that compute."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from fleetcheck.checks.base import Check, Host, Level
 from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
-from fleetcheck.checks.lib.devices.visibility import masks_in_force, visible_gpus
+from fleetcheck.checks.lib.devices.visibility import active_masks, visible_gpus
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
@@ -34,9 +34,9 @@ DEVICE_CODES = {
 
 @dataclass(frozen=True)
 class Device:
-    """Somewhere to compute."""
+    """The CPU or one GPU."""
 
-    # As torch spells it: `cpu` or `cuda:0`.
+    # torch's name for it: `cpu` or `cuda:0`.
     name: str
     # The GPU's model; "" for the CPU.
     hardware: str = ""
@@ -51,7 +51,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        """`cpu`, or the index that the `gpus` check gives the GPU, whatever torch calls it."""
+        """`cpu`, or the GPU's index in the `gpus` check, which may differ from torch's."""
         if self.gpu is None:
             return self.name.removeprefix("cuda:")
         return str(self.gpu.index) + ("" if self.partition is None else f".{self.partition}")
@@ -69,7 +69,7 @@ class Device:
     def measurement(
         self, name: str, value: float, unit: Unit, better: Better | None = None, /, **labels: str
     ) -> Measurement:
-        """A measurement that carries this device's label and hardware name."""
+        """A measurement with this device's label and hardware name."""
         return Measurement(name, value, unit, better, {**self.labels, **labels}, self.hardware)
 
     def synchronize(self) -> None:
@@ -80,7 +80,7 @@ class Device:
             torch.cuda.synchronize(self.name)
 
     def uses_host_memory(self) -> bool:
-        """True of the CPU, and of a GPU that has no memory but the host's."""
+        """True of the CPU, and of a GPU without memory of its own."""
         if not self.is_gpu or (self.gpu and self.gpu.integrated):
             return True
         import torch
@@ -88,15 +88,15 @@ class Device:
         return bool(getattr(torch.cuda.get_device_properties(self.name), "is_integrated", False))
 
     def free_bytes(self) -> int:
-        """The memory that work may be sized from. On a GPU this opens a context."""
+        """The memory that a workload can use. On a GPU this opens a context."""
         if not self.is_gpu:
             return available_host_bytes()
         import torch
 
-        # What torch keeps for reuse would count as taken.
+        # Memory in torch's cache would count as used.
         torch.cuda.empty_cache()
         free = int(torch.cuda.mem_get_info(self.name)[0])
-        # An APU's GTT is a limit, not a reserve: the host may have less.
+        # An APU's GTT is only a limit. The host may have less memory free.
         return min(free, available_host_bytes()) if self.uses_host_memory() else free
 
 
@@ -104,7 +104,7 @@ CPU = Device("cpu")
 
 
 def describe_devices(devices: list[Device]) -> str:
-    """Write `4 GPUs` or `the CPU`, so that a summary never hides which it was."""
+    """Write `4 GPUs` or `the CPU`, for a summary."""
     return counted(len(devices), "GPU") if any(d.is_gpu for d in devices) else "the CPU"
 
 
@@ -147,7 +147,7 @@ def expected_count(inventory: Inventory, vendor: Vendor | None) -> int:
     # Depending on the driver, a process gets one MIG instance in all or one of each GPU.
     if any(gpu.mig for gpu in wanted):
         return 1
-    return len(wanted) + (0 if vendor and masks_in_force() else len(inventory.lost))
+    return len(wanted) + (0 if vendor and active_masks() else len(inventory.lost))
 
 
 def unavailable(wanted: str, message: str, hint: str) -> Finding:
@@ -184,7 +184,7 @@ class ComputingCheck(Check):
             yield unavailable(self.device, message, why_unseen(inventory))
 
     def shortfall(self, seen: list[Device], inventory: Inventory) -> str | None:
-        """Say how the GPUs that torch sees fall short of those that `device` asks for."""
+        """Describe the GPUs that `device` asks for and torch does not see. None if it sees all."""
         sees = f"torch sees {counted(len(seen), 'GPU')}"
         if self.device.startswith("cuda:"):
             found = any(device.name == self.device for device in seen)
@@ -231,29 +231,29 @@ def torch_devices(inventory: Inventory) -> list[Device]:
 
     if not torch.cuda.is_available():
         return []
-    likely = visible_gpus(inventory.gpus, _torch_vendor(inventory))
+    visible = visible_gpus(inventory.gpus, _torch_vendor(inventory))
     devices: list[Device] = []
     for ordinal in range(torch.cuda.device_count()):
         properties = torch.cuda.get_device_properties(ordinal)
-        gpu = _identify(properties, inventory.gpus) or next(iter(likely[ordinal:]), None)
-        divided = gpu is not None and gpu.partitions > 1
-        partition = sum(device.gpu == gpu for device in devices) if divided else None
+        gpu = _identify(properties, inventory.gpus) or next(iter(visible[ordinal:]), None)
+        partitioned = gpu is not None and gpu.partitions > 1
+        partition = sum(device.gpu == gpu for device in devices) if partitioned else None
         # A partition is slower than the whole, so the two must not be compared.
-        share = f" 1/{gpu.partitions}" if gpu and divided else ""
+        share = f" 1/{gpu.partitions}" if gpu and partitioned else ""
         devices.append(Device(f"cuda:{ordinal}", properties.name + share, gpu, partition))
     return devices
 
 
 def _identify(properties: Any, gpus: list[Gpu]) -> Gpu | None:
-    """CUDA lists the fastest GPU first, so its order need not be the driver's."""
+    """CUDA lists the fastest GPU first, so its order may differ from the driver's."""
     uuid = f"GPU-{getattr(properties, 'uuid', None)}"
-    place = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
-    slot = "{:04x}:{:02x}:{:02x}.".format(*place)
+    numbers = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    slot = "{:04x}:{:02x}:{:02x}.".format(*numbers)
     return next((gpu for gpu in gpus if gpu.uuid == uuid or gpu.address.startswith(slot)), None)
 
 
 def why_unseen(inventory: Inventory) -> str:
-    """The likeliest reason that torch misses a GPU, as a hint."""
+    """The most likely reason why torch does not see a GPU, as a hint."""
     import torch
 
     if not inventory.has_gpu:
@@ -265,9 +265,9 @@ def why_unseen(inventory: Inventory) -> str:
     vendor = inventory.serving[0].vendor
     if not (torch.version.hip if vendor == "amd" else torch.version.cuda):
         stack = "ROCm" if vendor == "amd" else "CUDA"
-        return f"torch {torch.__version__} is no {stack} build: install one, or set `python`"
-    if masks_in_force():
-        return f"check {masks_in_force()}"
+        return f"torch {torch.__version__} is not a {stack} build: install one, or set `python`"
+    if active_masks():
+        return f"check {active_masks()}"
     if vendor == "amd":
         return "check that this user can open /dev/kfd and /dev/dri/renderD* (groups render, video)"
     return (

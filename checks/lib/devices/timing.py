@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 from fleetcheck.checks.lib.devices.selection import Device
 
-# Long enough that the synchronization which ends a sample is lost in it.
+# Long enough that the synchronization at the end of a sample is negligible.
 _SAMPLE_SECONDS = 0.02
-_MOST_CALLS = 1 << 14
+_MAX_CALLS = 1 << 14
 _WARM_UP_SHARE = 0.25
 
 
 def seconds_of(work: Callable[[], object], device: Device, calls: int = 1) -> float:
-    """The time of one call, over `calls` of them back to back."""
+    """The mean time of one call, over `calls` calls in a row."""
     device.synchronize()
     started = time.perf_counter()
     for _ in range(calls):
@@ -26,7 +26,7 @@ def seconds_of(work: Callable[[], object], device: Device, calls: int = 1) -> fl
 
 
 def calls_to_fill(seconds: float, call_seconds: float) -> int:
-    return min(max(math.ceil(seconds / call_seconds), 1), _MOST_CALLS)
+    return min(max(math.ceil(seconds / call_seconds), 1), _MAX_CALLS)
 
 
 def median_seconds(

@@ -10,7 +10,7 @@ from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-def masks_in_force() -> str:
+def active_masks() -> str:
     """Write `CUDA_VISIBLE_DEVICES='0,1'`, or "" if no such variable is set."""
     return ", ".join(f"{name}={os.environ[name]!r}" for name in _MASKS if name in os.environ)
 
@@ -27,10 +27,10 @@ def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor | None) -> list[Gpu]:
     if vendor == "nvidia":
         return _masked(own, os.environ.get("CUDA_VISIBLE_DEVICES"))
     devices = [gpu for gpu in own for _ in range(gpu.partitions)]
-    # HIP chooses among those that the layer below it lets through.
-    below = _masked(devices, os.environ.get("ROCR_VISIBLE_DEVICES"))
+    # HIP's mask applies to the devices that ROCr's mask leaves.
+    after_rocr = _masked(devices, os.environ.get("ROCR_VISIBLE_DEVICES"))
     return _masked(
-        below, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+        after_rocr, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
     )
 
 
@@ -39,17 +39,17 @@ def _masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
         return gpus
     chosen: list[int] = []
     for entry in (part.strip() for part in mask.split(",")):
-        named = [place for place, gpu in enumerate(gpus) if _names(entry, place, gpu)]
-        # The runtimes stop at the first entry that names nothing.
+        named = [index for index, gpu in enumerate(gpus) if _matches(entry, index, gpu)]
+        # The runtimes stop at the first entry that matches no GPU.
         if not named:
             break
-        chosen += [place for place in named if place not in chosen][:1]
-    return [gpus[place] for place in chosen]
+        chosen += [index for index in named if index not in chosen][:1]
+    return [gpus[index] for index in chosen]
 
 
-def _names(entry: str, place: int, gpu: Gpu) -> bool:
+def _matches(entry: str, index: int, gpu: Gpu) -> bool:
     if entry.startswith("MIG-"):
         return gpu.mig
     if entry.startswith("GPU-"):
         return gpu.uuid.lower().startswith(entry.lower())
-    return entry == str(place)
+    return entry == str(index)

@@ -27,7 +27,7 @@ def random_words(count: int, seed: int) -> Any:
 
 
 def power_of_two_below(limit: int) -> int:
-    """Sizes are rounded so, in order that like nodes do the same work."""
+    """Round a size down, so that nodes with the same hardware do the same work."""
     return 1 << max(limit.bit_length() - 1, 0)
 
 
@@ -37,7 +37,7 @@ def copy_to(device: Device, tensor: Any) -> Any:
 
 
 def stall_hint(device: Device) -> str:
-    """An addition to the step of a first copy, which is all that is reported if it hangs."""
+    """Text to add to the step of the first copy. If the copy hangs, only that step is reported."""
     stalls = device.gpu and device.gpu.arch == "gfx1013" and os.getenv("HSA_ENABLE_SDMA") != "0"
     return " (on a BC-250 this needs HSA_ENABLE_SDMA=0)" if stalls else ""
 
@@ -53,7 +53,7 @@ def describe_wrong(found: Any, wrong: Any) -> str | None:
 
 
 def describe_difference(found: Any, expected: Any) -> str | None:
-    """Compare on the host, since a broken device may also say that all is well."""
+    """Compare on the host, because a broken device may also compare wrongly."""
     found = found.cpu()
     return None if found.equal(expected) else describe_wrong(found, found != expected)
 
@@ -67,7 +67,7 @@ def wrong_result(code: str, device: Device, message: str) -> Finding:
 
 @contextmanager
 def using(device: Device) -> Iterator[None]:
-    """Make the device current, and give its memory back afterwards."""
+    """Make the device current, and free its memory afterwards."""
     if device.name == "cpu":
         yield
         return
@@ -81,7 +81,7 @@ def using(device: Device) -> Iterator[None]:
 def on_each(
     devices: list[Device], work: Callable[[Device], Iterator[Observation]]
 ) -> Iterator[Observation]:
-    """Work on one device after another. One that fails does not keep the rest from their turn."""
+    """Work on one device after another. If one fails, the others are still checked."""
     for device in devices:
         try:
             with using(device):

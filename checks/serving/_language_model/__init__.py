@@ -1,1 +1,1 @@
-"""Loads a language model through transformers and passes its cache along."""
+"""Loads a language model through transformers and handles its KV cache."""

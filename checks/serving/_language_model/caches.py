@@ -1,4 +1,4 @@
-"""Hands a model's cache from one forward pass to the next, under the name that each side uses."""
+"""Passes a model's cache from one forward pass to the next. Its name differs between models."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-# transformers renamed it during version 5. It renames the output of a model's own code too, while
-# that code's `forward` keeps the old name.
+# transformers renamed it during version 5. A model with its own code then returns the cache under
+# the new name, but its `forward` still takes the old one.
 KV_CACHE_NAMES = ("cache", "past_key_values")
-# With those of recurrent models.
+# Adds the names that recurrent models use.
 CACHE_NAMES = (*KV_CACHE_NAMES, "cache_params", "state")
 
 
@@ -20,6 +20,6 @@ def cache_of(output: Any, names: Sequence[str]) -> Any:
 
 
 def cache_keyword(model: Any) -> str:
-    """`forward` swallows unknown keywords, so the wrong name would run without the cache."""
+    """`forward` ignores unknown keywords, so with the wrong name it would run without the cache."""
     accepted = inspect.signature(model.forward).parameters
     return next((name for name in CACHE_NAMES if name in accepted), "past_key_values")

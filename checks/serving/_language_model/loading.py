@@ -1,4 +1,4 @@
-"""Loads a language model through transformers: whole, or as many first layers as fit."""
+"""Loads a language model through transformers: all layers, or the first ones that fit."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ DTYPE_KEY = "torch_dtype" if transformers.__version__.startswith("4.") else "dty
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelPlan:
     """A model before its weights are read."""
 
     folder: Path
@@ -30,21 +30,21 @@ class Blueprint:
     trust_remote_code: bool
 
     @property
-    def text(self) -> Any:
+    def text_config(self) -> Any:
         return self.config.get_text_config()
 
     @property
     def layers(self) -> int:
-        return int(self.text.num_hidden_layers)
+        return int(self.text_config.num_hidden_layers)
 
     @property
-    def routed(self) -> bool:
-        return any(getattr(self.text, name, None) for name in _EXPERT_COUNTS)
+    def has_experts(self) -> bool:
+        return any(getattr(self.text_config, name, None) for name in _EXPERT_COUNTS)
 
     @property
-    def fewest_layers(self) -> int:
-        """How many first layers it takes to have one of each type, as a hybrid model needs."""
-        types = list(getattr(self.text, "layer_types", None) or [])
+    def min_layers(self) -> int:
+        """The fewest first layers that include every layer type. A hybrid model needs them all."""
+        types = list(getattr(self.text_config, "layer_types", None) or [])
         return 1 + max(map(types.index, types), default=0)
 
     def dtype_on(self, device: Device, asked: str) -> torch.dtype:
@@ -53,8 +53,8 @@ class Blueprint:
         dtype: torch.dtype = getattr(torch, asked)
         return dtype
 
-    def parameters(self) -> tuple[int, list[int]]:
-        """How many there are outside the decoder's layers, and in each layer."""
+    def parameter_counts(self) -> tuple[int, list[int]]:
+        """The number of parameters outside the decoder's layers, and in each layer."""
         config = copy.deepcopy(self.config)
         with torch.device("meta"):
             model = self.loader.from_config(config, trust_remote_code=self.trust_remote_code)
@@ -71,7 +71,7 @@ class Blueprint:
         direct = loads_directly(device)
         model, report = self.loader.from_pretrained(
             self.folder,
-            config=self._first(layers),
+            config=self._config_with_layers(layers),
             local_files_only=True,
             trust_remote_code=self.trust_remote_code,
             output_loading_info=True,
@@ -80,7 +80,7 @@ class Blueprint:
         )
         return (model if direct else model.to(device.name)).eval(), sorted(report["missing_keys"])
 
-    def _first(self, layers: int) -> Any:
+    def _config_with_layers(self, layers: int) -> Any:
         config = copy.deepcopy(self.config)
         text = config.get_text_config()
         if layers < self.layers:
@@ -103,7 +103,7 @@ def loads_directly(device: Device) -> bool:
     return device.is_gpu and find_spec("accelerate") is not None
 
 
-def read_blueprint(folder: Path, trust_remote_code: bool) -> Blueprint:
+def read_model_plan(folder: Path, trust_remote_code: bool) -> ModelPlan:
     """Raises NotApplicableError, or transformers' own error if it cannot read the config."""
     try:
         config = transformers.AutoConfig.from_pretrained(
@@ -112,10 +112,10 @@ def read_blueprint(folder: Path, trust_remote_code: bool) -> Blueprint:
     except ValueError as error:
         if "trust_remote_code" in str(error) and not trust_remote_code:
             raise NotApplicableError(
-                "the model is its own code, which runs only with `trust_remote_code`"
+                "the model needs its own code, which runs only with `trust_remote_code`"
             ) from error
         raise
-    return Blueprint(folder, config, _loader(config, trust_remote_code), trust_remote_code)
+    return ModelPlan(folder, config, _loader(config, trust_remote_code), trust_remote_code)
 
 
 def _loader(config: Any, trust_remote_code: bool) -> Any:
@@ -127,21 +127,19 @@ def _loader(config: Any, trust_remote_code: bool) -> Any:
     with_images = getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {})
     if with_images.get(kind) in names:
         return transformers.AutoModelForImageTextToText
-    # BERT and its kin have a causal class too, which their checkpoints do not name.
+    # Encoders such as BERT have a causal class too, but their checkpoints do not name it.
     encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     named = any(name == causal or name.endswith("ForCausalLM") for name in names)
     if causal and (named or not (names or encoder)):
         return transformers.AutoModelForCausalLM
-    raise NotApplicableError(
-        f"{', '.join(names) or kind} is no causal language model of transformers"
-    )
+    raise NotApplicableError(f"{', '.join(names) or kind} is not a causal language model")
 
 
-def layers_that_fit(fixed: int, each: list[int], room: float) -> int:
+def layers_that_fit(fixed: int, layer_sizes: list[int], room: float) -> int:
     """How many first layers fit in `room`, beside the `fixed` part."""
-    for count, size in enumerate(each):
+    for count, size in enumerate(layer_sizes):
         fixed += size
         if fixed > room:
             return count
-    return len(each)
+    return len(layer_sizes)

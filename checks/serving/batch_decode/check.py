@@ -34,59 +34,60 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.units import Ratio, Unit, show
 
 if TYPE_CHECKING:
-    from fleetcheck.checks.serving._language_model.loading import Blueprint
+    from fleetcheck.checks.serving._language_model.loading import ModelPlan
 
 _GRADED_BATCH = 8
 _GRADES = ((5.0, "good"), (2.0, "fair"), (0.0, "poor"))
-# Of the free memory. A CPU also holds the file's own copy while a weight is widened.
+# The share of free memory to use. The CPU holds a weight twice while it converts it to float32.
 _GPU_SHARE, _CPU_SHARE = 0.85, 0.5
-# A CPU reads every weight at every step, so more than this would take it many minutes.
-_CPU_BYTES = 8 << 30
+# A CPU reads every weight at every step, so a larger model would take many minutes.
+_MAX_CPU_BYTES = 8 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchDecode(ComputingCheck):
-    """The real model decodes with a KV cache, and a batch gives the logits of its sequences alone.
+    """The real model decodes with a KV cache, and each sequence has the same logits in a batch.
 
-    It also measures what batching gains. Anything but a decoder-only transformers model is skipped.
+    It also measures the speed-up from batching. Only decoder-only transformers models are checked.
+    Others are skipped.
     """
 
     kind = "batch_decode"
     benchmark = True
     facts = {
-        "layers": FactInfo("The layers that ran, on the device that ran fewest.", drift="ignore"),
+        "layers": FactInfo("How many layers ran, on the device with fewest.", drift="ignore"),
         "dtype": FactInfo("The type that the model computed in."),
         "grade": FactInfo(
-            "The least batch-8 speed-up: good from 5x, fair from 2x, else poor. It gates nothing.",
+            "The lowest speed-up at batch 8: good from 5x, fair from 2x, else poor. Not a gate.",
             drift="ignore",
         ),
     }
     measurements = {
-        "time_per_token": "Seconds of the median step over its sequences, by `batch` and `layers`.",
-        "speedup": "Time per token alone over time per token in the batch, by `batch`.",
-        "difference": "How far batched logits are from single ones, over their spread, by `batch`.",
+        "time_per_token": "Median step time divided by the batch size, by `batch` and `layers`.",
+        "speedup": "Time per token alone divided by time per token in the batch, by `batch`.",
+        "difference": "The distance of batched from single logits, by `batch`. 1 means unrelated.",
     }
     codes = {
         **WORKLOAD_CODES,
         **READ_CODES,
         "batch_decode.cannot_load": "transformers could not load the model.",
         "batch_decode.no_room": "The device has too little free memory, even for the first layer.",
-        "batch_decode.missing_weights": "The checkpoint lacks weights; random ones stood in.",
+        "batch_decode.missing_weights": "The checkpoint lacks weights, so random ones were used.",
         "batch_decode.step_failed": "The model loaded, but a step raised an error.",
         "batch_decode.bad_logits": "Logits are NaN or infinite, or the same for every token.",
-        "batch_decode.mismatch": "A sequence has other logits in a batch than alone.",
+        "batch_decode.mismatch": "A sequence's logits in a batch differ from its logits alone.",
     }
 
     path: Path
     """The model's folder, or its hub id in the node's cache."""
     batch_sizes: tuple[int, ...] = (2, 4, 8)
-    """The batches to compare with single sequences."""
+    """The batch sizes to compare with single sequences."""
     steps: int = 10
-    """The timed steps of each sequence, after a prompt of 16 tokens."""
+    """How many steps to time for each sequence, after a prompt of 16 tokens."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's type on a GPU, and float32 on the CPU."""
     layers: int | None = None
-    """Run at most this many first layers. Default: all that fit on the device."""
+    """Run at most this many layers, from the first. Default: all that fit on the device."""
     tolerance: Ratio | None = None
     """The largest `difference`. Default: 1% in float32, 10% in float16 and 20% in bfloat16."""
     trust_remote_code: bool = False
@@ -116,60 +117,60 @@ class BatchDecode(ComputingCheck):
         yield Step("import transformers and read the config")
         # transformers copies a model's own code there before it runs it.
         os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
-        yield from self._check_model(host, self._blueprint(checkpoint.folder))
+        yield from self._check_model(host, self._read_plan(checkpoint.folder))
 
-    def _blueprint(self, folder: Path) -> Blueprint:
-        from fleetcheck.checks.serving._language_model.loading import read_blueprint
+    def _read_plan(self, folder: Path) -> ModelPlan:
+        from fleetcheck.checks.serving._language_model.loading import read_model_plan
 
         try:
-            return read_blueprint(folder, self.trust_remote_code)
+            return read_model_plan(folder, self.trust_remote_code)
         except NotApplicableError:
             raise
         except Exception as error:
             raise _cannot_load(folder, error) from error
 
-    def _check_model(self, host: Host, blueprint: Blueprint) -> Iterator[Observation]:
+    def _check_model(self, host: Host, plan: ModelPlan) -> Iterator[Observation]:
         devices = yield from self.devices(host)
         ran: list[int] = []
         speedups: list[dict[int, float]] = []
 
         def check_on(device: Device) -> Iterator[Observation]:
-            if loaded := (yield from self._load(blueprint, device)):
+            if loaded := (yield from self._load(plan, device)):
                 ran.append(loaded[1])
                 yield Fact("layers", min(ran))
-                speedups.append((yield from self._compare(blueprint, device, *loaded)))
+                speedups.append((yield from self._compare(plan, device, *loaded)))
 
         for device in devices:
             yield from on_each([device], check_on)
-            # A model's reference cycles would keep its weights.
+            # A model's reference cycles would keep its weights in memory.
             if device.is_gpu:
                 gc.collect()
         if ran:
-            yield from _conclude(blueprint, devices, min(ran), speedups)
+            yield from _summarize(plan, devices, min(ran), speedups)
 
     def _load(
-        self, blueprint: Blueprint, device: Device
+        self, plan: ModelPlan, device: Device
     ) -> Generator[Observation, None, tuple[Any, int] | None]:
         """Return the model and the number of its layers."""
         yield Step(f"load the model on {device.subject}")
-        dtype = blueprint.dtype_on(device, self.dtype)
+        dtype = plan.dtype_on(device, self.dtype)
         try:
-            layers, why = self._layers_for(blueprint, device, dtype.itemsize)
-            model, missing = blueprint.load(layers, dtype, device) if layers else (None, [])
+            layers, why = self._layers_for(plan, device, dtype.itemsize)
+            model, missing = plan.load(layers, dtype, device) if layers else (None, [])
         except Exception as error:
             if is_device_error(error):
                 raise
-            # Servers bring kernels of their own for these; transformers needs further libraries.
-            if getattr(blueprint.config, "quantization_config", None):
+            # Servers have their own kernels for these, but transformers needs extra libraries.
+            if getattr(plan.config, "quantization_config", None):
                 raise NotApplicableError(
                     f"transformers cannot load this quantized model here: {describe_error(error)}"
                 ) from error
-            raise _cannot_load(blueprint.folder, error) from error
+            raise _cannot_load(plan.folder, error) from error
         if not layers:
             yield _no_room(device, f"cannot hold even the first layer: {why}")
             return None
         yield Fact("dtype", str(dtype).removeprefix("torch."))
-        if layers < blueprint.layers:
+        if layers < plan.layers:
             yield NotChecked(f"layers after the first {layers} on {device.subject}", why)
         if missing:
             yield Finding(
@@ -177,39 +178,39 @@ class BatchDecode(ComputingCheck):
                 severity="warn",
                 subject=missing[0],
                 message=f"the checkpoint lacks {counted(len(missing), 'weight')} of this model",
-                hint="run the `model` check, which judges them",
+                hint="run the `model` check to see whether they are needed",
             )
         return model, layers
 
-    def _layers_for(self, blueprint: Blueprint, device: Device, width: int) -> tuple[int, str]:
-        """How many layers to run, and why no more."""
+    def _layers_for(self, plan: ModelPlan, device: Device, item_bytes: int) -> tuple[int, str]:
+        """Return how many layers to run, and what limits that number."""
         from fleetcheck.checks.serving._language_model.loading import (
             layers_that_fit,
             loads_directly,
         )
 
-        fixed, each = blueprint.parameters()
+        fixed, each = plan.parameter_counts()
         room = device.free_bytes() * (_GPU_SHARE if device.is_gpu else _CPU_SHARE)
         if device.is_gpu and not loads_directly(device):
             room = min(room, available_host_bytes() * _GPU_SHARE)
-        layers = layers_that_fit(fixed, each, room / width)
+        layers = layers_that_fit(fixed, each, room / item_bytes)
         if layers and not device.is_gpu:
-            room = min(room, _CPU_BYTES)
+            room = min(room, _MAX_CPU_BYTES)
             layers = min(
-                layers, max(layers_that_fit(fixed, each, room / width), blueprint.fewest_layers)
+                layers, max(layers_that_fit(fixed, each, room / item_bytes), plan.min_layers)
             )
         if self.layers and self.layers <= layers:
             return self.layers, f"`layers` is {self.layers}"
-        needed = show((fixed + sum(each)) * width, Unit.BYTES)
+        needed = show((fixed + sum(each)) * item_bytes, Unit.BYTES)
         return layers, f"the model takes {needed}, and there is room for {show(room, Unit.BYTES)}"
 
     def _compare(
-        self, blueprint: Blueprint, device: Device, model: Any, layers: int
+        self, plan: ModelPlan, device: Device, model: Any, layers: int
     ) -> Generator[Observation, None, dict[int, float]]:
         from fleetcheck.checks.serving.batch_decode.comparison import Comparison
 
         sizes = sorted(set(self.batch_sizes) - {1})
-        comparison = Comparison(model, device, layers, blueprint, self.tolerance)
+        comparison = Comparison(model, device, layers, plan, self.tolerance)
         return (yield from comparison.run(sizes, self.steps))
 
 
@@ -224,24 +225,24 @@ def _not_for_transformers(checkpoint: Checkpoint) -> str | None:
     if not os.path.lexists(config):
         return "there is no config.json to build a transformers model from"
     if "model_type" not in read_json(config, config.name, "batch_decode.cannot_load"):
-        return "config.json names no model_type, so this is no transformers model"
+        return "config.json has no model_type, so this is not a transformers model"
     return None
 
 
-def _conclude(
-    blueprint: Blueprint, devices: list[Device], layers: int, speedups: list[dict[int, float]]
+def _summarize(
+    plan: ModelPlan, devices: list[Device], layers: int, speedups: list[dict[int, float]]
 ) -> Iterator[Observation]:
     extent = counted(layers, "layer")
-    if layers < blueprint.layers:
-        extent = f"only the first {layers} of {blueprint.layers} layers"
-    summary = f"{blueprint.config.model_type}, {extent}, on {describe_devices(devices)}"
+    if layers < plan.layers:
+        extent = f"only the first {layers} of {plan.layers} layers"
+    summary = f"{plan.config.model_type}, {extent}, on {describe_devices(devices)}"
     if sizes := {size for by_size in speedups for size in by_size}:
         size = _GRADED_BATCH if _GRADED_BATCH in sizes else max(sizes)
-        least = min(by_size[size] for by_size in speedups if size in by_size)
-        summary += f": {least:.1f}x at batch {size}"
+        lowest = min(by_size[size] for by_size in speedups if size in by_size)
+        summary += f": {lowest:.1f}x at batch {size}"
         if size == _GRADED_BATCH:
-            yield Fact("grade", grade(least))
-            summary += f" ({grade(least)}; 2x is fair, 5x good)"
+            yield Fact("grade", grade(lowest))
+            summary += f" ({grade(lowest)}; 2x is fair, 5x good)"
     yield Summary(summary)
 
 
@@ -256,7 +257,7 @@ def _cannot_load(folder: Path, error: Exception) -> FindingError:
             severity="error",
             subject=str(folder),
             message=f"transformers cannot load it: {describe_error(error)}",
-            hint="run the `model` check, and see that `python` is the serving interpreter",
+            hint="run the `model` check, and make sure that `python` is the serving interpreter",
         )
     )
 

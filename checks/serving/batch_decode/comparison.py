@@ -1,4 +1,4 @@
-"""Decodes sequences alone and then in batches, and reports their speed and their agreement."""
+"""Decodes sequences alone and then in batches, and compares their speed and their logits."""
 
 from __future__ import annotations
 
@@ -20,8 +20,12 @@ from fleetcheck.checks.observations import (
     Observation,
     Step,
 )
-from fleetcheck.checks.serving._language_model.loading import Blueprint
-from fleetcheck.checks.serving.batch_decode.logits import TOLERANCE, defect, worst_sequence
+from fleetcheck.checks.serving._language_model.loading import ModelPlan
+from fleetcheck.checks.serving.batch_decode.logits import (
+    TOLERANCE,
+    describe_invalid,
+    worst_sequence,
+)
 from fleetcheck.checks.serving.batch_decode.steps import (
     PROMPT_TOKENS,
     Decoded,
@@ -38,12 +42,12 @@ class Comparison:
     model: Any
     device: Device
     layers: int
-    blueprint: Blueprint
+    plan: ModelPlan
     tolerance: float | None
 
     def run(self, sizes: list[int], steps: int) -> Generator[Observation, None, dict[int, float]]:
         """Return the speed-up of each batch size whose logits were right."""
-        tokens = seeded_tokens(max(sizes), steps, self.blueprint.text.vocab_size)
+        tokens = seeded_tokens(max(sizes), steps, self.plan.text_config.vocab_size)
         alone = yield from self._decode(list(tokens.unsqueeze(1)))
         if alone is None:
             return {}
@@ -56,7 +60,7 @@ class Comparison:
                 batch_time = statistics.median(batch.step_seconds) / size
                 speedups[size] = single_time / batch_time
                 yield self._time(size, batch_time)
-                # Not compared across nodes: a node that is quicker alone has a lower one.
+                # Not compared across nodes: a node that is faster at batch 1 has a lower one.
                 yield self.device.measurement(
                     "speedup", speedups[size], Unit.RATIO, batch=str(size)
                 )
@@ -70,7 +74,7 @@ class Comparison:
         return self.device.measurement("time_per_token", seconds, Unit.SECONDS, "lower", **labels)
 
     def _decode(self, batches: list[Tensor]) -> Generator[Observation, None, Decoded | None]:
-        """Warm up, then decode batches of one size in turn. None if that went wrong."""
+        """Warm up, then decode batches of one size in turn. None after a failure."""
         subject = self._subject(len(batches[0]))
         yield Step(f"decode {subject}")
         try:
@@ -82,8 +86,8 @@ class Comparison:
             yield self._step_failed(subject, error)
             return None
         logits = torch.cat([run.logits for run in runs])
-        if problem := defect(logits):
-            hint = "run `weights` to rule out the files and `compute` the device"
+        if problem := describe_invalid(logits):
+            hint = "run `weights` to check the files, and `compute` to check the device"
             if self.model.dtype == torch.float16:
                 hint += "; some models overflow float16: try `dtype: bfloat16`"
             yield Finding("batch_decode.bad_logits", subject=subject, message=problem, hint=hint)
@@ -91,35 +95,35 @@ class Comparison:
         return Decoded(logits, [seconds for run in runs for seconds in run.step_seconds])
 
     def _step_failed(self, subject: str, error: Exception) -> Finding:
-        excuse = self._excuse(error)
+        other_cause = self._other_cause(error)
         hint = "run `compute` and `graph_ops` here to find the operation that fails"
         return Finding(
             "batch_decode.step_failed",
-            severity="error" if excuse else "fail",
+            severity="error" if other_cause else "fail",
             subject=subject,
             message=describe_error(error),
-            hint=f"{excuse}; else {hint}" if excuse else hint,
+            hint=f"{other_cause}; else {hint}" if other_cause else hint,
         )
 
-    def _excuse(self, error: Exception) -> str | None:
+    def _other_cause(self, error: Exception) -> str | None:
         """Why a step may fail here although the node would serve the model."""
         if isinstance(error, ImportError):
             return "install the library that it names"
-        if getattr(self.blueprint.config, "quantization_config", None):
-            return "transformers may lack kernels for this quantization, which a server brings"
-        if self.layers < self.blueprint.layers:
+        if getattr(self.plan.config, "quantization_config", None):
+            return "transformers may lack kernels for this quantization, unlike a server"
+        if self.layers < self.plan.layers:
             return f"it may need more than its first {self.layers} layers"
         return None
 
     def _agrees(self, batched: Tensor, single: Tensor) -> Generator[Observation, None, bool]:
-        sequence, distance = worst_sequence(batched, single, self.blueprint.routed)
+        sequence, distance = worst_sequence(batched, single, self.plan.has_experts)
         allowed = TOLERANCE[self.model.dtype] if self.tolerance is None else self.tolerance
         yield self.device.measurement("difference", distance, Unit.RATIO, batch=str(len(batched)))
         if distance > allowed:
             yield Finding(
                 "batch_decode.mismatch",
                 subject=self._subject(len(batched)),
-                message=f"the logits of sequence {sequence} differ from its own alone by "
+                message=f"the logits of sequence {sequence} differ from its unbatched ones by "
                 f"{distance:.1%} of their spread; {allowed:.1%} is allowed",
                 hint="if it passes with `dtype: float32` this is rounding, so raise `tolerance`; "
                 "if not, a batched kernel is wrong: run `graph_ops`",

@@ -24,9 +24,9 @@ class Decoded:
 
 
 def seeded_tokens(sequences: int, steps: int, vocabulary: int) -> Tensor:
-    """Different tokens for each sequence, so that rows which leak into each other show.
+    """Different tokens for each sequence, so that a leak between rows is noticed.
 
-    They are fed whatever the model predicts: one near tie would otherwise part two healthy runs.
+    The model's own predictions are not fed back. After one near tie, healthy runs would diverge.
     """
     generator = torch.Generator().manual_seed(0)
     # Special and untrained tokens lie at the two ends of a vocabulary.

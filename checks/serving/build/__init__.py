@@ -1,1 +1,1 @@
-"""Builds a package in a throw-away environment, and reads what came of it."""
+"""Builds a package in a temporary environment, and inspects the result."""

@@ -11,11 +11,11 @@ from typing import BinaryIO
 _BACKEND_OF_SECTION = {b".nv_fatbin": "cuda", b".hip_fatbin": "rocm"}
 _BACKEND_OF_KERNEL_FILE = {".cubin": "cuda", ".fatbin": "cuda", ".ptx": "cuda", ".hsaco": "rocm"}
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-_MOST_NAME_BYTES = 1 << 24
+_MAX_NAME_BYTES = 1 << 24
 
 
 def compiled_backends(files: Iterable[Path]) -> set[str]:
-    """Those of cpu, cuda and rocm for which these files hold code that this Python could load."""
+    """The backends (cpu, cuda, rocm) for which these files have code that this Python can load."""
     found = set()
     for file in files:
         if file.suffix in _BACKEND_OF_KERNEL_FILE:
@@ -29,7 +29,7 @@ def compiled_backends(files: Iterable[Path]) -> set[str]:
 
 
 def _for_another_python(file: Path) -> bool:
-    # Source archives sometimes carry what their author's machine built.
+    # Source archives sometimes include binaries built on their author's machine.
     return ".cpython-" in file.name and not file.name.endswith(EXTENSION_SUFFIXES[0])
 
 
@@ -45,4 +45,4 @@ def section_names(stream: BinaryIO) -> set[bytes]:
         stream.seek(offset)
     except (struct.error, OverflowError, OSError, ValueError):
         return set()
-    return set(stream.read(min(size, _MOST_NAME_BYTES)).split(b"\0")) - {b""}
+    return set(stream.read(min(size, _MAX_NAME_BYTES)).split(b"\0")) - {b""}

@@ -32,8 +32,8 @@ from fleetcheck.checks.units import Unit, show
 
 # One nvcc job on a templated kernel takes about this much.
 _MEMORY_PER_JOB = 4 << 30
-_MOST_JOBS = 16
-# As old and new releases of pip, and setuptools without wheel, put it.
+_MAX_JOBS = 16
+# The messages of old pip, new pip, and setuptools without wheel.
 _NO_BUILD_BACKEND = re.compile(
     r"(BackendUnavailable: |Cannot import build backend|invalid command 'bdist_wheel').*"
 )
@@ -43,7 +43,7 @@ _NO_BUILD_BACKEND = re.compile(
 class Build(Check):
     """A package builds from source beside the serving packages, imports, and has its backends.
 
-    It is built and installed in a throw-away environment. A later check runs in that environment
+    It is built and installed in a temporary environment. A later check runs in that environment
     with `python: built:NAME`, where NAME is this check's name, and `level: deep`.
     """
 
@@ -59,7 +59,7 @@ class Build(Check):
     }
     measurements = {"build_time": "Seconds to fetch and build the source."}
     codes = {
-        "build.no_source": "The source folder is missing, unreadable or no Python project.",
+        "build.no_source": "The source folder is missing, unreadable or not a Python project.",
         "build.cannot_start": "The log, pip or the project's build backend is not available.",
         "build.failed": "Fetching, compiling or installing failed.",
         "build.import_failed": "The package was built, but importing `module` fails or crashes.",
@@ -76,7 +76,7 @@ class Build(Check):
     extra_packages: tuple[str, ...] = ()
     """Requirements to install first, for building or importing. No others are fetched."""
     jobs: int | None = None
-    """Compilers at once. Default: `MAX_JOBS`, else one a core and 4 GiB of memory, up to 16."""
+    """Parallel compile jobs. Default: `MAX_JOBS`, else one per core and 4 GiB free, up to 16."""
     log: Path | None = None
     """The file for the log. Default: one in ~/.cache/fleetcheck/builds, replaced by each run."""
 
@@ -118,15 +118,15 @@ class Build(Check):
         return sources.without_credentials(self.source)
 
     def _jobs(self, host: Host) -> int:
-        asked = os.environ.get("MAX_JOBS", "")
-        room = max(1, min(host.cpus, available_host_bytes() // _MEMORY_PER_JOB, _MOST_JOBS))
-        return self.jobs or (int(asked) if asked.isdecimal() else 0) or room
+        from_env = os.environ.get("MAX_JOBS", "")
+        default = max(1, min(host.cpus, available_host_bytes() // _MEMORY_PER_JOB, _MAX_JOBS))
+        return self.jobs or (int(from_env) if from_env.isdecimal() else 0) or default
 
     def _log_path(self, host: Host) -> Path:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        # Nodes may share a home folder, and checks a module.
-        mark = hashlib.sha256(f"{host.name} {self!r}".encode()).hexdigest()[:8]
-        return self.log or Path(cache, "fleetcheck/builds", f"{self.module}-{mark}.log")
+        # Several nodes may share a home folder, and several checks may build the same module.
+        digest = hashlib.sha256(f"{host.name} {self!r}".encode()).hexdigest()[:8]
+        return self.log or Path(cache, "fleetcheck/builds", f"{self.module}-{digest}.log")
 
     def _source_arguments(self, root: Path) -> list[str]:
         path = sources.local_path(self.source)
@@ -158,27 +158,29 @@ class Build(Check):
             )
         if self.extra_packages:
             yield Step("install extra_packages")
-            self._must(
+            self._run_or_fail(
                 log,
                 "installing extra_packages",
                 environment.pip_install(root, *self.extra_packages),
             )
 
     def _build(self, root: Path, source: Sequence[str], log: BuildLog) -> Path:
-        # Without isolation it compiles against the serving torch; without a cache, really here.
+        # No isolation, so it compiles against the serving torch. No cache, so it really compiles.
         options = ("--verbose", "--no-build-isolation", "--no-deps", "--no-cache-dir")
         wheels = root / "wheels"
-        self._must(
+        self._run_or_fail(
             log, "the build", environment.pip(root, "wheel", *options, "-w", wheels, *source)
         )
         wheel = next(wheels.glob("*.whl"), None)
         if wheel is None:
             raise self._failure(log, "pip built nothing")
         options = ("--no-index", "--no-deps", "--ignore-installed", "--no-compile")
-        self._must(log, "installing the wheel", environment.pip_install(root, *options, wheel))
+        self._run_or_fail(
+            log, "installing the wheel", environment.pip_install(root, *options, wheel)
+        )
         return wheel
 
-    def _must(self, log: BuildLog, what: str, argv: Sequence[str | Path]) -> None:
+    def _run_or_fail(self, log: BuildLog, what: str, argv: Sequence[str | Path]) -> None:
         finished = log.run(argv)
         if finished.code and (absent := _NO_BUILD_BACKEND.search(log.ending())):
             raise _cannot_start(
@@ -209,7 +211,7 @@ class Build(Check):
         with zipfile.ZipFile(wheel) as archive:
             files = [environment.packages(root) / member for member in archive.namelist()]
         compiled = compiled_backends(filter(Path.is_file, files))
-        # The module's own word counts for more than what its files hold.
+        # What the module reports overrides what was found in its files.
         backends = sorted(b for b in {*compiled, *usable} if usable.get(b, True))
         yield Fact("backends", backends)
         for backend in self.require:
@@ -221,7 +223,7 @@ class Build(Check):
         )
 
     def _import(self, root: Path, log: BuildLog) -> dict[str, bool]:
-        """Import the module in a new process; return what it says of its backends."""
+        """Import the module in a new process; return the backends that it reports."""
         answer_file = root / "imported.json"
         probe = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
         python = root / "bin/python"

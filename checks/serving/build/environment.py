@@ -13,7 +13,7 @@ from pathlib import Path
 def create(root: Path) -> Path:
     """Make the environment in `root` and return its interpreter."""
     venv.EnvBuilder(symlinks=True).create(root)
-    # `system_site_packages` would show the base Python's packages, not those of a serving venv.
+    # `system_site_packages` would give the base Python's packages, not those of a serving venv.
     # `addsitedir` also follows their .pth files, on which editable installs depend.
     lines = [f"import site; site.addsitedir({folder!a})\n" for folder in _package_folders()]
     (packages(root) / "serving-packages.pth").write_text("".join(lines))
@@ -32,7 +32,7 @@ def _package_folders() -> list[str]:
 
 
 def variables(root: Path, jobs: int) -> dict[str, str]:
-    """What every program in the environment runs with."""
+    """The environment variables for every program of the build."""
     programs = [root / "bin", Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
     return {
         "PATH": os.pathsep.join(map(str, programs)),
@@ -56,7 +56,7 @@ def pip(root: Path, *arguments: str | Path) -> list[str | Path]:
 
 
 def pip_install(root: Path, *arguments: str | Path) -> list[str | Path]:
-    """Install into `root`, wherever the node's pip.conf or PIP_TARGET would send packages."""
+    """Install into `root`, even if the node's pip.conf or PIP_TARGET names another place."""
     return pip(
         root, "install", "--no-user", "--target=", "--root=/", f"--prefix={root}", *arguments
     )

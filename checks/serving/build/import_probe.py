@@ -1,4 +1,4 @@
-"""Run as `python -c SOURCE MODULE ANSWER_FILE` in the new environment: what does it import?"""
+"""A script for the new environment: imports MODULE, and describes it in ANSWER_FILE."""
 
 import importlib
 import json

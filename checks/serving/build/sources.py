@@ -41,9 +41,9 @@ def remote_arguments(source: str) -> list[str]:
         name = requirements.Requirement(source).name
     except requirements.InvalidRequirement:
         raise ValueError(
-            f"source {without_credentials(source)!r} is no folder (./name), git URL or requirement"
+            f"source {without_credentials(source)!r} is not a folder (./name), URL or requirement"
         ) from None
-    # A ready-made wheel would prove nothing about this node's compilers.
+    # A prebuilt wheel would not test this node's compilers.
     return ["--no-binary", name, source]
 
 
@@ -51,12 +51,12 @@ def copy_project(folder: Path, copy: Path) -> None:
     """Copy a project, since pip builds in place and the user's files must stay as they are."""
     folder = folder.resolve()
 
-    def left_out(parent: str, names: list[str]) -> list[str]:
+    def ignored(parent: str, names: list[str]) -> list[str]:
         return [name for name in names if not _is_source(Path(parent, name))]
 
-    shutil.copytree(folder, copy, symlinks=True, ignore=left_out)
+    shutil.copytree(folder, copy, symlinks=True, ignore=ignored)
     for parent, folders, files in os.walk(copy):
-        # A project on a read-only mount still needs room for its build.
+        # The copy must be writable, even if the project is read-only.
         os.chmod(parent, 0o700)
         for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
             target = Path(os.path.realpath(folder / link.relative_to(copy)))

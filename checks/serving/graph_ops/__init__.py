@@ -1,1 +1,1 @@
-"""A model's operations, whatever library computes them: their files, replay and verdicts."""
+"""Lists a model's operations with ggml or torch, stores them, and replays them on devices."""

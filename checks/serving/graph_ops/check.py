@@ -30,12 +30,12 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.checks.serving.graph_ops import reporting
-from fleetcheck.checks.serving.graph_ops.faults import EXPORT_CODES, obstacle
+from fleetcheck.checks.serving.graph_ops.errors import EXPORT_CODES, export_error
 from fleetcheck.checks.serving.graph_ops.ggml.devices import (
     HOST_DEVICES,
     GgmlDevice,
     ggml_devices,
-    survey,
+    read_build_info,
 )
 from fleetcheck.checks.serving.graph_ops.ggml.export import Request, export_gguf
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install, find_install
@@ -53,9 +53,9 @@ from fleetcheck.checks.serving.graph_ops.supervisor import DeviceLost, Replayed,
 from fleetcheck.checks.units import Parsed, Seconds
 
 # Attention over a model's whole context can take the CPU reference many minutes.
-_LONGEST_CONTEXT = 4096
-# What `optional` turns into a skip.
-_EXCUSED = ("graph_ops.no_library", "graph_ops.unknown_layout", "graph_ops.not_exported")
+_MAX_CONTEXT = 4096
+# `optional` turns these errors into a skip.
+_OPTIONAL_CODES = ("graph_ops.no_library", "graph_ops.unknown_layout", "graph_ops.not_exported")
 _GGML_DEVICE = re.compile(r"CPU|BLAS|blas|[A-Za-z]{2,20}[0-9]{1,3}")
 
 
@@ -71,7 +71,7 @@ class GraphOps(ComputingCheck):
     """Every unique operation of the model's graphs gives the CPU's answer on the node's devices.
 
     A GGUF is replayed through llama.cpp's ggml, and a transformers model through torch. The inputs
-    are seeded; no weights are read. A crash or hang costs one operation, not the rest.
+    are seeded; no weights are read. After a crash or hang, the other operations still run.
     """
 
     kind = "graph_ops"
@@ -82,7 +82,7 @@ class GraphOps(ComputingCheck):
         "operations": FactInfo("How many unique operations compute something."),
     }
     measurements = {
-        "time": "One run of an operation, by `backend`, `op`, `shape` and `number` in the export.",
+        "time": "Seconds for an operation, by `backend`, `op`, `shape` and `number` in the export.",
         "total_time": "The sum of those times, by `backend`, if all ran or are unsupported.",
         "error": "The largest normalised mean squared error, by `backend` and `op`.",
         "correct": "Operations that gave the CPU's answer, by `backend`.",
@@ -101,7 +101,7 @@ class GraphOps(ComputingCheck):
     ubatch: int = 512
     """Tokens in one step of prompt processing."""
     parallel: int = 1
-    """Sequences that generate side by side."""
+    """Sequences that generate at the same time."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type in which a transformers model is served. `auto` is the config's."""
     hang_after: Seconds = 120.0
@@ -133,7 +133,7 @@ class GraphOps(ComputingCheck):
             export = self._export(identify_source(self.path), host)
             install = find_install(self.llama_cpp) if export.backend == "ggml" else None
         except FindingError as error:
-            if not (self.optional and error.finding.code in _EXCUSED):
+            if not (self.optional and error.finding.code in _OPTIONAL_CODES):
                 raise
             yield Skipped(str(error))
             return
@@ -149,7 +149,7 @@ class GraphOps(ComputingCheck):
         if isinstance(source, ExportedFile):
             return self._read(source)
         if isinstance(source, GgufModel):
-            request = Request(source.path, settings, _LONGEST_CONTEXT)
+            request = Request(source.path, settings, _MAX_CONTEXT)
             return export_gguf(find_install(self.llama_cpp), request)[0]
         # transformers copies a model's own code there before it runs it.
         os.environ["HF_MODULES_CACHE"] = str(host.scratch / "modules")
@@ -158,7 +158,7 @@ class GraphOps(ComputingCheck):
         return trace_model(
             *(source.folder, source.name, settings),
             dtype=self.dtype,
-            longest_context=_LONGEST_CONTEXT,
+            max_context=_MAX_CONTEXT,
             trust_remote_code=self.trust_remote_code,
         )
 
@@ -169,18 +169,18 @@ class GraphOps(ComputingCheck):
                 raise ValueError("holds no operations")
         except ValueError as error:
             hint = "export it again with `fleetcheck ops MODEL --out FILE.json`, which is portable"
-            raise obstacle("bad_file", file.path, str(error), hint) from error
+            raise export_error("bad_file", file.path, str(error), hint) from error
         return export
 
     def _read_text(self, file: ExportedFile) -> Export:
-        build = survey(find_install(self.llama_cpp), gpus=False)
+        build = read_build_info(find_install(self.llama_cpp), gpus=False)
         return Export(
             backend="ggml",
             model=file.path.name,
             library=build.version,
             settings=Settings(),
             graphs=(),
-            caveats=("which build wrote it: its numbers fit this one, but only JSON has names",),
+            caveats=("which build wrote it: its numbers fit this build, but only JSON is certain",),
             operations=read_text(file.text, build.numbering),
         )
 
@@ -198,7 +198,7 @@ class GraphOps(ComputingCheck):
     def _replay(
         self, make: Callable[[], Replayer], operations: Sequence[Operation], devices: list[Device]
     ) -> Iterator[Observation]:
-        # The graphs of recurrent models hold operations on nothing.
+        # The graphs of recurrent models have operations on empty tensors.
         numbered = [(n, each) for n, each in enumerate(operations, 1) if each.elements]
         yield Fact("operations", len(numbered))
         tasks = [Task(n, operation, device) for n, operation in numbered for device in devices]

@@ -1,4 +1,4 @@
-"""Holds a result against its reference."""
+"""Compares a result with its reference."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, OutcomeError, Verdict
 
 Values = NDArray[np.generic]
 _Doubles = NDArray[np.float64]
 
-# A few bad values vanish in the mean of a large result, so each block is judged as well.
+# A few bad values barely change the mean of a large result, so each block is checked too.
 BLOCK = 256
-BLOCK_SLACK = 25
+BLOCK_FACTOR = 25
 _CHUNK = BLOCK << 9
-# Masks stand for infinity with it, or with the largest finite value.
+# Larger values count as infinite: some masks use the largest finite value instead of infinity.
 _HUGE = 1e30
 _TINY = 1e-30
 
 
 def require_finite(reference: Values, *, infinity_allowed: bool) -> None:
-    """Refuse a reference that has NaN or +inf. -inf is how masks are written."""
+    """Refuse a reference that has NaN or +inf. -inf is allowed, because masks use it."""
     top = reference.max(initial=0)
     if np.isnan(top) or (np.isinf(top) and not infinity_allowed):
-        raise SettledError(Verdict.NON_FINITE, f"gave {top} for finite inputs")
+        raise OutcomeError(Verdict.NON_FINITE, f"gave {top} for finite inputs")
 
 
 def compare(reference: Values, result: Values, bound: float) -> Outcome:
@@ -46,21 +46,21 @@ def compare(reference: Values, result: Values, bound: float) -> Outcome:
     if overall > bound:
         zeros = "" if result.any() else "every value is zero; "
         detail = (
-            f"{zeros}the error against the CPU is {overall:.2g}, and at most {bound:.2g} is right"
+            f"{zeros}the error against the CPU is {overall:.2g}, and at most {bound:.2g} is allowed"
         )
         return Outcome(Verdict.WRONG, detail, overall)
     local = error / np.maximum(energy, max(energy.sum() / max(energy.size, 1), _TINY))
-    if local.max(initial=0) > bound * BLOCK_SLACK:
+    if local.max(initial=0) > bound * BLOCK_FACTOR:
         detail = (
             f"the error against the CPU is {local.max():.2g} in the {BLOCK} values from number "
-            f"{local.argmax() * BLOCK:,}, and at most {bound * BLOCK_SLACK:.2g} is right"
+            f"{local.argmax() * BLOCK:,}, and at most {bound * BLOCK_FACTOR:.2g} is allowed"
         )
         return Outcome(Verdict.WRONG, detail, overall)
     return Outcome(Verdict.CORRECT, error=overall)
 
 
 def _chunks(reference: Values, result: Values) -> Iterator[tuple[_Doubles, _Doubles]]:
-    """Rows of BLOCK doubles, in which the masked values that agree have become zeros."""
+    """Rows of BLOCK doubles, with zeros where both sides are masked."""
     for start in range(0, reference.size, _CHUNK):
         expected, actual = (_blocks(each[start : start + _CHUNK]) for each in (reference, result))
         masked = np.abs(expected) > _HUGE

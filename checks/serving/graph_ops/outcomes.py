@@ -1,4 +1,4 @@
-"""What can come of replaying one operation on one device."""
+"""The outcomes of replaying one operation on one device."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class Verdict(str, Enum):
 class Outcome:
     verdict: Verdict
     detail: str = ""
-    # The normalised mean squared error, and the time of one run, where it got that far.
+    # The normalised mean squared error, and the time of one run, if they were measured.
     error: float | None = None
     seconds: float | None = None
 
 
-class SettledError(Exception):
+class OutcomeError(Exception):
     """Ends an operation's replay early, with its outcome."""
 
     def __init__(self, verdict: Verdict, detail: str) -> None:

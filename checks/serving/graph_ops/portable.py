@@ -1,7 +1,7 @@
-"""The portable form of an export: versioned JSON, with names for numbers.
+"""The portable form of an export: versioned JSON, with names in place of ggml's numbers.
 
 Users keep these files. A change to their meaning needs a new VERSION, and a reader for each
-earlier one; a key may be added without that, since readers pass over keys that they do not know.
+earlier one. Adding a key needs neither, because readers ignore unknown keys.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def read_portable(text: str) -> Export:
 
 def _export(data: Any) -> Export:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ValueError(f'is no file of operations: it lacks "format": "{FORMAT}"')
+        raise ValueError(f'is not a file of operations: it lacks "format": "{FORMAT}"')
     if (version := _field(data, "version", int)) != VERSION:
         raise ValueError(f"has format version {version}; this release reads up to {VERSION}")
     backend = data.get("backend")
@@ -76,22 +76,22 @@ def _export(data: Any) -> Export:
     )
 
 
-def _field(holder: Any, key: str, expected: type[_T]) -> _T:
-    value = holder.get(key) if isinstance(holder, dict) else None
+def _field(parent: Any, key: str, expected: type[_T]) -> _T:
+    value = parent.get(key) if isinstance(parent, dict) else None
     if type(value) is not expected:
         found = shortened(repr(value), 40)
         raise ValueError(f"needs `{key}` to be of type {expected.__name__}, not {found}")
     return value
 
 
-def _word(holder: Any, key: str, pattern: re.Pattern[str] = _WORD) -> str:
-    if not pattern.fullmatch(word := _field(holder, key, str)):
+def _word(parent: Any, key: str, pattern: re.Pattern[str] = _WORD) -> str:
+    if not pattern.fullmatch(word := _field(parent, key, str)):
         raise ValueError(f"has the malformed `{key}` {shortened(repr(word), 40)}")
     return word
 
 
-def _integers(holder: Any, key: str, allowed: range, length: int | None = None) -> tuple[int, ...]:
-    values = _field(holder, key, list)
+def _integers(parent: Any, key: str, allowed: range, length: int | None = None) -> tuple[int, ...]:
+    values = _field(parent, key, list)
     if not all(type(value) is int and value in allowed for value in values):
         raise ValueError(f"needs `{key}` to be integers from {allowed[0]} to {allowed[-1]}")
     if length is not None and len(values) != length:

@@ -24,7 +24,7 @@ class Tensor:
 
 
 def _ggml_sizes(shape: tuple[int, ...]) -> str:
-    used = max((place for place, size in enumerate(shape) if size != 1), default=0)
+    used = max((position for position, size in enumerate(shape) if size != 1), default=0)
     return "x".join(map(str, shape[: used + 1]))
 
 
@@ -33,7 +33,7 @@ class GgmlOperation:
     """One node of a ggml graph, with names in place of the numbers that change between builds."""
 
     op: str
-    # What a UNARY or GLU computes. Its number, the first of the params, is kept as 0.
+    # What a UNARY or GLU computes. Its number, the first of the params, is stored as 0.
     function: str = ""
     name: str
     type: str
@@ -116,7 +116,7 @@ class Settings:
     context: int = 0
     # Tokens in one step of prompt processing.
     ubatch: int = 512
-    # Sequences that generate side by side.
+    # Sequences that generate at the same time.
     parallel: int = 1
 
 
@@ -125,7 +125,7 @@ class Graph:
     """The counts of one graph."""
 
     name: str
-    # Operations that this graph was the first to hold.
+    # Operations that no earlier graph has.
     unique: int
     total: int
     # Nodes that compute nothing, such as views.

@@ -1,4 +1,4 @@
-"""The worker's side of a replay: the order of events, whatever library computes."""
+"""The worker's side of a replay: the steps that ggml and torch share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.timing import median_seconds, seconds_of
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
-from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, OutcomeError, Verdict
 from fleetcheck.checks.serving.graph_ops.records import Operation
 from fleetcheck.checks.units import Unit, show
 
@@ -24,7 +24,7 @@ FEW_RESULTS = 32
 
 
 class Phase(Enum):
-    """What the worker is about to do, which decides what a crash is blamed on."""
+    """What the worker is about to do, so that a crash is reported for the right step."""
 
     START = "start"
     OPEN = "open"
@@ -34,19 +34,19 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Task:
-    # The operation's place in its export, from 1.
+    # The operation's position in its export, from 1.
     number: int
     operation: Operation
     device: Device
 
 
 class Replayer(Protocol):
-    """Computes one library's operations. Any method may raise SettledError."""
+    """Computes one library's operations. Any method may raise OutcomeError."""
 
     def open(self, device: Any) -> None:
         """Make the device ready."""
 
-    def admit(self, operation: Any, device: Any) -> None:
+    def require_runnable(self, operation: Any, device: Any) -> None:
         """Refuse an operation that cannot be run there, before any work is spent on it."""
 
     def reference(self, operation: Any) -> Values:
@@ -75,8 +75,8 @@ def replay_tasks(
                 replayer.open(task.device)
                 opened.add(task.device)
             outcome = yield from _replay(replayer, task, reference)
-        except SettledError as settled:
-            outcome = settled.outcome
+        except OutcomeError as error:
+            outcome = error.outcome
         yield outcome
 
 
@@ -86,7 +86,7 @@ def _replay(
     from fleetcheck.checks.serving.graph_ops.comparison import compare
 
     yield Phase.DEVICE
-    replayer.admit(task.operation, task.device)
+    replayer.require_runnable(task.operation, task.device)
     # The CPU goes first: its assertions keep a malformed operation away from the GPU.
     if task.number not in reference:
         yield Phase.REFERENCE
@@ -106,7 +106,7 @@ def time_warm(work: Callable[[], object], device: Device) -> float:
 
 
 def require_host_memory(needed: int) -> None:
-    """Leave an operation out rather than push the node into swapping or the OOM killer."""
+    """Skip an operation that would make the node swap or run out of memory."""
     if needed > (free := available_host_bytes()) * _HOST_MEMORY_SHARE:
         sizes = f"needs {show(needed, Unit.BYTES)} of host memory; {show(free, Unit.BYTES)} is free"
-        raise SettledError(Verdict.NOT_CHECKED, sizes)
+        raise OutcomeError(Verdict.NOT_CHECKED, sizes)

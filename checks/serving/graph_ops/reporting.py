@@ -19,26 +19,27 @@ REPLAY_CODES = {
     "graph_ops.crashed": "An operation, or opening the device, crashed or raised an error.",
     "graph_ops.hung": "An operation did not finish within `hang_after`.",
     "graph_ops.unsupported": "The device has no kernel for an operation. With ggml, a warning.",
-    "graph_ops.no_reference": "The CPU crashed or was wrong, so the device was not judged.",
+    "graph_ops.no_reference": "The CPU crashed or was wrong, so the device was not checked.",
     "graph_ops.unknown": "An exported operation or type is not in this node's library.",
-    "graph_ops.nothing_checked": "Not one operation could be compared on a device.",
+    "graph_ops.nothing_checked": "No operation could be compared on a device.",
 }
 
-_COMPARE = (
-    "if other nodes with this build pass, suspect this device or its driver; if none do, the build"
-)
+_COMPARE = "if other nodes with this build pass, suspect this device or its driver; else the build"
 _FAULTS: dict[Verdict, tuple[Severity, str]] = {
     Verdict.WRONG: ("fail", _COMPARE),
     Verdict.NON_FINITE: ("fail", _COMPARE),
     Verdict.CRASHED: ("fail", f"read the kernel log; {_COMPARE}"),
     Verdict.HUNG: ("fail", "read the kernel log; if the device is only slow, raise `hang_after`"),
     Verdict.UNSUPPORTED: ("fail", "install a torch built for this device, or set another `dtype`"),
-    Verdict.NO_REFERENCE: ("error", "check that the build suits this CPU, and any exported file"),
+    Verdict.NO_REFERENCE: (
+        "error",
+        "check that the build suits this CPU and matches any exported file",
+    ),
     Verdict.UNKNOWN: ("error", "upgrade the library, or give `path` the model itself"),
 }
 _FALLS_BACK = "llama.cpp will run it on the CPU, slowly: try another build, backend or quantization"
-# The outcomes that leave the same work behind on every healthy node.
-_SETTLED = (Verdict.CORRECT, Verdict.UNSUPPORTED)
+# `total_time` is comparable between nodes only if every operation has one of these verdicts.
+_COMPARABLE = (Verdict.CORRECT, Verdict.UNSUPPORTED)
 
 
 def report(replayed: Replayed, backend: str) -> Iterator[Observation]:
@@ -78,7 +79,7 @@ def report_lost(lost: DeviceLost) -> Finding:
 
 
 def totals(device: Device, backend: str, results: Sequence[Replayed]) -> Iterator[Observation]:
-    """What one device's outcomes add up to."""
+    """The counts, largest errors and total time of one device."""
     outcomes = [replayed.outcome for replayed in results]
     counts = Counter(outcome.verdict for outcome in outcomes)
     unsupported = counts[Verdict.UNSUPPORTED] - sum(map(_stays_on_cpu, results))
@@ -91,7 +92,7 @@ def totals(device: Device, backend: str, results: Sequence[Replayed]) -> Iterato
             errors[kind] = max(error, errors.get(kind, 0.0))
     for kind, error in errors.items():
         yield device.measurement("error", error, Unit.RATIO, backend=backend, op=kind)
-    if counts[Verdict.CORRECT] and all(verdict in _SETTLED for verdict in counts):
+    if counts[Verdict.CORRECT] and all(verdict in _COMPARABLE for verdict in counts):
         seconds = sum(outcome.seconds or 0.0 for outcome in outcomes)
         yield device.measurement("total_time", seconds, Unit.SECONDS, "lower", backend=backend)
     if results and set(counts) <= {Verdict.UNSUPPORTED, Verdict.NOT_CHECKED}:

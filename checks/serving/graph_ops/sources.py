@@ -15,11 +15,11 @@ from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.observations import FindingError, NotApplicableError
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 
 DEFAULT_QUANT = "Q4_K_M"
 
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def identify_source(model: Path | str) -> Source:
         head = stream.read(4)
         if kind == "gguf" or head == b"GGUF":
             return gguf_model(path)
-        if size > _MOST_BYTES or b"\0" in (content := head + stream.read()):
+        if size > _MAX_BYTES or b"\0" in (content := head + stream.read()):
             message = "is neither a GGUF nor a file of operations"
-            raise obstacle(
+            raise export_error(
                 "bad_file", path, message, "give a model, or what `fleetcheck ops` wrote"
             )
     return ExportedFile(path, content.decode("utf-8-sig", errors="replace"))
@@ -88,7 +88,7 @@ def _default_quantization(model: Path | str) -> Path | None:
 
 def _transformers(folder: Path) -> TransformersModel:
     if not (folder / "config.json").exists():
-        raise NotApplicableError(f"{folder} has no config.json, so it is no transformers model")
+        raise NotApplicableError(f"{folder} has no config.json, so it is not a transformers model")
     # In a hub cache the folder is named after a commit.
     cached = folder.parent.name == "snapshots"
     repo = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
@@ -97,11 +97,11 @@ def _transformers(folder: Path) -> TransformersModel:
 
 def gguf_model(path: Path) -> GgufModel:
     checkpoint = read_checkpoint(path)
-    # The image projector that lies beside many models has no tokenizer, nor has a diffusion model.
+    # Image projectors, which come with many models, and diffusion models have no tokenizer.
     models = [found for found in checkpoint.sets if _may_be_language_model(found)]
     if not models:
         raise NotApplicableError(
-            f"{path.name} is no language model, so llama.cpp has no graph for it"
+            f"{path.name} is not a language model, so llama.cpp has no graph for it"
         )
     if len(models) > 1:
         message = f"holds several models: {', '.join(found.name for found in models)}"

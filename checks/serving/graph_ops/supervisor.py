@@ -1,4 +1,4 @@
-"""The check's side of a replay: a crash or hang costs one operation, then a new worker goes on."""
+"""The check's side of a replay: after a crash or hang, a new worker runs the next operation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.observations import Step
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.outcomes import Outcome, Verdict
 from fleetcheck.checks.serving.graph_ops.replayer import Phase, Replayer, Task, replay_tasks
 from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
@@ -42,15 +42,15 @@ def supervise(
                 task = pending.popleft()
                 done = 1 - (len(pending) + 1) / len(tasks)
                 yield Step(f"replay {task.operation} on {task.device.subject}", done)
-                phase, outcome, usable = _follow(worker, phase, hang_after)
+                phase, outcome, usable = _wait_for_task(worker, phase, hang_after)
                 if phase is Phase.OPEN:
                     yield DeviceLost(task.device, outcome.detail)
                     pending = deque(other for other in pending if other.device != task.device)
                     break
-                yield Replayed(task, _blamed(outcome, phase, task.device))
+                yield Replayed(task, _attribute(outcome, phase, task.device))
 
 
-def _follow(worker: Worker, phase: Phase, hang_after: float) -> tuple[Phase, Outcome, bool]:
+def _wait_for_task(worker: Worker, phase: Phase, hang_after: float) -> tuple[Phase, Outcome, bool]:
     """Wait for one task: its last phase, its outcome, and whether to keep the worker."""
     try:
         while True:
@@ -63,11 +63,13 @@ def _follow(worker: Worker, phase: Phase, hang_after: float) -> tuple[Phase, Out
     except WorkerLostError as lost:
         if phase is Phase.START:
             hint = "check that the library suits this node's CPU, drivers and Python"
-            raise obstacle("no_library", "the replay", f"did not start: it {lost}", hint) from lost
+            raise export_error(
+                "no_library", "the replay", f"did not start: it {lost}", hint
+            ) from lost
         return phase, Outcome(Verdict.HUNG if lost.hung else Verdict.CRASHED, str(lost)), False
 
 
-def _blamed(outcome: Outcome, phase: Phase, device: Device) -> Outcome:
+def _attribute(outcome: Outcome, phase: Phase, device: Device) -> Outcome:
     """A fault of the reference says nothing about a device other than the CPU."""
     if phase is Phase.REFERENCE and outcome.verdict in _FAULTS and device.name != "cpu":
         return Outcome(Verdict.NO_REFERENCE, f"the CPU reference {outcome.detail}")

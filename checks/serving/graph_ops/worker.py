@@ -18,7 +18,7 @@ import fleetcheck
 from fleetcheck.checks.lib.programs import describe_exit
 from fleetcheck.checks.observations import FindingError
 
-# The package need not be installed in this interpreter, so it is imported from where it lies.
+# The package need not be installed in this interpreter, so it is imported by its path.
 _START = """
 import runpy, sys
 sys.path[:] = sys.argv[3:]
@@ -35,7 +35,7 @@ _TAIL_BYTES = 2000
 
 
 class WorkerLostError(Exception):
-    """The worker crashed, or was stopped because it said nothing for too long."""
+    """The worker crashed, or was stopped because it sent nothing for too long."""
 
     def __init__(self, how: str, *, hung: bool = False) -> None:
         super().__init__(how)
@@ -49,7 +49,7 @@ class Worker:
         self, job: Callable[..., Iterator[Any]], *arguments: Any, env: Mapping[str, str] = {}
     ) -> None:
         # Only what was written after the last message can explain a crash.
-        self._log, self._log_mark = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._log, self._log_offset = tempfile.TemporaryFile(), 0  # noqa: SIM115
         reader, writer = os.pipe()
         self._messages = Connection(reader, writable=False)
         package = str(Path(fleetcheck.__file__).parent)
@@ -69,7 +69,7 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # It is never asked to exit by itself: on some boards a GPU's user hangs as it does.
+        # Always kill it: on some boards, a process that has used the GPU hangs in a normal exit.
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
@@ -81,7 +81,7 @@ class Worker:
         if not self._messages.poll(timeout):
             raise WorkerLostError(f"gave no answer in {timeout:g} s", hung=True)
         try:
-            message, self._log_mark = self._messages.recv()
+            message, self._log_offset = self._messages.recv()
         except (EOFError, OSError):
             raise WorkerLostError(self._cause_of_death()) from None
         if isinstance(message, Exception):
@@ -93,12 +93,12 @@ class Worker:
             how = describe_exit(self._process.wait(_EXIT_SECONDS))
         except subprocess.TimeoutExpired:
             how = "stopped answering"
-        start = max(self._log_mark, os.fstat(self._log.fileno()).st_size - _TAIL_BYTES)
+        start = max(self._log_offset, os.fstat(self._log.fileno()).st_size - _TAIL_BYTES)
         tail = os.pread(self._log.fileno(), _TAIL_BYTES, start).decode(errors="replace")
         lines = [line.strip() for line in tail.splitlines() if line.strip()]
         # Python names the cause on its last line; ggml may take several.
-        last_words = lines[-1:] if how == describe_exit(1) else lines[-4:]
-        return f"{how}: {'; '.join(last_words)}" if last_words else how
+        cause = lines[-1:] if how == describe_exit(1) else lines[-4:]
+        return f"{how}: {'; '.join(cause)}" if cause else how
 
 
 def serve(descriptor: int) -> None:

@@ -1,4 +1,4 @@
-"""The ways to run the layers, and what each one's first call, which compiles, came to."""
+"""The backends that run the layers, and the errors of a first call, which compiles."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from fleetcheck.checks.lib.programs import last_lines
 from fleetcheck.checks.serving.kernels import eager
 from fleetcheck.checks.serving.kernels.eager import Layer
 
-# No release of Triton compiles for these. Of other GPUs, the installed release is asked.
-_NEVER_A_TARGET = re.compile(r"gfx101.|gfx[678]..|sm_[3-6].")
+# No release of Triton compiles for these. For other GPUs, the installed release decides.
+_UNSUPPORTED_ARCH = re.compile(r"gfx101.|gfx[678]..|sm_[3-6].")
 
 
 class FirstCallError(Exception):
-    """A kernel did not compile or launch. The text is what the compiler said."""
+    """A kernel did not compile or launch. The text is the compiler's message."""
 
 
 class NoTargetError(FirstCallError):
@@ -33,10 +33,10 @@ def layers_of(backend: str, arch: str | None) -> dict[str, Layer]:
     if backend == "eager":
         return eager.LAYERS
     if backend == "compile":
-        # Each device compiles anew, and torch refuses to compile one function more than 8 times.
+        # Each device compiles again, and torch refuses to compile one function more than 8 times.
         torch.compiler.reset()
         return {name: _compiled(layer) for name, layer in eager.LAYERS.items()}
-    if _NEVER_A_TARGET.fullmatch(arch or ""):
+    if _UNSUPPORTED_ARCH.fullmatch(arch or ""):
         raise NoTargetError(arch)
     from fleetcheck.checks.serving.kernels import triton_layers
 
@@ -59,7 +59,7 @@ def _compiled(layer: Layer) -> Layer:
 
     def call(*arguments: Tensor) -> Tensor:
         result = compiled(*arguments)
-        # Several settings make torch fall back to the eager form without a word.
+        # Several settings make torch silently fall back to eager mode.
         if not graphs:
             raise RuntimeError("torch.compile ran it uncompiled: is TORCHDYNAMO_DISABLE set?")
         return result
@@ -79,9 +79,9 @@ def first_call(layer: Layer, arguments: list[Tensor]) -> Tensor:
             # Triton raises "PassManager::run failed"; the cause goes to stderr.
             causes = [line.strip() for line in printed if b"error" in line.lower()][:3]
             raised = f"{type(error).__name__}: {error}".partition("Set TORCH")[0]
-            said = last_lines(b"\n".join([*causes, raised.encode(errors="replace")]))
-            kind = NoTargetError if "unsupported target" in said else FirstCallError
-            raise kind(said) from error
+            message = last_lines(b"\n".join([*causes, raised.encode(errors="replace")]))
+            kind = NoTargetError if "unsupported target" in message else FirstCallError
+            raise kind(message) from error
 
 
 @contextmanager

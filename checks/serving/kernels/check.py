@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
     from fleetcheck.checks.serving.kernels.eager import Layer
 
-# The largest error, as a share of the largest value, by the bytes of an element. Rounding to half
-# precision gives about 1e-3.
-_BOUND = {2: 1e-2, 4: 1e-4}
-_SECONDS_PER_KERNEL = 0.25
+# The largest allowed error, as a share of the largest value. The key is an element's size in bytes.
+# Rounding to half precision gives about 1e-3.
+_MAX_ERROR = {2: 1e-2, 4: 1e-4}
+_TIMING_SECONDS = 0.25
 _TITLES = {
     "triton": "Triton",
     "interpreter": "Triton's interpreter",
@@ -43,7 +43,7 @@ _TRITON_HINT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels(ComputingCheck):
-    """Five batched kernels compile from cold, run, and agree with a double-precision reference.
+    """Five batched kernels compile from an empty cache, run, and match a float64 reference.
 
     They are a transformer's feed-forward block: `rms_norm`, `quantized_matmul` (4-bit weights),
     `gate_up` (fused with SiLU), `down` and `add`.
@@ -56,13 +56,13 @@ class Kernels(ComputingCheck):
     }
     measurements = {
         "compile_time": "Seconds of the first call, with an empty cache, by `kernel`.",
-        "run_time": "Seconds a call, with its launch, by `kernel`.",
-        "error": "The largest difference from the reference over its largest value, by `kernel`.",
+        "run_time": "Seconds per call, including the launch, by `kernel`.",
+        "error": "The largest error divided by the reference's largest value, by `kernel`.",
     }
     codes = {
         **WORKLOAD_CODES,
         "kernels.compile_failed": "A kernel did not compile, or its first launch failed.",
-        "kernels.wrong_result": "A kernel's result is not finite, or not the reference's.",
+        "kernels.wrong_result": "A kernel's result is not finite, or differs from the reference.",
         "kernels.no_target": "`backend` is triton, and Triton cannot compile for this GPU.",
     }
 
@@ -85,17 +85,17 @@ class Kernels(ComputingCheck):
             raise ValueError("these sizes give a matrix of 2^31 elements or more")
 
     def _sizes(self, backend: str) -> tuple[int, int, int]:
-        usual = 256 if backend == "interpreter" else 2048
-        hidden = usual if self.hidden_size is None else self.hidden_size
+        default = 256 if backend == "interpreter" else 2048
+        hidden = default if self.hidden_size is None else self.hidden_size
         intermediate = 4 * hidden if self.intermediate_size is None else self.intermediate_size
         return self.batch_size, hidden, intermediate
 
     def default_env(self) -> Mapping[str, str]:
-        # Five small graphs do not repay a pool of compiling processes.
+        # A pool of compiler processes costs more than it saves on five small graphs.
         return {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
     def run(self, host: Host) -> Iterator[Observation]:
-        # A cached kernel would prove nothing about the compiler, and the server's cache is its own.
+        # A cached kernel would not test the compiler, and the server's cache must not change.
         os.environ["TRITON_CACHE_DIR"] = str(host.scratch / "triton")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(host.scratch / "inductor")
         devices = yield from self.devices(host)
@@ -112,7 +112,7 @@ class Kernels(ComputingCheck):
 
     def _backend_for(self, device: Device) -> str:
         if self.backend == "triton" and not device.is_gpu:
-            # Triton reads this as it is imported.
+            # Triton reads this when it is imported.
             os.environ["TRITON_INTERPRET"] = "1"
         automatic = "triton" if device.is_gpu else "compile"
         backend = automatic if self.backend == "auto" else self.backend
@@ -176,10 +176,10 @@ class Kernels(ComputingCheck):
             seconds = time.perf_counter() - started
             yield device.measurement("compile_time", seconds, Unit.SECONDS, **labels)
 
-        bound, run_time = _BOUND[on_host[0].element_size()], None
+        bound, run_time = _MAX_ERROR[on_host[0].element_size()], None
         if backend != "interpreter" and _error(results, expected) <= bound:
             yield Step(f"time {subject}")
-            run_time = median_seconds(lambda: layer(*arguments), device, budget=_SECONDS_PER_KERNEL)
+            run_time = median_seconds(lambda: layer(*arguments), device, budget=_TIMING_SECONDS)
             results.append(layer(*arguments).cpu())
         error = _error(results, expected)
         if math.isfinite(error):
@@ -203,6 +203,6 @@ def _wrong(subject: str, result: Tensor, error: float, bound: float) -> Finding:
     if bad := int((~result.isfinite()).sum()):
         message = f"{bad:,} of {result.numel():,} values are NaN or infinite; none should be"
     elif not result.any():
-        message = "returned nothing but zeros"
+        message = "returned only zeros"
         hint = "the kernel may be built for another architecture: check HSA_OVERRIDE_GFX_VERSION"
     return Finding("kernels.wrong_result", subject=subject, message=message, hint=hint)

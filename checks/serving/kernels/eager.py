@@ -53,7 +53,7 @@ class Shape:
 
 
 def inputs(name: str, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
-    """A layer's arguments on the CPU, scaled so that its results are of order one."""
+    """A layer's arguments on the CPU, scaled so that its results are about 1 in size."""
     generator = torch.Generator().manual_seed(0)
     batch, hidden, wide = shape.batch, shape.hidden, shape.intermediate
 

@@ -1,13 +1,13 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The five layers as Triton kernels. Triton reads annotations, so only constants carry one.
+"""The five layers as Triton kernels. Triton reads annotations, so only constants have one.
 
-Matrices are contiguous, and weights are stored a row for each output, as torch's `linear` has them.
+Matrices are contiguous, and weights have one row for each output, as in torch's `linear`.
 """
 
 import triton
 import triton.language as tl
 
-# Decoding has few rows, so the weights' bytes set the pace: narrow tiles spread them over the most
+# Decoding has few rows, so reading the weights limits the speed. Narrow tiles spread that over more
 # compute units. A kernel's tiles must fit the 64 KiB of shared memory of AMD's GPUs.
 BLOCKS = {
     "quantized_matmul": {"block_m": 16, "block_n": 32, "block_k": 128},

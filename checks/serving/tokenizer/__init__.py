@@ -1,1 +1,1 @@
-"""Tokenizer libraries behind one interface, and the texts that they are tried on."""
+"""Tokenizer libraries behind one interface, and the texts that test them."""

@@ -29,22 +29,22 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.checks.serving.tokenizer.engine import Engine
-from fleetcheck.checks.serving.tokenizer.own import OwnTokenizer, tokenizer_folder
+from fleetcheck.checks.serving.tokenizer.model_tokenizer import ModelTokenizer, tokenizer_folder
 from fleetcheck.checks.serving.tokenizer.round_trip import check_round_trips
 from fleetcheck.checks.serving.tokenizer.texts import SAMPLES, documents
 from fleetcheck.checks.units import Unit, show
 
-_LARGEST_BATCH = 1_000_000
+_MAX_BATCH = 1_000_000
 _FINGERPRINT_DOCUMENTS = 1000
-_SECONDS_PER_SIZE = 0.5
-_LEAST_SAMPLES = 3
+_TIMING_SECONDS = 0.5
+_MIN_SAMPLES = 3
 _SPOT_CHECKS = 32
 _REBUILD = "rebuild xerv-crayon where its GPU compiler works; the `build` check shows why not"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenizer(Check):
-    """The tokenizer loads, gives text back as it was, gives the same ids everywhere, and is fast.
+    """The tokenizer loads, decodes what it encodes, gives the same ids on every node, and is fast.
 
     A GGUF, a diffusers pipeline and a model without tokenizer files are skipped.
     """
@@ -60,28 +60,28 @@ class Tokenizer(Check):
         "round_trip": FactInfo("By script: exact, normalized, uncovered, changed or corrupted."),
     }
     measurements = {
-        "documents": "Documents encoded a second, by `batch`.",
-        "tokens": "Tokens made a second, by `batch`.",
+        "documents": "Documents encoded per second, by `batch`.",
+        "tokens": "Tokens produced per second, by `batch`.",
     }
     codes = {
         **LOCATE_CODES,
         **BUSY_CODES,
         "tokenizer.cannot_load": "The tokenizer does not load, or loads with no vocabulary.",
-        "tokenizer.round_trip": "A text came back as something else.",
-        "tokenizer.batch_mismatch": "A document has other ids in a batch than alone.",
+        "tokenizer.round_trip": "Encoding and then decoding changed a text.",
+        "tokenizer.batch_mismatch": "A document's ids in a batch differ from its ids alone.",
         "tokenizer.no_backend": "xerv-crayon fell back to the CPU from the `device` asked for.",
-        "tokenizer.on_cpu": "xerv-crayon ran on the CPU although a GPU, or its backend, is there.",
+        "tokenizer.on_cpu": "xerv-crayon ran on the CPU although a GPU, or its backend, exists.",
     }
 
     path: Path | None = None
     """The model's folder, or its hub id in the node's cache. For the `model` backend."""
     backend: Literal["model", "crayon"] = "model"
-    """`model` is the model's own tokenizer, through transformers; `crayon` is xerv-crayon."""
+    """`model` is the model's own tokenizer. `crayon` is xerv-crayon, a tokenizer library."""
     batch_sizes: tuple[int, ...] = (1000, 10_000, 50_000)
     """The numbers of documents to encode in one call."""
     scripts: tuple[str, ...] = ()
-    """Scripts that the vocabulary must cover, of: english, code, latin, greek, cyrillic, arabic,
-    devanagari, chinese, japanese, korean, emoji. All are tried in any case."""
+    """Scripts that the vocabulary must cover, from: english, code, latin, greek, cyrillic, arabic,
+    devanagari, chinese, japanese, korean, emoji. The others are tried too, but may be missing."""
     trust_remote_code: bool = False
     """Run the tokenizer code that comes with the model."""
     profile: str = "lite"
@@ -96,10 +96,10 @@ class Tokenizer(Check):
             raise ValueError("give the model's `path`, or set `backend: crayon`")
         if self.backend == "model" and (self.device in ("cuda", "rocm") or self.profile != "lite"):
             raise ValueError("`profile` and a GPU `device` are for `backend: crayon`")
-        if not self.batch_sizes or not all(1 <= n <= _LARGEST_BATCH for n in self.batch_sizes):
-            raise ValueError(f"batch_sizes needs one or more sizes from 1 to {_LARGEST_BATCH:,}")
+        if not self.batch_sizes or not all(1 <= n <= _MAX_BATCH for n in self.batch_sizes):
+            raise ValueError(f"batch_sizes needs one or more sizes from 1 to {_MAX_BATCH:,}")
         if unknown := [script for script in self.scripts if script not in SAMPLES]:
-            raise ValueError(f"scripts: {unknown[0]!r} is none of {', '.join(SAMPLES)}")
+            raise ValueError(f"scripts: {unknown[0]!r} is not one of {', '.join(SAMPLES)}")
 
     def default_env(self) -> Mapping[str, str]:
         return {**HUB_OFFLINE_ENV, "TOKENIZERS_PARALLELISM": "true"}
@@ -108,16 +108,16 @@ class Tokenizer(Check):
         return self.backend == "crayon" and self.device != "cpu"
 
     def run(self, host: Host) -> Iterator[Observation]:
-        loaded = yield from (self._load_crayon if self.backend == "crayon" else self._load_own)(
-            host
-        )
+        loaded = yield from (
+            self._load_crayon if self.backend == "crayon" else self._load_model_tokenizer
+        )(host)
         if loaded is None:
             return
         engine, device = loaded
         yield Fact("implementation", engine.implementation)
         yield Fact("device", engine.device)
         yield Fact("vocabulary_size", engine.vocabulary_size)
-        survivors = yield from check_round_trips(engine, self.scripts)
+        passed = yield from check_round_trips(engine, self.scripts)
 
         texts = documents(max(*self.batch_sizes, _FINGERPRINT_DOCUMENTS))
         yield Fact("fingerprint", _fingerprint(engine, texts[:_FINGERPRINT_DOCUMENTS]))
@@ -127,14 +127,16 @@ class Tokenizer(Check):
                 speed = f"{show(rate, Unit.TOKENS_PER_SECOND)} at batch {size:,}; "
         yield Summary(
             f"{engine.implementation} on {engine.device}: {speed}"
-            f"{survivors} of {len(SAMPLES)} scripts round-trip"
+            f"{passed} of {len(SAMPLES)} scripts round-trip"
         )
 
-    def _load_own(self, host: Host) -> Generator[Observation, None, tuple[Engine, Device] | None]:
+    def _load_model_tokenizer(
+        self, host: Host
+    ) -> Generator[Observation, None, tuple[Engine, Device] | None]:
         yield Step(f"load the tokenizer of {self.path}")
         # transformers copies a model's own code there before it runs it.
         os.environ.setdefault("HF_MODULES_CACHE", str(host.scratch / "modules"))
-        return OwnTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code), CPU
+        return ModelTokenizer(tokenizer_folder(locate(str(self.path))), self.trust_remote_code), CPU
 
     def _load_crayon(
         self, host: Host
@@ -148,7 +150,7 @@ class Tokenizer(Check):
             devices = yield from choose_devices("xerv-crayon", self._select, self.when_busy, host)
         if not devices:
             return None
-        # Its own `auto` imports torch, only to fall back to the CPU for want of a backend.
+        # Its own `auto` imports torch, even when it has no GPU backend to use.
         device = next(iter(backends), "cpu") if self.device == "auto" else self.device
         engine = xerv.Crayon(self.profile, device)
         if engine.device != "cpu":
@@ -160,9 +162,9 @@ class Tokenizer(Check):
             )
             return None
         if backends:
-            yield _on_cpu(f"its {backends[0]} backend is there", f"set `device: {backends[0]}`")
+            yield _on_cpu(f"its {backends[0]} backend is available", f"set `device: {backends[0]}`")
         elif self.device == "auto" and (gpu := self._first_gpu(read_inventory())):
-            yield _on_cpu(f"{gpu.subject} is there: it has no backend for it", _REBUILD)
+            yield _on_cpu(f"{gpu.subject} is present, because it has no backend for it", _REBUILD)
         return engine, CPU
 
     def _select(self, inventory: Inventory) -> Generator[Observation, None, list[Device]]:
@@ -191,13 +193,13 @@ def _fingerprint(engine: Engine, texts: list[str]) -> str:
 def _measure(
     engine: Engine, texts: list[str], device: Device
 ) -> Generator[Observation, None, float | None]:
-    """Time one batch size. Return tokens a second, or None if the ids were wrong."""
+    """Time one batch size. Return tokens per second, or None if the ids were wrong."""
     yield Step(f"encode {len(texts):,} documents")
     results = engine.encode_batch(texts)
     samples: list[float] = []
-    deadline = time.perf_counter() + _SECONDS_PER_SIZE
-    while len(samples) < _LEAST_SAMPLES or time.perf_counter() < deadline:
-        # Freeing the last results is no part of encoding the next.
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(samples) < _MIN_SAMPLES or time.perf_counter() < deadline:
+        # Free the previous results outside the timed part.
         results = []
         started = time.perf_counter()
         results = engine.encode_batch(texts)

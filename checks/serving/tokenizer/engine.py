@@ -19,7 +19,7 @@ class Engine(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Sized]:
-        """The library's fastest way, with results in its own form: this is what is timed."""
+        """The library's fastest batch method, with results in its own form. This is timed."""
 
     def ids(self, result: Any) -> list[int]:
         """The ids in one result of `encode_batch`."""
@@ -33,7 +33,7 @@ class Engine(ABC):
     def decode(self, ids: list[int]) -> str: ...
 
     def normalized(self, text: str) -> str | None:
-        """The text as the tokenizer means to change it; None if there is no telling."""
+        """The text after the tokenizer's normalizer. None if that is not known."""
         return text
 
 

@@ -1,4 +1,4 @@
-"""Judges whether a text survives encoding and decoding, allowing for what is lost by design."""
+"""Checks that encoding and then decoding returns the text, apart from intended losses."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from fleetcheck.checks.serving.tokenizer.engine import Engine
 from fleetcheck.checks.serving.tokenizer.texts import SAMPLES
 
 # `normalized`: only case, accents or spacing changed, or what the tokenizer's normalizer changes.
-# `uncovered`: the vocabulary lacks some of the characters. `changed`: by code that may mean to.
+# `uncovered`: the vocabulary lacks some of the characters.
+# `changed`: a tokenizer written in Python changed the text, perhaps on purpose.
 Outcome = Literal["exact", "normalized", "uncovered", "changed", "corrupted"]
 
 _LOSSES = {
@@ -25,7 +26,7 @@ _COPY_AGAIN = "copy the tokenizer's files again, and check the library's version
 def check_round_trips(
     engine: Engine, required: Collection[str]
 ) -> Generator[Observation, None, int]:
-    """Try every script, and return how many survive."""
+    """Try every script, and return how many come back exact or normalized."""
     yield Step("encode and decode the sample texts")
     outcomes = {}
     for script, text in SAMPLES.items():
@@ -61,13 +62,13 @@ def round_trip(engine: Engine, text: str) -> tuple[Outcome, str]:
     back = engine.decode(ids)
     if back == text:
         return "exact", back
-    meant = engine.normalized(text)
-    if _folded(back) in (_folded(text), _folded(meant or text)):
+    normalized = engine.normalized(text)
+    if _folded(back) in (_folded(text), _folded(normalized or text)):
         return "normalized", back
-    # Without a token for the unknown, such characters are dropped.
+    # A tokenizer without an unknown token drops the characters that it lacks.
     if engine.unknown_id in ids or not all(map(engine.encode, _letters(text))):
         return "uncovered", back
-    return ("changed" if meant is None else "corrupted"), back
+    return ("changed" if normalized is None else "corrupted"), back
 
 
 def _letters(text: str) -> set[str]:

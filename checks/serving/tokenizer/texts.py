@@ -1,4 +1,4 @@
-"""The texts. Any change to them changes every fingerprint, and so breaks users' baselines."""
+"""The test texts. Any change to them changes every fingerprint, and so breaks users' baselines."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ _GPU_METHODS = {"cuda": "tokenize_batch_gpu", "rocm": "tokenize_batch_rocm"}
 
 
 def gpu_backends() -> list[str]:
-    """Those that were compiled and find their GPU."""
+    """The GPU backends that were compiled and that find a GPU."""
     return [name for name, usable in crayon.check_backends().items() if usable and name != "cpu"]
 
 
@@ -32,7 +32,7 @@ class Crayon(Engine):
         if not self.vocabulary_size:
             hint = "put the profile's .json file beside its .dat file"
             raise cannot_load(self.subject, "has no vocabulary to decode with", hint)
-        # Read only now, since it falls back to the CPU without a word, also as a profile loads.
+        # Read this last: it can silently fall back to the CPU, even while it loads a profile.
         self.device = self._vocabulary.device
         self.unknown_id = self._vocabulary.unk_token_id
         self.implementation, self._encode_batch = self._fastest()

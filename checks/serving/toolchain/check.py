@@ -14,6 +14,11 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.serving.toolchain import probes
+from fleetcheck.checks.serving.toolchain.requirements import (
+    compiler_for,
+    required_versions,
+    satisfies,
+)
 from fleetcheck.checks.serving.toolchain.tools import (
     TOOLS,
     Tool,
@@ -23,9 +28,8 @@ from fleetcheck.checks.serving.toolchain.tools import (
     find_tool,
 )
 from fleetcheck.checks.serving.toolchain.torch_build import TorchBuild, read_torch_build
-from fleetcheck.checks.serving.toolchain.wanted import compiler_for, required_versions, satisfies
 
-_REMEDY = {
+_HINTS = {
     "nvcc": "install the CUDA toolkit that torch was built with, or point CUDA_HOME at it",
     "hipcc": "install the ROCm that torch was built with, or point ROCM_PATH at it",
     "cxx": "install a current g++, or point CXX at one",
@@ -37,7 +41,7 @@ _STACK = {"nvcc": "CUDA", "hipcc": "HIP"}
 
 @dataclass(frozen=True, kw_only=True)
 class Toolchain(Check):
-    """The tools that compile kernels on the node are there, agree with torch, and compile.
+    """The tools that compile kernels on the node are installed, match torch's build, and work.
 
     They are `nvcc`, `hipcc`, `cxx` (the C++ compiler), `ninja` and `python_headers`. A fault in a
     required tool fails. Any other tool may be absent, and a fault in it only warns.
@@ -53,16 +57,16 @@ class Toolchain(Check):
     }
     codes = {
         "toolchain.missing": "A required tool was not found.",
-        "toolchain.broken": "A tool is there, but cannot even give its version.",
+        "toolchain.broken": "A tool is installed, but fails when asked for its version.",
         "toolchain.wrong_version": "A tool's version is outside the required range.",
         "toolchain.mismatch": "A tool's version disagrees with torch's build or the interpreter.",
         "toolchain.probe_failed": "A small program did not compile.",
     }
 
     require: tuple[str, ...] = ()
-    """Tools that must work, each with any version range: `[nvcc>=12.8, cxx, ninja]`."""
+    """Tools that must work, each with an optional version range: `[nvcc>=12.8, cxx, ninja]`."""
     arch: tuple[str, ...] = ()
-    """Architectures to compile for, such as `sm_120` or `gfx942`, which makes their compiler
+    """Architectures to compile for, such as `sm_120` or `gfx942`. Their compiler is then
     required. Default: those of the node's GPUs."""
 
     def __post_init__(self) -> None:
@@ -74,29 +78,29 @@ class Toolchain(Check):
         required = {str(compiler_for(a)): "" for a in self.arch} | required_versions(self.require)
         yield Step("list the GPUs")
         archs = list(dict.fromkeys(self.arch)) or _node_architectures()
-        audit = _Audit(required, archs, read_torch_build(), host.scratch, {}, [])
-        if audit.torch:
-            yield Fact("torch", asdict(audit.torch))
+        inspection = _Inspection(required, archs, read_torch_build(), host.scratch, {}, [])
+        if inspection.torch:
+            yield Fact("torch", asdict(inspection.torch))
         for name in TOOLS:
-            for seen in audit.check(name):
+            for seen in inspection.check(name):
                 if isinstance(seen, Finding) and name not in required:
                     yield replace(seen, severity="warn")
                 else:
                     yield seen
-        found = audit.found.values()
+        found = inspection.found.values()
         yield Fact("versions", {tool.name: tool.version for tool in found})
         yield Fact("paths", {tool.name: tool.path for tool in found})
-        yield Fact("compiled_for", audit.compiled_for)
+        yield Fact("compiled_for", inspection.compiled_for)
         parts = {
             "": [f"{tool.name} {tool.version or ''}".strip() for tool in found],
-            "compiles for ": audit.compiled_for,
-            "no ": [name for name in TOOLS if name not in audit.found],
+            "compiles for ": inspection.compiled_for,
+            "no ": [name for name in TOOLS if name not in inspection.found],
         }
         yield Summary("; ".join(lead + ", ".join(items) for lead, items in parts.items() if items))
 
 
 @dataclass
-class _Audit:
+class _Inspection:
     """One pass over the tools. It reports each fault as though its tool were required."""
 
     required: dict[str, str]
@@ -122,9 +126,7 @@ class _Audit:
             yield from self._check_gpu_compiler(tool)
         elif name == "cxx":
             standard = self.torch.standard if self.torch else "c++17"
-            what = f"a {standard} library" + (
-                ", which torch's extensions are" if self.torch else ""
-            )
+            what = f"a {standard} library" + (", as torch's extensions need" if self.torch else "")
             yield from self._probe(name, what, partial(probes.compile_library, tool, standard))
         elif name == "ninja":
             yield from self._probe(name, "a file", partial(probes.run_ninja, tool))
@@ -144,24 +146,24 @@ class _Audit:
         built_with = stacks.get(tool.name)
         if not (archs or built_with or tool.name in self.required):
             return
-        yield from self._check_agreement(tool, built_with)
+        yield from self._check_matches_torch(tool, built_with)
         for arch in archs:
             probe = partial(probes.compile_kernel, tool, arch)
             if (yield from self._probe(tool.name, f"a kernel for {arch}", probe)):
                 self.compiled_for.append(arch)
         if not archs:
-            reason = "there is no such GPU here and no `arch`, so it built for its default target"
+            reason = "there is no GPU for it and no `arch`, so it built for its default target"
             yield NotChecked(f"{tool.name}'s target", reason)
             yield from self._probe(
                 tool.name, "a kernel", partial(probes.compile_kernel, tool, None)
             )
 
-    def _check_agreement(self, tool: Tool, built_with: str | None) -> Iterator[Observation]:
+    def _check_matches_torch(self, tool: Tool, built_with: str | None) -> Iterator[Observation]:
         stack, subject = _STACK[tool.name], f"{tool.name} against torch"
         if not self.torch:
             yield NotChecked(subject, "this interpreter has no torch")
         elif not built_with:
-            yield NotChecked(subject, f"torch {self.torch.version} is no {stack} build")
+            yield NotChecked(subject, f"torch {self.torch.version} is not a {stack} build")
         elif not tool.version:
             yield NotChecked(subject, f"{tool.path} gives no version that can be read")
         elif _release(tool.version) != _release(built_with):
@@ -194,7 +196,7 @@ class _Audit:
         except ToolError as error:
             finding = _fault("probe_failed", name, f"cannot build {what}: {error}", error)
             if name in _STACK:
-                hint = "it must know this GPU and accept the host's compiler: "
+                hint = "it must support this GPU and accept the host's compiler: "
                 finding = replace(finding, hint=hint + finding.hint)
             yield finding
             return False
@@ -202,7 +204,7 @@ class _Audit:
 
 
 def _fault(code: str, tool: str, message: str, cause: ToolError | None = None) -> Finding:
-    finding = Finding(f"toolchain.{code}", subject=tool, message=message, hint=_REMEDY[tool])
+    finding = Finding(f"toolchain.{code}", subject=tool, message=message, hint=_HINTS[tool])
     if isinstance(cause, ToolHungError):
         return replace(finding, severity="error", hint="check the node's load and its mounts")
     return finding
@@ -214,9 +216,9 @@ def _release(version: str) -> list[str]:
 
 def _node_architectures() -> list[str]:
     archs = {gpu.arch for gpu in read_inventory().serving if gpu.arch}
-    # Under this override ROCm loads only the borrowed architecture's code.
+    # Under this override ROCm loads only code for the architecture that it names.
     override = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
     if override:
-        borrowed = "gfx{}{:x}{:x}".format(*map(int, override.groups()))
-        archs = {borrowed if arch.startswith("gfx") else arch for arch in archs}
+        target = "gfx{}{:x}{:x}".format(*map(int, override.groups()))
+        archs = {target if arch.startswith("gfx") else arch for arch in archs}
     return sorted(archs)

@@ -1,4 +1,4 @@
-"""Small programs that each tool must compile. Nothing that they make is run."""
+"""Small programs that each tool must compile. The output is never run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fleetcheck.checks.serving.toolchain.tools import Tool, ToolError
 
-# The half-precision header is the first casualty of a toolkit put together from mismatched parts.
+# The half-precision header is the first to fail if a toolkit's parts have different versions.
 _KERNEL = """
 __global__ void scale(__half *values, float factor) {
     values[threadIdx.x] = __float2half(__half2float(values[threadIdx.x]) * factor);

@@ -16,9 +16,9 @@ from fleetcheck.checks.lib.hardware.sysfs import read_text
 from fleetcheck.checks.lib.programs import describe_exit, run_program
 
 TOOLS = ("nvcc", "hipcc", "cxx", "ninja", "python_headers")
-PATIENCE = 60.0
+TIMEOUT_SECONDS = 60.0
 
-# The variables that name each toolkit's home, and its usual place.
+# The variables that name each toolkit's home, and its default location.
 _HOMES = {
     "nvcc": (("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda"),
     "hipcc": (("ROCM_HOME", "ROCM_PATH"), "/opt/rocm"),
@@ -30,7 +30,7 @@ _VERSION = {
     "cxx": r"(?:version |\) )(\d+(?:\.\d+)+)",
     "ninja": r"^(\d+(?:\.\d+)+)",
 }
-# Left alone, hipcc prefers an nvcc that it finds, and runs rocminfo, which opens the GPUs.
+# By default hipcc prefers an nvcc that it finds, and runs rocminfo, which opens the GPUs.
 _HIPCC_ENV = {"HIP_PLATFORM": "amd", "HCC_AMDGPU_TARGET": "gfx90a"}
 
 
@@ -43,14 +43,14 @@ class ToolMissingError(ToolError):
 
 
 class ToolHungError(ToolError):
-    """A tool gave no answer in time."""
+    """A tool did not finish in time."""
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     path: str
-    # None if it answers in words that are not known here.
+    # None if its version output is not recognised.
     version: str | None = None
     # CXX may hold several words, as in `ccache g++`.
     arguments: tuple[str, ...] = ()
@@ -58,28 +58,28 @@ class Tool:
 
     def run(self, *arguments: str | Path, cwd: Path | None = None) -> str:
         """Return what it prints. Raises ToolError."""
-        # ccache would answer from memory, and write to the user's cache.
+        # ccache would return a cached result, and write to the user's cache.
         env = {"CCACHE_DISABLE": "1", "LC_ALL": "C", **self.env}
         argv = [self.path, *self.arguments, *arguments]
         try:
-            done = run_program(argv, env=env, cwd=cwd, timeout=PATIENCE)
+            done = run_program(argv, env=env, cwd=cwd, timeout=TIMEOUT_SECONDS)
         except OSError as error:
             raise ToolError(f"{self.path} cannot be started: {error.strerror}") from None
         if done.code is None:
-            raise ToolHungError(f"{self.path} gave no answer in {PATIENCE:g} s")
+            raise ToolHungError(f"{self.path} gave no answer in {TIMEOUT_SECONDS:g} s")
         if done.code:
             raise ToolError(f"{self.path} {describe_exit(done.code)}:\n{done.tail}".rstrip(":\n"))
         return done.stdout
 
 
 def find_tool(name: str) -> Tool:
-    """Raises ToolMissingError, or another ToolError if the tool cannot even give its version."""
+    """Raises ToolMissingError, or another ToolError if the tool fails to give its version."""
     if name == "python_headers":
         return _python_headers()
     path, *arguments = _cxx() if name == "cxx" else [_program(name)]
     env = _HIPCC_ENV if name == "hipcc" else {}
-    said = Tool(name, path, None, tuple(arguments), env).run("--version")
-    version = re.search(_VERSION[name], said)
+    output = Tool(name, path, None, tuple(arguments), env).run("--version")
+    version = re.search(_VERSION[name], output)
     return Tool(name, path, version[1] if version else None, tuple(arguments), env)
 
 
@@ -111,7 +111,7 @@ def _cxx() -> list[str]:
     if found := _which(program):
         return [found, *arguments]
     raise ToolMissingError(
-        f"CXX is {written}, which is no program" if written else "c++ is not on PATH"
+        f"CXX is {written}, which was not found" if written else "c++ is not on PATH"
     )
 
 

@@ -13,7 +13,7 @@ from fleetcheck.checks.serving.graph_ops.replayer import FEW_RESULTS
 
 DtypeFor = Callable[[torch.dtype], torch.dtype]
 
-# Drawing a billion values takes long, so a prime number of them is repeated.
+# Generating a billion values is slow, so a pool of them is repeated. Its size is prime.
 _POOL = 262_139
 _POSITIVE = (0.25, 1.0)
 _POSITIVE_ARGUMENTS = {
@@ -31,16 +31,16 @@ def build_arguments(operation: TorchOperation, device: str, dtype_for: DtypeFor)
     """The same values on every call: rounded to their own type first, whatever `dtype_for` says."""
     seed = 0
 
-    def build(name: str, value: Any, place: int = 0) -> Any:
+    def build(name: str, value: Any, position: int = 0) -> Any:
         nonlocal seed
         if isinstance(value, list):
-            return [build(name, item, place) for place, item in enumerate(value)]
+            return [build(name, item, position) for position, item in enumerate(value)]
         if not isinstance(value, Tensor):
             return decode(value, device, dtype_for)
         seed += 1
         random = torch.Generator().manual_seed(seed)
         dtype = constant("dtype", value.type)
-        special = _pattern(operation, name, place, value, random)
+        special = _pattern(operation, name, position, value, random)
         if special is not None:
             return special.to(dtype).to(device, dtype_for(dtype))
         pool = _pool(dtype, min(span(value), _POOL), _range(operation, name), random)
@@ -51,7 +51,7 @@ def build_arguments(operation: TorchOperation, device: str, dtype_for: DtypeFor)
 
 
 def span(tensor: Tensor) -> int:
-    """The elements from its first to its last."""
+    """How many elements of memory the tensor covers, gaps included."""
     steps = zip(tensor.shape, tensor.strides, strict=True)
     return 1 + sum(max(size - 1, 0) * stride for size, stride in steps)
 
@@ -69,18 +69,18 @@ def _pool(
     if dtype.is_floating_point or dtype.is_complex:
         drawn = torch.empty(count, dtype=torch.complex64 if dtype.is_complex else torch.float32)
         return drawn.uniform_(*limits, generator=random).to(dtype)
-    # Never zero, which an integer may be divided by.
+    # Never zero, because it may be a divisor.
     low, high = (0, 2) if dtype is torch.bool else (1, 8)
     return torch.randint(low, high, (count,), generator=random).to(dtype)
 
 
 def _pattern(
-    operation: TorchOperation, name: str, place: int, tensor: Tensor, random: torch.Generator
+    operation: TorchOperation, name: str, position: int, tensor: Tensor, random: torch.Generator
 ) -> torch.Tensor | None:
-    """Every value of an argument for which uniform ones will not do."""
+    """The values of an argument that cannot be uniformly random. None for any other argument."""
     arguments, kind = operation.arguments, operation.kind.rstrip("_")
     if name in ("index", "indices") and tensor.type != "bool":
-        return _indices(tensor, _index_limit(operation, place), random)
+        return _indices(tensor, _index_limit(operation, position), random)
     if name == "offs":
         rows = operation.sources[0].shape[0]
         return torch.arange(1, tensor.elements + 1) * rows // tensor.elements
@@ -93,19 +93,19 @@ def _pattern(
         size = tensor.shape[-1]
         return (torch.rand(tensor.shape, generator=random) - 0.5) / size + torch.eye(size)
     if name in ("values", "src", "source") and _overwrites_twice(operation):
-        # Which of two writes to one place wins is not defined, so both write the same.
+        # Which of two writes to one element wins is not defined, so both write the same.
         return torch.ones(tensor.shape)
     return None
 
 
-def _index_limit(operation: TorchOperation, place: int) -> int:
+def _index_limit(operation: TorchOperation, position: int) -> int:
     """The size of the dimension that an index runs over. The first source is what is indexed."""
     shape = operation.sources[0].shape or (1,)
-    return shape[int(operation.arguments.get("dim", place))]
+    return shape[int(operation.arguments.get("dim", position))]
 
 
 def _indices(tensor: Tensor, limit: int, random: torch.Generator) -> torch.Tensor:
-    """As few repeats as there can be."""
+    """Random indices below `limit`, with as few repeats as possible."""
     order = torch.randperm(max(limit, 1), generator=random)
     return order[torch.arange(tensor.elements) % len(order)].view(tensor.shape)
 
@@ -115,6 +115,6 @@ def _overwrites_twice(operation: TorchOperation) -> bool:
     if operation.kind.rstrip("_") not in ("index_copy", "index_put", "scatter"):
         return False
     return any(
-        isinstance(index, Tensor) and index.elements > _index_limit(operation, place)
-        for place, index in enumerate(arguments.get("indices") or [arguments.get("index")])
+        isinstance(index, Tensor) and index.elements > _index_limit(operation, position)
+        for position, index in enumerate(arguments.get("indices") or [arguments.get("index")])
     )

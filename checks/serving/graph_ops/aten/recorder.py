@@ -1,4 +1,4 @@
-"""Records the operators that a forward pass calls, without computing or holding its floats."""
+"""Records the operators that a forward pass calls, without computing or storing float tensors."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from fleetcheck.checks.serving.graph_ops.aten.arguments import by_name, describe
 from fleetcheck.checks.serving.graph_ops.records import Graph, TorchOperation
 
-_MOST_REAL_ELEMENTS = 1 << 22
-# Beside the views, these compute nothing that could be compared.
-_IDLE = (
+_MAX_REAL_ELEMENTS = 1 << 22
+# Like views, these compute nothing that could be compared.
+_NO_COMPUTE = (
     *("_unsafe_view", "lift_fresh", "lift_fresh_copy"),
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
 )
@@ -46,7 +46,7 @@ class Recorder:
             return
         self._total += 1
         results = _tensors(result)
-        if not results or _is_idle(operator):
+        if not results or _computes_nothing(operator):
             self._skipped += 1
             return
         arguments = by_name(operator, args, kwargs)
@@ -74,7 +74,7 @@ class Recorder:
 
 def _fake_result(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.overloadpacket.__name__ == "_grouped_mm":
-        # The experts' product computes in every float type, but is faked in bfloat16 alone.
+        # The experts' product works in every float type, but its fake kernel takes only bfloat16.
         return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(
             args[0].dtype
         )
@@ -85,9 +85,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _is_idle(operator: Any) -> bool:
+def _computes_nothing(operator: Any) -> bool:
     view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return bool(view or operator.overloadpacket.__name__ in _IDLE)
+    return bool(view or operator.overloadpacket.__name__ in _NO_COMPUTE)
 
 
 def _reads_values(operator: Any) -> bool:
@@ -97,7 +97,7 @@ def _reads_values(operator: Any) -> bool:
 
 
 def _is_cheap(tensor: torch.Tensor) -> bool:
-    return tensor.numel() <= (1 if tensor.is_floating_point() else _MOST_REAL_ELEMENTS)
+    return tensor.numel() <= (1 if tensor.is_floating_point() else _MAX_REAL_ELEMENTS)
 
 
 class _Operators(TorchDispatchMode):
@@ -112,7 +112,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _Attention(TorchFunctionMode):
-    """Keeps attention whole. Below this call, torch has already chosen the CPU's own kernel."""
+    """Records attention as one operation. At a lower level, torch has already chosen a kernel."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

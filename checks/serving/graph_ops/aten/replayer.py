@@ -16,7 +16,7 @@ from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.serving.graph_ops.aten.arguments import constant
 from fleetcheck.checks.serving.graph_ops.aten.inputs import DtypeFor, build_arguments, span
 from fleetcheck.checks.serving.graph_ops.comparison import Values, require_finite
-from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import OutcomeError, Verdict
 from fleetcheck.checks.serving.graph_ops.records import TorchOperation
 from fleetcheck.checks.serving.graph_ops.replayer import require_host_memory, time_warm
 
@@ -29,8 +29,8 @@ _PRODUCTS = (
 )
 _ROUNDING = {"bfloat16": 1e-4, "float16": 1e-5}
 _EXACT = 1e-7
-# These give places in their input, and any of several equal values may be chosen.
-_CHOOSERS = ("argmax", "argmin", "max", "min", "sort", "topk")
+# These return indices into their input, and any of several equal values may be chosen.
+_RETURN_INDICES = ("argmax", "argmin", "max", "min", "sort", "topk")
 # The input, its wider copy, and the results of both.
 _HOST_COPIES = 4
 
@@ -40,18 +40,18 @@ class TorchReplayer:
         with _device_errors():
             device.free_bytes()
 
-    def admit(self, operation: TorchOperation, device: Device) -> None:
+    def require_runnable(self, operation: TorchOperation, device: Device) -> None:
         if not operation.op.startswith("aten.") or "filename" in operation.arguments:
-            raise SettledError(Verdict.NOT_CHECKED, "it is not one of torch's own kernels")
+            raise OutcomeError(Verdict.NOT_CHECKED, "it is not one of torch's own kernels")
         tensors = (*operation.sources, *operation.results)
         try:
             operator = _operator(operation)
             needed = sum(span(t) * constant("dtype", t.type).itemsize for t in tensors)
         except LookupError as error:
             detail = f"torch {torch.__version__} has no {error.args[0]}"
-            raise SettledError(Verdict.UNKNOWN, detail) from error
+            raise OutcomeError(Verdict.UNKNOWN, detail) from error
         if torch.Tag.nondeterministic_seeded in operator.tags and operation.kind not in _PRODUCTS:
-            raise SettledError(Verdict.NOT_CHECKED, "its result is random")
+            raise OutcomeError(Verdict.NOT_CHECKED, "its result is random")
         require_host_memory(_HOST_COPIES * needed)
 
     def reference(self, operation: TorchOperation) -> Values:
@@ -64,7 +64,7 @@ class TorchReplayer:
             values = _call(operation, "cpu", _same)[0] if values is None else values
         except Exception as error:
             detail = f"the CPU refuses its seeded inputs: {describe_error(error)}"
-            raise SettledError(Verdict.NOT_CHECKED, detail) from error
+            raise OutcomeError(Verdict.NOT_CHECKED, detail) from error
         require_finite(values, infinity_allowed={"float": "inf"} in operation.arguments.values())
         return values
 
@@ -102,7 +102,7 @@ def _call(
     arguments = build_arguments(operation, device, dtype_for)
     returned = tree_leaves(_operator(operation)(**arguments))
     results = [result.cpu() for result in returned if isinstance(result, torch.Tensor)]
-    if operation.kind in _CHOOSERS:
+    if operation.kind in _RETURN_INDICES:
         results = _chosen_values(operation, arguments, results)
     elif operation.kind.endswith("_norm"):
         # The statistics that follow are kept for training, in a type that depends on the device.
@@ -113,14 +113,14 @@ def _call(
 def _chosen_values(
     operation: TorchOperation, arguments: dict[str, Any], results: list[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """Replace places by the values that lie there, which ties leave the same."""
+    """Replace indices by the values that they point to. A tie cannot change those."""
     if len(results) == 1 and not operation.kind.startswith("arg"):
         return results
-    source, places, dim = arguments["self"].cpu(), results[-1], arguments.get("dim", -1)
+    source, indices, dim = arguments["self"].cpu(), results[-1], arguments.get("dim", -1)
     if operation.kind.startswith("arg") and arguments.get("dim") is None:
-        source, places, dim = source.flatten(), places.flatten(), 0
-    places = places if places.dim() == source.dim() else places.unsqueeze(dim)
-    chosen = [*results[:-1], source.gather(dim, places)]
+        source, indices, dim = source.flatten(), indices.flatten(), 0
+    indices = indices if indices.dim() == source.dim() else indices.unsqueeze(dim)
+    chosen = [*results[:-1], source.gather(dim, indices)]
     return chosen if arguments.get("sorted", True) else [each.sort(dim).values for each in chosen]
 
 
@@ -140,7 +140,7 @@ def _device_errors() -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             detail = "its tensors do not fit in the device's memory"
-            raise SettledError(Verdict.NOT_CHECKED, detail) from error
+            raise OutcomeError(Verdict.NOT_CHECKED, detail) from error
         if is_unsupported(error):
-            raise SettledError(Verdict.UNSUPPORTED, describe_error(error)) from error
-        raise SettledError(Verdict.CRASHED, f"raised {describe_error(error)}") from error
+            raise OutcomeError(Verdict.UNSUPPORTED, describe_error(error)) from error
+        raise OutcomeError(Verdict.CRASHED, f"raised {describe_error(error)}") from error

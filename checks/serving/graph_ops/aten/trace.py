@@ -18,18 +18,18 @@ from fleetcheck.checks.observations import FindingError, NotApplicableError
 from fleetcheck.checks.serving._language_model.caches import CACHE_NAMES, cache_keyword, cache_of
 from fleetcheck.checks.serving._language_model.loading import (
     DTYPE_KEY,
-    read_blueprint,
+    read_model_plan,
     saved_dtype,
 )
 from fleetcheck.checks.serving.graph_ops.aten.recorder import Recorder
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.records import Export, Settings
 
-_USUAL_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _ModelSource:
     config: Any
     # One of transformers' Auto classes.
     loader: Any
@@ -43,74 +43,74 @@ def trace_model(
     settings: Settings,
     *,
     dtype: str = "auto",
-    longest_context: int = 0,
+    max_context: int = 0,
     trust_remote_code: bool = False,
 ) -> Export:
     """Raises a FindingError, with one of EXPORT_CODES."""
-    subject = _read_subject(folder, name, trust_remote_code)
-    text = subject.config.get_text_config()
+    source = _read_source(folder, name, trust_remote_code)
+    text = source.config.get_text_config()
     if dtype != "auto":
-        setattr(subject.config, DTYPE_KEY, getattr(torch, dtype))
-    own = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _USUAL_CONTEXT
-    context = settings.context or min(own, longest_context or own)
+        setattr(source.config, DTYPE_KEY, getattr(torch, dtype))
+    own = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _DEFAULT_CONTEXT
+    context = settings.context or min(own, max_context or own)
     failures = []
     # If the cache is of a kind that cannot be lengthened, generation follows the prompt directly.
     for tokens in dict.fromkeys([context, min(context, settings.ubatch + settings.parallel)]):
         try:
-            return _trace(subject, name, replace(settings, context=tokens))
+            return _trace(source, name, replace(settings, context=tokens))
         except ModuleNotFoundError:
             raise
         except Exception as error:
             failures.append(describe_error(error))
-    raise obstacle(
+    raise export_error(
         "not_exported",
         name,
-        f"its forward pass on text cannot be followed without weights: {failures[0]}",
+        f"its forward pass on text cannot be traced without weights: {failures[0]}",
         "`batch_decode` runs the model itself, and does not need this",
     )
 
 
-def _read_subject(folder: Path, name: str, trust_remote_code: bool) -> _Subject:
+def _read_source(folder: Path, name: str, trust_remote_code: bool) -> _ModelSource:
     part = Part(folder, trust_remote_code=trust_remote_code)
     try:
         config = load_config(part, read_settings(part))
     except FindingError as error:
-        raise obstacle("not_exported", name, str(error), error.finding.hint) from error
+        raise export_error("not_exported", name, str(error), error.finding.hint) from error
     try:
-        loader = read_blueprint(folder, trust_remote_code).loader
+        loader = read_model_plan(folder, trust_remote_code).loader
     except NotApplicableError:
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            return _Subject(config, transformers.AutoModelForSeq2SeqLM, True, trust_remote_code)
-        return _Subject(config, transformers.AutoModel, False, trust_remote_code)
-    return _Subject(config, loader, True, trust_remote_code)
+            return _ModelSource(config, transformers.AutoModelForSeq2SeqLM, True, trust_remote_code)
+        return _ModelSource(config, transformers.AutoModel, False, trust_remote_code)
+    return _ModelSource(config, loader, True, trust_remote_code)
 
 
-def _trace(subject: _Subject, name: str, sizes: Settings) -> Export:
+def _trace(source: _ModelSource, name: str, sizes: Settings) -> Export:
     recorder = Recorder()
-    model = _weightless(subject, recorder)
+    model = _weightless(source, recorder)
     if model.main_input_name != "input_ids":
         raise TypeError(f"it takes {model.main_input_name}, not tokens")
     length = max(sizes.context // sizes.parallel, 2)
-    prompt = max(min(sizes.ubatch // sizes.parallel, length - subject.generates), 1)
+    prompt = max(min(sizes.ubatch // sizes.parallel, length - source.generates), 1)
     token = torch.ones(sizes.parallel, 1, dtype=torch.long)
-    inputs = _as_generate_does(model) if subject.generates else {}
+    inputs = _generation_arguments(model) if source.generates else {}
     inputs["input_ids"] = token.repeat(1, prompt)
-    if subject.config.is_encoder_decoder:
+    if source.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = token
     with recorder.graph("prompt"):
         output = model(**inputs)
-    caveats = _caveats(subject.config)
-    cache = cache_of(output, CACHE_NAMES) if subject.generates else None
+    caveats = _caveats(source.config)
+    cache = cache_of(output, CACHE_NAMES) if source.generates else None
     if not _lengthen(cache, length - prompt - 1, recorder):
         length = prompt + (cache is not None)
     if cache is not None:
         inputs.update({cache_keyword(model): cache, "input_ids": token})
-        if subject.config.is_encoder_decoder:
+        if source.config.is_encoder_decoder:
             inputs.update(input_ids=None, encoder_outputs=(output.encoder_last_hidden_state,))
         with recorder.graph("generation"):
             model(**inputs)
-    elif subject.generates:
-        caveats.append("its generation graph: the model gives no cache to go on from")
+    elif source.generates:
+        caveats.append("its generation graph: the model gives no cache to continue from")
     return Export(
         backend="torch",
         model=name,
@@ -122,21 +122,21 @@ def _trace(subject: _Subject, name: str, sizes: Settings) -> Export:
     )
 
 
-def _weightless(subject: _Subject, recorder: Recorder) -> Any:
-    """Build on the meta device, then pose as the CPU, where the model takes its serving paths."""
-    config = copy.deepcopy(subject.config)
+def _weightless(source: _ModelSource, recorder: Recorder) -> Any:
+    """Build on the meta device, then use fake CPU tensors, so the model runs as it serves."""
+    config = copy.deepcopy(source.config)
     with torch.device("meta"):
-        model = subject.loader.from_config(
-            config, trust_remote_code=subject.trust_remote_code, **{DTYPE_KEY: saved_dtype(config)}
+        model = source.loader.from_config(
+            config, trust_remote_code=source.trust_remote_code, **{DTYPE_KEY: saved_dtype(config)}
         )
     for path, module in model.named_modules():
-        for holder in (module._parameters, module._buffers, vars(module)):
-            for key, value in holder.items():
+        for tensors in (module._parameters, module._buffers, vars(module)):
+            for key, value in tensors.items():
                 if isinstance(value, torch.Tensor):
                     # Which product a linear layer calls depends on requires_grad.
-                    traits = {"dtype": value.dtype, "requires_grad": value.requires_grad}
+                    options = {"dtype": value.dtype, "requires_grad": value.requires_grad}
                     with recorder.fake:
-                        holder[key] = torch.empty(value.shape, **traits)  # type: ignore[call-overload]
+                        tensors[key] = torch.empty(value.shape, **options)  # type: ignore[call-overload]
         module.register_forward_pre_hook(partial(_enter, recorder, path))
         module.register_forward_hook(partial(_leave, recorder))
     return model.eval()
@@ -150,25 +150,25 @@ def _leave(recorder: Recorder, *_: object) -> None:
     recorder.modules.pop()
 
 
-def _as_generate_does(model: Any) -> dict[str, Any]:
+def _generation_arguments(model: Any) -> dict[str, Any]:
     wanted = {"use_cache": True, "logits_to_keep": 1, "return_dict": True}
     accepted = inspect.signature(model.forward).parameters
     return {key: value for key, value in wanted.items() if key in accepted}
 
 
 def _lengthen(cache: Any, tokens: int, recorder: Recorder) -> bool:
-    """Add tokens to each attention layer's cache, which spares a forward pass over them all."""
+    """Add tokens to each attention layer's cache, which avoids a forward pass over them all."""
     lengthened = False
     for layer in getattr(cache, "layers", ()) if tokens > 0 else ():
         held = [getattr(layer, name, None) for name in ("keys", "values")]
         if all(isinstance(tensor, torch.Tensor) and tensor.dim() == 4 for tensor in held):
             with recorder.fake:
-                layer.update(*(_more(tensor, tokens) for tensor in held))
+                layer.update(*(_empty_tokens(tensor, tokens) for tensor in held))
             lengthened = True
     return lengthened
 
 
-def _more(held: Any, tokens: int) -> torch.Tensor:
+def _empty_tokens(held: Any, tokens: int) -> torch.Tensor:
     return torch.empty((*held.shape[:2], tokens, held.shape[3]), dtype=held.dtype)
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from fleetcheck.checks.serving.graph_ops.records import GgmlOperation
 
 _EXACT = 1e-7
-# Activations come from tables or fast approximations, and recurrences repeat their rounding.
+# Activations come from tables or fast approximations, and recurrences add up rounding errors.
 _APPROXIMATE = 1e-5
-# Backends quantize or halve the operands of a product, each in its own way.
+# Backends round the operands of a product in different ways.
 _PRODUCT = 5e-4
-# A sum that is kept in 16 bits gains this much with every term.
+# A sum that is kept in 16 bits gains this much error with every term.
 _PER_TERM = 1e-7
-_LOOSEST = 1e-2
+_MAX_BOUND = 1e-2
 # Blackwell multiplies 4-bit floats natively, and quantizes the activations to match.
 _NATIVE_FP4 = 2e-2
 
@@ -38,4 +38,4 @@ def error_bound(operation: GgmlOperation, backend: str) -> float:
 
 
 def _sum_of(terms: int) -> float:
-    return min(max(_PRODUCT, terms * _PER_TERM), _LOOSEST)
+    return min(max(_PRODUCT, terms * _PER_TERM), _MAX_BOUND)

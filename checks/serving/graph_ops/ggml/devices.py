@@ -21,7 +21,7 @@ from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Observation, Step
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.ggml.export import NO_GPUS
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
@@ -58,32 +58,32 @@ class GgmlDevice(Device):
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What a build says of itself."""
+class BuildInfo:
+    """What a llama.cpp build reports about itself."""
 
     version: str
     numbering: Numbering
     devices: tuple[GgmlDevice, ...]
 
 
-def survey(install: Install, *, gpus: bool) -> Survey:
-    with Worker(_survey_job, install, env={} if gpus else NO_GPUS) as worker:
+def read_build_info(install: Install, *, gpus: bool) -> BuildInfo:
+    with Worker(_build_info_job, install, env={} if gpus else NO_GPUS) as worker:
         try:
-            found: Survey = worker.receive()
+            found: BuildInfo = worker.receive()
         except WorkerLostError as lost:
             message = f"{lost}, while listing its devices"
             hint = "run `llama-server --list-devices` on the node, and check the GPU's driver"
-            raise obstacle("no_library", install.library, message, hint) from lost
+            raise export_error("no_library", install.library, message, hint) from lost
     return found
 
 
-def _survey_job(install: Install) -> Iterator[Survey]:
+def _build_info_job(install: Install) -> Iterator[BuildInfo]:
     with known_layout(install):
         library = Library(install)
         library.load_backends()
         handles = map(library.ggml_backend_dev_get, range(library.ggml_backend_dev_count()))
         devices = tuple(_describe(library, handle) for handle in handles)
-        yield Survey(library.version, library.numbering, devices)
+        yield BuildInfo(library.version, library.numbering, devices)
 
 
 def _describe(library: Library, handle: int) -> GgmlDevice:
@@ -120,8 +120,8 @@ def ggml_devices(
 
     def select(inventory: Inventory) -> Generator[Observation, None, list[Device]]:
         yield Step("list llama.cpp's devices")
-        listed = identify(survey(install, gpus=gpus).devices, inventory)
-        chosen = meant_by(wanted, listed, inventory)
+        listed = identify(read_build_info(install, gpus=gpus).devices, inventory)
+        chosen = select_devices(wanted, listed, inventory)
         if problem := shortfall(wanted, chosen, inventory):
             names = ", ".join(device.ggml_name for device in listed)
             hint = (
@@ -144,21 +144,23 @@ def identify(devices: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDe
         for earlier in taken:
             if earlier in free:
                 free.remove(earlier)
-        gpu = _likeliest(device, free, inventory)
+        gpu = _match_gpu(device, free, inventory)
         partition = taken.count(gpu) if gpu and gpu.partitions > 1 else None
         matched.append(replace(device, gpu=gpu, partition=partition))
     return matched
 
 
-def _likeliest(device: GgmlDevice, free: list[Gpu], inventory: Inventory) -> Gpu | None:
+def _match_gpu(device: GgmlDevice, free: list[Gpu], inventory: Inventory) -> Gpu | None:
     if device.address:
         return next((gpu for gpu in inventory.gpus if gpu.address == device.address), None)
     named = [gpu for gpu in free if gpu.name == device.hardware]
-    # CUDA and ROCm list the driver's GPUs and nothing else, so their order will do.
+    # CUDA and ROCm list the driver's GPUs and nothing else, so they can be matched by order.
     return next(iter(named or (free if device.backend in _VENDORS else [])), None)
 
 
-def meant_by(wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory) -> list[GgmlDevice]:
+def select_devices(
+    wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory
+) -> list[GgmlDevice]:
     if wanted == "auto":
         # When a GPU's driver breaks, Vulkan may offer a software one in its place.
         real = [d for d in listed if not (inventory.has_gpu and d.hardware.startswith(_SOFTWARE))]
@@ -174,9 +176,11 @@ def meant_by(wanted: str, listed: Sequence[GgmlDevice], inventory: Inventory) ->
 
 
 def shortfall(wanted: str, chosen: Sequence[GgmlDevice], inventory: Inventory) -> str | None:
-    """Say how the chosen devices fall short of what was asked for."""
+    """Describe what was asked for and is not among the chosen devices. None if nothing is."""
     if not chosen:
-        return "this host has a GPU, but llama.cpp has none" if wanted == "auto" else "is not there"
+        return (
+            "this host has a GPU, but llama.cpp has none" if wanted == "auto" else "was not found"
+        )
     if wanted not in ("auto", "cuda") or "GGML_VK_VISIBLE_DEVICES" in os.environ:
         return None
     expected = expected_count(inventory, _VENDORS.get(chosen[0].backend))

@@ -15,7 +15,7 @@ from fleetcheck.checks.serving.graph_ops.ggml.inputs import (
     value_range,
 )
 from fleetcheck.checks.serving.graph_ops.ggml.library import Library
-from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import OutcomeError, Verdict
 from fleetcheck.checks.serving.graph_ops.records import GgmlOperation, Tensor
 
 Bytes = NDArray[np.uint8]
@@ -36,13 +36,13 @@ class Encoder:
         number = self._library.numbering.types[type_name]
         return self._library.ggml_blck_size(number), self._library.ggml_type_size(number)
 
-    def seeded(self, operation: GgmlOperation, place: int, nbytes: int) -> Bytes:
+    def seeded(self, operation: GgmlOperation, position: int, nbytes: int) -> Bytes:
         """The memory behind one source. It is the same on every call and every node."""
-        source = operation.sources[place]
-        if pattern := PATTERNS.get((operation.op, place)):
-            values = pattern(operation, source.shape[::-1], np.random.default_rng(place))
+        source = operation.sources[position]
+        if pattern := PATTERNS.get((operation.op, position)):
+            values = pattern(operation, source.shape[::-1], np.random.default_rng(position))
             return _laid_out(self._encode(values, source.type), source, nbytes)
-        key = (source.type, place, *value_range(operation, place))
+        key = (source.type, position, *value_range(operation, position))
         if key not in self._pools:
             self._pools[key] = self._pool(*key)
         pool = self._pools[key]
@@ -60,24 +60,24 @@ class Encoder:
     def _to_float(self, type_name: str) -> int:
         traits = self._library.ggml_get_type_traits(self._library.numbering.types[type_name])
         if not (function := self._traits.from_address(traits).to_float):
-            raise SettledError(Verdict.NOT_CHECKED, f"ggml cannot convert values of {type_name}")
+            raise OutcomeError(Verdict.NOT_CHECKED, f"ggml cannot convert values of {type_name}")
         return int(function)
 
-    def _pool(self, type_name: str, place: int, low: float, high: float) -> Bytes:
+    def _pool(self, type_name: str, position: int, low: float, high: float) -> Bytes:
         """Quantizing a whole matrix would take minutes, so a few blocks are repeated.
 
-        Their number is prime: a kernel that reads the wrong row or block still gets other values.
+        Their number is prime, so a kernel that reads the wrong row or block gets different values.
         """
         elements, _ = self.block(type_name)
         blocks = 65_521 if elements == 1 else 2039 if elements <= 64 else 257
-        values = np.random.default_rng(place).uniform(low, high, blocks * elements)
+        values = np.random.default_rng(position).uniform(low, high, blocks * elements)
         scale = _INTEGER_SCALE if type_name in INTEGER_TYPES else 1
         return self._encode(values * scale, type_name)
 
     def _encode(self, values: Numbers, type_name: str) -> Bytes:
         if type_name in _PLAIN_TYPES:
             return np.ascontiguousarray(values, _PLAIN_TYPES[type_name]).ravel().view(np.uint8)
-        # A type that ggml cannot read back is one that it cannot write either.
+        # If ggml cannot decode a type, it cannot encode it either.
         self._to_float(type_name)
         number = self._library.numbering.types[type_name]
         elements, nbytes = self.block(type_name)

@@ -1,4 +1,4 @@
-"""Has libllama build a GGUF model's graphs, without its weights, and lists their operations."""
+"""Builds a GGUF model's graphs with libllama, without weights, and lists their operations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetcheck.checks.observations import FindingError
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.layout import LayoutError
 from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
@@ -27,14 +27,14 @@ from fleetcheck.checks.serving.graph_ops.records import (
 from fleetcheck.checks.serving.graph_ops.worker import Worker, WorkerLostError
 
 VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
-# For a worker that must leave the GPUs alone.
+# For a worker that must not open a GPU.
 NO_GPUS = {
     "GGML_DISABLE_VULKAN": "1",
     "GGML_VK_VISIBLE_DEVICES": "",
     "CUDA_VISIBLE_DEVICES": "-1",
     "HIP_VISIBLE_DEVICES": "-1",
 }
-# It has C++ linkage in most builds; the mangled name also vouches for its signature.
+# It has C++ linkage in most builds; the mangled name also confirms its signature.
 _RESERVE = ("_Z19llama_graph_reserveP13llama_contextjjj", "llama_graph_reserve")
 _POINTER = ctypes.c_void_p
 
@@ -43,8 +43,8 @@ _POINTER = ctypes.c_void_p
 class Request:
     model: Path
     settings: Settings
-    # The most that the model's own context counts for; 0 for no limit.
-    longest_context: int = 0
+    # The limit on the model's own context. 0 means no limit.
+    max_context: int = 0
     # Metadata to try first, from `without_vocabulary`.
     overrides: Mapping[str, int | str] | None = None
 
@@ -60,7 +60,7 @@ class _Node(NamedTuple):
 
 
 def without_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int | str]:
-    """Overrides that spare building the tokenizer, which is most of the time and memory."""
+    """Overrides that avoid building the tokenizer, which takes most of the time and memory."""
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not hasattr(tokens, "__len__"):
         return {}
@@ -80,7 +80,7 @@ def export_gguf(install: Install, request: Request) -> tuple[Export, Numbering]:
 
 def _refused(model: Path, how: str) -> FindingError:
     hint = "try a newer llama.cpp, or a smaller context, ubatch or parallel"
-    return obstacle("not_exported", model.name, f"llama.cpp {how}", hint)
+    return export_error("not_exported", model.name, f"llama.cpp {how}", hint)
 
 
 def _export_job(install: Install, request: Request) -> Iterator[tuple[Export, Numbering]]:
@@ -91,7 +91,7 @@ def _export_job(install: Install, request: Request) -> Iterator[tuple[Export, Nu
 
 
 def _load(library: Library, request: Request) -> int:
-    # A few architectures need something of their vocabulary, so the plain load is the fallback.
+    # A few architectures need their vocabulary, so the plain load is the fallback.
     for overrides in [request.overrides, {}] if request.overrides else [{}]:
         params = model_parameters(library, overrides)
         load = library.function(
@@ -104,7 +104,7 @@ def _load(library: Library, request: Request) -> int:
 
 
 def _first_error(library: Library) -> str:
-    """The first is the cause; it starts with the name of a C function."""
+    """The first logged error is the cause. The C function name at its start is removed."""
     return library.errors[0].split(": ", 1)[-1] if library.errors else "it gave no reason"
 
 
@@ -142,10 +142,8 @@ def export_graphs(library: Library, model: int, request: Request) -> Export:
 
 def _new_context(library: Library, model: int, request: Request) -> int:
     settings = request.settings
-    if not settings.context and 0 < request.longest_context < library.llama_model_n_ctx_train(
-        model
-    ):
-        settings = replace(settings, context=request.longest_context)
+    if not settings.context and 0 < request.max_context < library.llama_model_n_ctx_train(model):
+        settings = replace(settings, context=request.max_context)
     params = context_parameters(library, settings)
     library.errors.clear()
     make = library.function("llama_init_from_model", _POINTER, _POINTER, type(params))
@@ -158,8 +156,8 @@ def _collect(library: Library, graph: int, label: str, names: dict[_Node, str]) 
     """Add the graph's new operations to `names`, each under the name of its first node."""
     views = {library.numbering.ops[name] for name in VIEWS}
     total, skipped, before = library.ggml_graph_n_nodes(graph), 0, len(names)
-    for place in range(total):
-        tensor = library.ggml_graph_node(graph, place).contents
+    for position in range(total):
+        tensor = library.ggml_graph_node(graph, position).contents
         if tensor.op in views:
             skipped += 1
             continue

@@ -18,8 +18,8 @@ Pattern = Callable[[GgmlOperation, tuple[int, ...], Generator], Numbers]
 INTEGER_TYPES = {"i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
 # Angles lose precision as positions grow, and backends lose it differently.
 _POSITIONS = 512
-# The CPU sums attention in 16 bits: over many more keys, the reference would be the wrong one.
-_MOST_KEYS = 4096
+# The CPU sums attention in 16 bits: over many more keys, the reference itself would be wrong.
+_MAX_KEYS = 4096
 _POSITIVE, _DECAY = (0.25, 1.0), (0.5, 0.95)
 _RANGES = {
     ("UNARY", 0): (-4.0, 4.0),
@@ -46,13 +46,13 @@ _RANGES = {
 }
 
 
-def value_range(operation: GgmlOperation, place: int) -> tuple[float, float]:
-    """Where the uniform values of a source without a pattern lie."""
+def value_range(operation: GgmlOperation, position: int) -> tuple[float, float]:
+    """The range of the uniform values for a source that has no pattern."""
     usual = (-1.0, 1.0)
     if operation.elements < FEW_RESULTS:
-        # A long sum of positive terms alone stalls if it is kept in 16 bits.
+        # In 16 bits, a long sum of only positive terms stops growing.
         usual = (-0.5, 1.0) if operation.op.startswith("MUL_MAT") else _POSITIVE
-    return _RANGES.get((operation.op, place), usual)
+    return _RANGES.get((operation.op, position), usual)
 
 
 def _below(limit: Callable[[GgmlOperation], int]) -> Pattern:
@@ -60,7 +60,7 @@ def _below(limit: Callable[[GgmlOperation], int]) -> Pattern:
 
 
 def _distinct_below(limit: Callable[[GgmlOperation], int]) -> Pattern:
-    """No index comes twice in a row: a token has different experts, a cache row one writer."""
+    """No index repeats within a row: a token's experts differ, and a cache row has one writer."""
 
     def pattern(operation: GgmlOperation, shape: tuple[int, ...], random: Generator) -> Numbers:
         count, rows = max(limit(operation), 1), int(np.prod(shape[:-1]))
@@ -80,7 +80,7 @@ def _causal_mask(_: GgmlOperation, shape: tuple[int, ...], random: Generator) ->
     last_seen = np.maximum(np.arange(queries) + keys - queries, 0)
     seen = random.uniform(-1, 0, keys).astype(np.float32)
     # Spread over the whole cache, so that every block of it is still read.
-    seen[1:][random.uniform(0, keys, keys - 1) > _MOST_KEYS] = -np.inf
+    seen[1:][random.uniform(0, keys, keys - 1) > _MAX_KEYS] = -np.inf
     mask = np.where(np.arange(keys) <= last_seen[:, None], seen, np.float32(-np.inf))
     return np.broadcast_to(mask, shape)
 
@@ -105,15 +105,15 @@ PATTERNS: dict[tuple[str, int], Pattern] = {
     ("SOFT_MAX", 1): _causal_mask,
     ("SOLVE_TRI", 0): _triangular,
 }
-# These only move their first sources, so any integers will do there.
-_MOVERS = {"CONCAT": 2, "CONT": 1, "CPY": 2, "DUP": 1, "GET_ROWS": 1, "REPEAT": 1}
+# These only move their first sources, so any integers are valid there.
+_COPIED_SOURCES = {"CONCAT": 2, "CONT": 1, "CPY": 2, "DUP": 1, "GET_ROWS": 1, "REPEAT": 1}
 
 
 def unknown_indices(operation: GgmlOperation) -> bool:
     """Whether it has integer inputs whose valid range is not known here."""
     return any(
         source.type in INTEGER_TYPES
-        and (operation.op, place) not in PATTERNS
-        and place >= _MOVERS.get(operation.op, 0)
-        for place, source in enumerate(operation.sources)
+        and (operation.op, position) not in PATTERNS
+        and position >= _COPIED_SOURCES.get(operation.op, 0)
+        for position, source in enumerate(operation.sources)
     )

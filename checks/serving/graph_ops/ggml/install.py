@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 
 PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 
@@ -22,7 +22,7 @@ _HEADER_FOLDERS = ("include", "ggml/include", "include/llama", "include/ggml")
 _LEVELS_UP = 3
 _PROGRAMS = ("llama-server", "llama-cli")
 _USUAL_PREFIXES = ("~/llama.cpp", "/opt/llama.cpp", "~/.local", "/usr/local", "/usr", "/app")
-_NAME_IT = "name its folder with `--llama-cpp`, or `llama_cpp` in a spec"
+_HOW_TO_NAME = "name its folder with `--llama-cpp`, or `llama_cpp` in a spec"
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ class Install:
 
 
 def find_install(prefix: Path | None = None) -> Install:
-    """Look under `prefix` alone if there is one, else in the usual places."""
+    """Look only under `prefix` if it is given, else in the usual places."""
     named = prefix or os.environ.get(PREFIX_VARIABLE)
     places = [Path(named).expanduser().absolute()] if named else _usual_places()
     library = next(filter(None, map(_library_under, places)), None)
     if library is None:
         where = "is not there" if named else "is not beside llama-server, nor in the usual places"
-        hint = f"install llama.cpp with shared libraries, and {_NAME_IT}"
-        raise obstacle("no_library", named or "llama.cpp", f"libllama.so {where}", hint)
+        hint = f"install llama.cpp with shared libraries, and {_HOW_TO_NAME}"
+        raise export_error("no_library", named or "llama.cpp", f"libllama.so {where}", hint)
     return Install(library, tuple(_header(library, name) for name in _HEADERS))
 
 
 def _usual_places() -> Iterator[Path]:
-    """What serves is most likely what is on PATH, so that comes first."""
+    """The build on PATH is most likely the one that serves, so it comes first."""
     for program in filter(None, map(shutil.which, _PROGRAMS)):
         yield from Path(program).resolve().parents[:2]
     if (package := find_spec("llama_cpp")) and package.origin:
@@ -71,7 +71,7 @@ def _header(library: Path, name: str) -> Path:
         for folder in _HEADER_FOLDERS:
             if os.path.isfile(root / folder / name):
                 return root / folder / name
-    raise obstacle(
+    raise export_error(
         "unknown_layout",
         library,
         f"{name} is not installed with it, and its structures differ from build to build",

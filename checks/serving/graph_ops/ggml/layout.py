@@ -1,4 +1,4 @@
-"""Reads enums and plain structs from C headers. Whatever it does not understand is an error."""
+"""Reads enums and plain structs from C headers. Unknown syntax is an error."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _SCALARS: dict[str, Any] = {
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _MEMBER = re.compile(r"(?P<type>[\w\s*]*?[\s*])(?P<name>\w+)\s*(?P<lengths>(?:\[[^\]]+\]\s*)*)")
 _UNION = re.compile(r"union\s*\{([^{}]*)\}\s*;")
-_MOST_ALIASES = 8
-_MOST_ITEMS = 1 << 16
+_MAX_ALIASES = 8
+_MAX_ITEMS = 1 << 16
 
 
 class LayoutError(Exception):
-    """The headers do not say, in a form that is understood, how something is laid out."""
+    """A layout cannot be read from the headers, or does not match the library."""
 
 
 class Headers:
@@ -100,7 +100,7 @@ class Headers:
         return fields
 
     def _type(self, written: str, known: dict[str, Any]) -> Any:
-        for _ in range(_MOST_ALIASES):
+        for _ in range(_MAX_ALIASES):
             words = [word for word in written.split() if word != "const"]
             if "*" in written:
                 return ctypes.c_void_p
@@ -114,7 +114,7 @@ class Headers:
         return None
 
     def _inner_struct(self, name: str) -> Any:
-        """One level only, which is all that ggml needs and rules out a struct within itself."""
+        """One level only, which is all that ggml needs and prevents endless recursion."""
         return (
             None
             if re.search(r"struct\s+\w+\s+\w", self._body("struct", name))
@@ -126,6 +126,6 @@ class Headers:
         match = re.fullmatch(r"\s*(\w+)\s*(?:/\s*sizeof\s*\(\s*(\w+)\s*\)\s*)?", written)
         number = str(self._defines.get(match[1], match[1])) if match else ""
         unit = _SCALARS.get(match[2] or "char") if match else None
-        if not (number.isascii() and number.isdigit()) or not unit or int(number) > _MOST_ITEMS:
+        if not (number.isascii() and number.isdigit()) or not unit or int(number) > _MAX_ITEMS:
             raise LayoutError(f"cannot work out the array length `{written}`")
         return int(number) // ctypes.sizeof(unit)

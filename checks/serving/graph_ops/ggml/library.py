@@ -1,4 +1,4 @@
-"""Loads libllama and the ggml behind it, and proves that the headers describe that library.
+"""Loads libllama and its ggml, and verifies that the headers match that library.
 
 Only a worker may use this: on bad input ggml aborts its process.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fleetcheck.checks.serving.graph_ops.faults import obstacle
+from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.layout import Headers, LayoutError
 from fleetcheck.checks.serving.graph_ops.ggml.numbering import Numbering
@@ -86,7 +86,7 @@ _LogCallback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_vo
 
 
 class Library:
-    """The functions above are its attributes. Its users catch LayoutError with `known_layout`."""
+    """The functions above are its attributes. Callers catch LayoutError with `known_layout`."""
 
     def __init__(self, install: Install) -> None:
         self.path = install.library
@@ -95,12 +95,12 @@ class Library:
             text = "\n".join(header.read_text(errors="replace") for header in install.headers)
         except OSError as error:
             hint = "install what it needs, or set LD_LIBRARY_PATH as the server does"
-            raise obstacle("no_library", self.path, f"does not load: {error}", hint) from error
+            raise export_error("no_library", self.path, f"does not load: {error}", hint) from error
         self.headers = Headers(text)
         self.tensor = self.headers.struct("ggml_tensor", *_TENSOR_FIELDS)
         self._init_params = self.headers.struct("ggml_init_params", "mem_size", "no_alloc")
         self.errors: list[str] = []
-        self._keep_errors()
+        self._record_errors()
         self.numbering = self._numbering()
         self._verify_tensor()
 
@@ -144,14 +144,16 @@ class Library:
             if not self.ggml_backend_reg_by_name(b"CPU"):
                 self.ggml_backend_load_all_from_path(os.fsencode(place))
         if not self.ggml_backend_reg_by_name(b"CPU"):
-            # The default search takes in the working directory, where anything may lie.
+            # The default search includes the working directory, which could hold any library.
             os.chdir(folder)
             self.ggml_backend_load_all()
         if not self.ggml_backend_reg_by_name(b"CPU"):
             hint = "install the libggml-cpu libraries of this build beside it"
-            raise obstacle("no_library", self.path, "has no CPU backend for this processor", hint)
+            raise export_error(
+                "no_library", self.path, "has no CPU backend for this processor", hint
+            )
 
-    def _keep_errors(self) -> None:
+    def _record_errors(self) -> None:
         error_level = self.headers.constant("ggml_log_level", "GGML_LOG_LEVEL_ERROR")
 
         def log(level: int, text: bytes, _: object) -> None:
@@ -211,7 +213,7 @@ def known_layout(install: Install) -> Iterator[None]:
     try:
         yield
     except LayoutError as error:
-        raise obstacle(
+        raise export_error(
             "unknown_layout",
             install.library,
             f"cannot be used with the headers in {install.headers[0].parent}: {error}",

@@ -10,7 +10,7 @@ from fleetcheck.checks.serving.graph_ops.records import GgmlOperation
 
 @dataclass(frozen=True)
 class Numbering:
-    """Each mapping leads from a name to its number."""
+    """Each mapping gives the number for a name."""
 
     ops: Mapping[str, int]
     types: Mapping[str, int]
@@ -24,7 +24,7 @@ class Numbering:
         return (self.functions[operation.op][operation.function], *operation.params[1:])
 
     def unknown_names(self, operation: GgmlOperation) -> list[str]:
-        """What the operation names that this build does not have."""
+        """The names in the operation that this build does not have."""
         types = dict.fromkeys([operation.type, *(source.type for source in operation.sources)])
         unknown = [f"type {name}" for name in types if name not in self.types]
         if operation.op not in self.ops:

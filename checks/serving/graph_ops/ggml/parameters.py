@@ -11,7 +11,7 @@ from fleetcheck.checks.serving.graph_ops.ggml.library import Library
 from fleetcheck.checks.serving.graph_ops.records import Settings
 
 _SPARE_BYTES = 1024
-# Defaults that have not changed in years. Read through another build's header, some would.
+# Defaults that have not changed in years. With another build's header, some would read wrongly.
 _MODEL_DEFAULTS = {"vocab_only": 0, "check_tensors": 0, "use_extra_bufts": 1, "no_alloc": 0}
 _CONTEXT_DEFAULTS = {
     "n_seq_max": 1,
@@ -23,7 +23,7 @@ _CONTEXT_DEFAULTS = {
     "offload_kqv": 1,
 }
 # The library keeps pointers to these, so they live as long as the worker does.
-_borrowed: list[object] = []
+_keep_alive: list[object] = []
 
 
 def model_parameters(library: Library, overrides: Mapping[str, int | str]) -> Any:
@@ -36,10 +36,10 @@ def model_parameters(library: Library, overrides: Mapping[str, int | str]) -> An
         params.load_mode = library.headers.constant("llama_load_mode", "LLAMA_LOAD_MODE_NONE")
     else:
         raise LayoutError("struct llama_model_params has neither use_mmap nor load_mode")
-    _borrowed.append(no_devices := (ctypes.c_void_p * 1)())
+    _keep_alive.append(no_devices := (ctypes.c_void_p * 1)())
     params.devices = ctypes.addressof(no_devices)
     if overrides:
-        _borrowed.append(entries := _override_entries(library, overrides))
+        _keep_alive.append(entries := _override_entries(library, overrides))
         params.kv_overrides = ctypes.addressof(entries)
     return params
 
@@ -69,12 +69,12 @@ def _override_entries(library: Library, overrides: Mapping[str, int | str]) -> A
     """An entry with an empty key ends the list."""
     entry = library.headers.struct("llama_model_kv_override", "tag", "key", "val_i64", "val_str")
     entries = (entry * (len(overrides) + 1))()
-    for place, (key, value) in zip(entries, overrides.items(), strict=False):
+    for item, (key, value) in zip(entries, overrides.items(), strict=False):
         tag = f"LLAMA_KV_OVERRIDE_TYPE_{'STR' if isinstance(value, str) else 'INT'}"
-        place.tag = library.headers.constant("llama_model_kv_override_type", tag)
-        place.key = key.encode()[: entry.key.size - 1]
+        item.tag = library.headers.constant("llama_model_kv_override_type", tag)
+        item.key = key.encode()[: entry.key.size - 1]
         if isinstance(value, str):
-            place.val_str = value.encode()
+            item.val_str = value.encode()
         else:
-            place.val_i64 = value
+            item.val_i64 = value
     return entries

@@ -21,17 +21,17 @@ from fleetcheck.checks.serving.graph_ops.ggml.inputs import unknown_indices
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.library import Library, known_layout
 from fleetcheck.checks.serving.graph_ops.ggml.spot_check import spot_check
-from fleetcheck.checks.serving.graph_ops.outcomes import SettledError, Verdict
+from fleetcheck.checks.serving.graph_ops.outcomes import OutcomeError, Verdict
 from fleetcheck.checks.serving.graph_ops.records import GgmlOperation, Tensor
 from fleetcheck.checks.serving.graph_ops.replayer import require_host_memory, time_warm
 
-# The result of these is a view of the source at this place.
+# The result of these is a view of the source at this position.
 _WRITES_INTO = {"CPY": 1, "SET_ROWS": 2}
-# These work in place if the parameter at this place is set.
+# These work in place if the parameter at this position is set.
 _IN_PLACE_FLAG = {"ACC": 4, "SET": 4}
 # One copy to fill from, one on the device (which may be the host), and the reference.
 _HOST_COPIES = 3
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -52,26 +52,28 @@ class GgmlReplayer:
         self._cpu = self._library.ggml_backend_dev_by_name(b"CPU")
         self._reference = self._start(self._cpu)
         # The plain loops, where the build has them, so that the CPU's fast paths are tested too.
-        self._tell(self._cpu, self._reference, "ggml_backend_cpu_set_use_ref", ctypes.c_bool(True))
+        self._set_option(
+            self._cpu, self._reference, "ggml_backend_cpu_set_use_ref", ctypes.c_bool(True)
+        )
 
     def open(self, device: GgmlDevice) -> None:
         self._backends[device] = self._start(self._handle(device))
 
-    def admit(self, operation: GgmlOperation, device: GgmlDevice) -> None:
+    def require_runnable(self, operation: GgmlOperation, device: GgmlDevice) -> None:
         if unknown := self._library.numbering.unknown_names(operation):
-            raise SettledError(Verdict.UNKNOWN, f"{self._library.version} has no {unknown[0]}")
+            raise OutcomeError(Verdict.UNKNOWN, f"{self._library.version} has no {unknown[0]}")
         if "CUSTOM" in operation.op or operation.op in VIEWS:
-            raise SettledError(Verdict.NOT_CHECKED, "it is not computed by a backend's kernel")
+            raise OutcomeError(Verdict.NOT_CHECKED, "it is not computed by a backend's kernel")
         result = Tensor(operation.type, operation.shape, (0, 0, 0, 0))
         require_host_memory(_HOST_COPIES * sum(map(self._span, (result, *operation.sources))))
         with self._library.context() as context:
             node = self._build(context, operation).node
             if not self._library.ggml_backend_dev_supports_op(self._handle(device), node):
-                raise SettledError(Verdict.UNSUPPORTED, f"{device.backend} has no kernel for it")
+                raise OutcomeError(Verdict.UNSUPPORTED, f"{device.backend} has no kernel for it")
             if not self._library.ggml_backend_dev_supports_op(self._cpu, node):
-                raise SettledError(Verdict.NOT_CHECKED, "the CPU has no kernel to compare with")
+                raise OutcomeError(Verdict.NOT_CHECKED, "the CPU has no kernel to compare with")
         if unknown_indices(operation):
-            raise SettledError(Verdict.NOT_CHECKED, "the valid range of its indices is not known")
+            raise OutcomeError(Verdict.NOT_CHECKED, "the valid range of its indices is not known")
 
     def reference(self, operation: GgmlOperation) -> Values:
         with self._computed(operation, self._reference) as (values, _):
@@ -89,17 +91,17 @@ class GgmlReplayer:
 
     def _handle(self, device: GgmlDevice) -> int:
         if not (handle := self._library.ggml_backend_dev_by_name(device.ggml_name.encode())):
-            raise SettledError(Verdict.CRASHED, "is no longer listed by ggml")
+            raise OutcomeError(Verdict.CRASHED, "is no longer listed by ggml")
         return int(handle)
 
     def _start(self, handle: int) -> int:
         if not (backend := self._library.ggml_backend_dev_init(handle, None)):
-            raise SettledError(Verdict.CRASHED, f"did not start{self._last_error()}")
-        threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-        self._tell(handle, backend, "ggml_backend_set_n_threads", ctypes.c_int(threads))
+            raise OutcomeError(Verdict.CRASHED, f"did not start{self._last_error()}")
+        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self._set_option(handle, backend, "ggml_backend_set_n_threads", ctypes.c_int(threads))
         return int(backend)
 
-    def _tell(self, handle: int, backend: int, setter: str, value: Any) -> None:
+    def _set_option(self, handle: int, backend: int, setter: str, value: Any) -> None:
         """Call one of the optional functions of a device's backend."""
         registry = self._library.ggml_backend_dev_backend_reg(handle)
         if address := self._library.ggml_backend_reg_get_proc_address(registry, setter.encode()):
@@ -122,11 +124,11 @@ class GgmlReplayer:
             def compute() -> None:
                 if status := library.ggml_backend_graph_compute(backend, graph):
                     detail = f"failed with status {status}{self._last_error()}"
-                    raise SettledError(Verdict.CRASHED, detail)
+                    raise OutcomeError(Verdict.CRASHED, detail)
 
             if not (buffer := library.ggml_backend_alloc_ctx_tensors(context, backend)):
                 detail = f"its tensors do not fit in the device's memory{self._last_error()}"
-                raise SettledError(Verdict.NOT_CHECKED, detail)
+                raise OutcomeError(Verdict.NOT_CHECKED, detail)
             try:
                 library.ggml_backend_buffer_clear(buffer, 0)
                 self._fill(operation, built)
@@ -136,8 +138,8 @@ class GgmlReplayer:
                 library.ggml_backend_buffer_free(buffer)
 
     def _fill(self, operation: GgmlOperation, built: _Built) -> None:
-        for place, tensor in enumerate(built.memory):
-            data = self._encoder.seeded(operation, place, self._library.ggml_nbytes(tensor))
+        for position, tensor in enumerate(built.memory):
+            data = self._encoder.seeded(operation, position, self._library.ggml_nbytes(tensor))
             self._library.ggml_backend_tensor_set(tensor, data.ctypes.data, 0, data.size)
 
     def _read(self, operation: GgmlOperation, tensor: Any) -> Values:
@@ -145,7 +147,7 @@ class GgmlReplayer:
         self._library.ggml_backend_tensor_get(tensor, data.ctypes.data, 0, data.size)
         values = self._encoder.decode(data, operation.type)
         if operation.op == "TOP_K":
-            # It promises no order.
+            # The order of its results is not defined.
             return np.sort(values.reshape(-1, operation.shape[0])).ravel()
         return values
 

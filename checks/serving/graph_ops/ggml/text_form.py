@@ -2,7 +2,7 @@
 
     op type ne0..ne3 count p0..p15 sources {type ne0..ne3 nb0..nb3}... name-or-dash
 
-It holds bare numbers and no version, so it means something only to the build that wrote it.
+It holds bare numbers and no version, so it is valid only for the build that wrote it.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from fleetcheck.checks.serving.graph_ops.ggml.numbering import Numbering
 from fleetcheck.checks.serving.graph_ops.portable import ggml_operation
 from fleetcheck.checks.serving.graph_ops.records import Export, GgmlOperation
 
-# How many sources each operation of an inference graph has. When numbers have shifted, a
-# product, a row lookup or an activation lands on a neighbour that fails this.
+# How many sources each operation of an inference graph has. If another build's numbers are shifted,
+# some line reads as a neighbouring operation, which has the wrong number of sources.
 _SOURCE_COUNTS = {
     name: counts
     for counts, names in {
@@ -53,12 +53,12 @@ def _line(operation: GgmlOperation, numbering: Numbering) -> str:
 
 
 def read_text(text: str, numbering: Numbering) -> tuple[GgmlOperation, ...]:
-    """Raises ValueError for a malformed line, or one that cannot be of this numbering."""
+    """Raises ValueError for a malformed line, or one that another build must have written."""
     operations = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
-                operations.append(_plausible(_operation(line, numbering)))
+                operations.append(_check_source_count(_operation(line, numbering)))
         except ValueError as error:
             raise ValueError(f"line {number} {error}") from error
     return tuple(operations)
@@ -93,7 +93,7 @@ def _operation(line: str, numbering: Numbering) -> GgmlOperation:
     )
 
 
-def _plausible(operation: GgmlOperation) -> GgmlOperation:
+def _check_source_count(operation: GgmlOperation) -> GgmlOperation:
     if len(operation.sources) not in _SOURCE_COUNTS.get(operation.op, ()):
         raise ValueError(
             f"reads as {operation} in this build, so another build may have written it"

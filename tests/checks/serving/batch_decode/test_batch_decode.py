@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from fleetcheck.checks.lib.devices.selection import CPU, Device
-from fleetcheck.checks.serving._language_model.loading import Blueprint
+from fleetcheck.checks.serving._language_model.loading import ModelPlan
 from fleetcheck.checks.serving.batch_decode import check as batch_decode
 from fleetcheck.checks.serving.batch_decode import comparison, logits, steps
 from fleetcheck.checks.serving.batch_decode.check import BatchDecode, grade
@@ -69,7 +69,7 @@ def edit_config(folder, **keys):
 
 def spoil_batches(monkeypatch, spoil, least=2):
     """Stands in for a batched kernel that is wrong."""
-    load = Blueprint.load
+    load = ModelPlan.load
 
     def faulty(*arguments):
         model, missing = load(*arguments)
@@ -78,7 +78,7 @@ def spoil_batches(monkeypatch, spoil, least=2):
         )
         return model, missing
 
-    monkeypatch.setattr(Blueprint, "load", faulty)
+    monkeypatch.setattr(ModelPlan, "load", faulty)
 
 
 def test_every_batch_is_timed_and_graded(llama):
@@ -169,7 +169,7 @@ def test_a_broken_gpu_is_not_taken_for_a_missing_quantizer(llama, cuda, monkeypa
 
     cuda.nvidia(2)
     edit_config(llama, quantization_config={"quant_method": "fp8"})
-    monkeypatch.setattr(Blueprint, "load", load)
+    monkeypatch.setattr(ModelPlan, "load", load)
     seen = check(llama, device="auto")
     assert seen.codes == ["device.failed"] * 2
     # Kernels such as Triton's launch on the current device, wherever the weights are.
@@ -257,17 +257,17 @@ def test_what_does_not_decode_is_skipped(llama, tmp_path):
 def test_an_offset_and_ruled_out_tokens_are_no_difference(offset, ruled_out):
     single = torch.randn(2, 5, 50, generator=torch.Generator().manual_seed(0))
     single[..., :5] = ruled_out
-    assert logits.defect(single) is None
-    assert logits.worst_sequence(single + offset, single, routed=False)[1] < 1e-4
+    assert logits.describe_invalid(single) is None
+    assert logits.worst_sequence(single + offset, single, has_experts=False)[1] < 1e-4
 
 
 def test_one_wild_step_counts_unless_experts_may_explain_it():
     single = torch.randn(3, 10, 50, generator=torch.Generator().manual_seed(0))
     batched = single.clone()
     batched[2, 4] = single[0, 0]
-    sequence, distance = logits.worst_sequence(batched, single, routed=False)
+    sequence, distance = logits.worst_sequence(batched, single, has_experts=False)
     assert (sequence, distance > max(logits.TOLERANCE.values())) == (2, True)
-    assert logits.worst_sequence(batched, single, routed=True)[1] == 0
+    assert logits.worst_sequence(batched, single, has_experts=True)[1] == 0
 
 
 @pytest.mark.parametrize("options", [{"batch_sizes": (1,)}, {"batch_sizes": ()}, {"steps": 0}])

@@ -135,8 +135,8 @@ def test_a_folder_that_is_no_project_fails(tmp_path, name, said):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"source": "--index-url=x"}, "no folder"),
-        ({"source": ""}, "no folder"),
+        ({"source": "--index-url=x"}, "not a folder"),
+        ({"source": ""}, "not a folder"),
         ({"module": "a b"}, "not a name"),
         ({"jobs": 0}, "at least 1"),
         ({"extra_packages": ("--target=/usr",)}, "not pip's options"),

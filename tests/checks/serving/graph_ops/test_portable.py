@@ -48,7 +48,7 @@ def test_keys_of_a_later_release_are_passed_over():
     ("change", "said"),
     [
         (lambda data: data.update(version=2), "format version 2; this release reads up to 1"),
-        (lambda data: data.pop("format"), "no file of operations"),
+        (lambda data: data.pop("format"), "not a file of operations"),
         (lambda data: data.update(backend="jax"), "'jax', not ggml or torch"),
         (lambda data: data["operations"][2].update(op=7), "operation 3 needs `op`"),
         (lambda data: data["operations"][0].update(shape=[1]), "1 `shape` values, not 4"),

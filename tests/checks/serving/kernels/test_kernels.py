@@ -19,7 +19,7 @@ SMALL = {"batch_size": 3, "hidden_size": 256, "intermediate_size": 72}
 
 @pytest.fixture(autouse=True)
 def _quick_and_contained(monkeypatch):
-    monkeypatch.setattr(kernels, "_SECONDS_PER_KERNEL", 0.001)
+    monkeypatch.setattr(kernels, "_TIMING_SECONDS", 0.001)
     for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_INTERPRET"):
         monkeypatch.setenv(name, "")
 

@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.tokenizer import check as tokenizer
 from fleetcheck.checks.serving.tokenizer.check import Tokenizer
-from fleetcheck.checks.serving.tokenizer.own import OwnTokenizer
+from fleetcheck.checks.serving.tokenizer.model_tokenizer import ModelTokenizer
 from fleetcheck.checks.serving.tokenizer.texts import SAMPLES, documents
 from tests.support.needs import hub_model, lacking
 from tests.support.observing import observe
@@ -19,7 +19,7 @@ from tests.support.observing import observe
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, tmp_path):
-    monkeypatch.setattr(tokenizer, "_SECONDS_PER_SIZE", 0)
+    monkeypatch.setattr(tokenizer, "_TIMING_SECONDS", 0)
     monkeypatch.setattr(tokenizer, "read_inventory", Inventory)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
 
@@ -99,8 +99,10 @@ def test_a_truncated_file_fails(bpe):
 
 
 def test_a_batch_that_comes_back_out_of_order_fails_and_is_not_timed(bpe, monkeypatch):
-    encode = OwnTokenizer.encode_batch
-    monkeypatch.setattr(OwnTokenizer, "encode_batch", lambda self, texts: encode(self, texts)[::-1])
+    encode = ModelTokenizer.encode_batch
+    monkeypatch.setattr(
+        ModelTokenizer, "encode_batch", lambda self, texts: encode(self, texts)[::-1]
+    )
     seen = check(bpe)
     assert (seen.codes, seen.measurements) == (["tokenizer.batch_mismatch"], [])
 

@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.toolchain import check as toolchain
 from fleetcheck.checks.serving.toolchain import tools, torch_build
 from fleetcheck.checks.serving.toolchain.check import Toolchain
-from fleetcheck.checks.serving.toolchain.wanted import required_versions, satisfies
+from fleetcheck.checks.serving.toolchain.requirements import required_versions, satisfies
 from tests.support.needs import program
 from tests.support.observing import observe
 
@@ -113,7 +113,7 @@ def test_a_faulty_tool_fails_if_required_and_else_warns(tmp_path, monkeypatch, o
 
 def test_a_tool_that_hangs_could_not_be_checked(tmp_path, monkeypatch, only):
     only("cxx")
-    monkeypatch.setattr(tools, "PATIENCE", 0.1)
+    monkeypatch.setattr(tools, "TIMEOUT_SECONDS", 0.1)
     monkeypatch.setenv("CXX", script(tmp_path / "c++", "sleep 60"))
     assert observe(Toolchain(require=("cxx",))).status == "error"
 

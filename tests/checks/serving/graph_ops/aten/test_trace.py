@@ -71,7 +71,7 @@ def test_attention_is_kept_whole_and_sees_the_whole_context(tmp_path):
 def test_a_model_far_larger_than_memory_is_traced(tmp_path):
     sizes = {"hidden_size": 1 << 17, "intermediate_size": 1 << 19, "vocab_size": 1 << 18}
     folder = write_config(tmp_path, max_position_embeddings=1 << 20, **sizes)
-    export = trace(folder, longest_context=4096)
+    export = trace(folder, max_context=4096)
     assert attention(export)[1]["key"].shape[2] == 4096
 
 

@@ -7,7 +7,7 @@ from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.graph_ops.ggml.devices import (
     GgmlDevice,
     identify,
-    meant_by,
+    select_devices,
     shortfall,
 )
 
@@ -29,7 +29,7 @@ def gpu(name, hardware="RTX", role="GPU", address=""):
 
 
 def choose(wanted, listed, inventory=CARDS):
-    chosen = meant_by(wanted, identify([*listed, BLAS, CPU], inventory), inventory)
+    chosen = select_devices(wanted, identify([*listed, BLAS, CPU], inventory), inventory)
     return [device.subject for device in chosen], shortfall(wanted, chosen, inventory)
 
 

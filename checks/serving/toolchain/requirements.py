@@ -20,7 +20,7 @@ def required_versions(entries: Iterable[str]) -> dict[str, str]:
         written, *rest = re.split(r"(?=[<>=!~])", entry, maxsplit=1)
         name, versions = _OTHER_NAMES.get(written.strip(), written.strip()), "".join(rest)
         if name not in TOOLS:
-            raise ValueError(f"require: {entry!r} is none of {', '.join(TOOLS)}")
+            raise ValueError(f"require: {entry!r} is not one of {', '.join(TOOLS)}")
         try:
             specifiers.SpecifierSet(versions)
         except specifiers.InvalidSpecifier:
@@ -30,7 +30,7 @@ def required_versions(entries: Iterable[str]) -> dict[str, str]:
 
 
 def satisfies(version: str, versions: str) -> bool:
-    """Compare to as many places as each bound has, so that 12.8.93 is `==12.8` and `<=12.8`."""
+    """Compare only as many version parts as the bound has: 12.8.93 is `==12.8` and `<=12.8`."""
     return all(
         bound.contains(".".join(version.split(".")[: bound.version.count(".") + 1]))
         for bound in import_vendored("packaging.specifiers").SpecifierSet(versions)

@@ -31,15 +31,13 @@ def tokenizer_folder(model: Path) -> Path:
     if model != folder and not own_file:
         raise NotApplicableError("a GGUF or other single file has no tokenizer files to load")
     if os.path.lexists(folder / PIPELINE_INDEX):
-        raise NotApplicableError(
-            "a diffusers pipeline: set `path` to its tokenizer folder to try that"
-        )
+        raise NotApplicableError("this is a diffusers pipeline: set `path` to its tokenizer folder")
     if not any(os.path.lexists(folder / name) for name in _FILES):
         raise NotApplicableError(f"{folder} has no tokenizer files")
     return folder
 
 
-class OwnTokenizer(Engine):
+class ModelTokenizer(Engine):
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.subject = str(folder)
         self._tokenizer = tokenizer = _load(folder, trust_remote_code)
@@ -48,12 +46,12 @@ class OwnTokenizer(Engine):
         self.unknown_id = tokenizer.unk_token_id
         self._rust = getattr(tokenizer, "backend_tokenizer", None)
         if self._rust is not None:
-            # A saved tokenizer may carry these, and transformers overrides them on each call.
+            # A saved tokenizer may have these set, and transformers overrides them on each call.
             self._rust.no_padding()
             self._rust.no_truncation()
         added = {*tokenizer.all_special_ids, *getattr(tokenizer, "added_tokens_decoder", ())}
         if self.vocabulary_size <= len(added) + 1:
-            message = "loads with an empty vocabulary: only its special tokens are there"
+            message = "loads with an empty vocabulary: it has only special tokens"
             raise cannot_load(self.subject, message, _COPY_AGAIN)
 
     def encode_batch(self, texts: list[str]) -> Sequence[Sized]:
@@ -89,12 +87,14 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
             folder, local_files_only=True, trust_remote_code=trust_remote_code
         )
     except Exception as error:
-        said = describe_error(error)
+        message = describe_error(error)
         if "trust_remote_code" in str(error) and not trust_remote_code:
             raise NotApplicableError(
-                "the tokenizer is the model's own code, which runs only with `trust_remote_code`"
+                "the tokenizer needs the model's own code, which runs only with `trust_remote_code`"
             ) from error
         if isinstance(error, ImportError):
             hint = "install the library that it names in the serving environment"
-            raise cannot_load(str(folder), said, hint, "error") from error
-        raise cannot_load(str(folder), f"transformers refuses it: {said}", _COPY_AGAIN) from error
+            raise cannot_load(str(folder), message, hint, "error") from error
+        raise cannot_load(
+            str(folder), f"transformers refuses it: {message}", _COPY_AGAIN
+        ) from error
