@@ -42,7 +42,7 @@ def test_a_cpu_build_of_torch_on_a_gpu_host(cuda):
     cuda.nvidia(1, order=[])
     cuda.build()
     assert choose() == ("error", {})
-    assert "no CUDA build" in hint()
+    assert "not a CUDA build" in hint()
 
 
 def test_hiding_every_gpu_does_not_make_it_a_cpu_host(cuda, monkeypatch):
