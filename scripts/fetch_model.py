@@ -1,6 +1,6 @@
 """Download a model into the Hugging Face cache for `make preflight`, unless it is already here.
 
-fleetcheck itself never downloads a model: it judges the copy that a node has.
+fleetcheck itself never downloads a model: it checks the copy that a node has.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def fetch(model: str) -> None:
     hub_id = parse_hub_id(model)
     if os.path.lexists(model) or not hub_id:
         return
-    # Only a finished download leaves this mark, so one that was cut short is taken up again.
+    # Only a finished download leaves this mark, so an interrupted one is resumed.
     mark = Path(sys.prefix, "fetched", model.replace("/", "--"))
     cached = Path(constants.HF_HUB_CACHE, f"models--{hub_id.repo.replace('/', '--')}")
     if mark.exists() and cached.exists():
@@ -49,6 +49,6 @@ if __name__ == "__main__":
     try:
         fetch(sys.argv[1])
     except Exception as error:
-        # The audit says whether a usable copy is here all the same.
+        # Go on: the audit reports whether a usable copy is here.
         reason = str(error).strip().partition("\n")[0]
         print(f"could not fetch {sys.argv[1]}: {reason}", file=sys.stderr)

@@ -27,10 +27,10 @@ def markup(text: str) -> str:
     return html.escape(printable_lines(text))
 
 
-def some(names: Sequence[str], limit: int = 8) -> str:
+def some(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     """Write `a, b, c and 29 more`."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    return separator.join(names[:limit]) + more
 
 
 def counted(number: int, noun: str) -> str:

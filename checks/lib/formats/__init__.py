@@ -1,1 +1,1 @@
-"""Finds a model's files and reads their headers, with the standard library alone."""
+"""Finds a model's files and reads their headers, using only the standard library."""

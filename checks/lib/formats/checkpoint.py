@@ -1,4 +1,4 @@
-"""From a path or hub id to a checkpoint's files and tensors: the way in to this package."""
+"""The entry point of this package: reads a checkpoint's files and tensors by path or hub id."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from fleetcheck.checks.observations import Finding, NotChecked, Step
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    # The file or folder that was meant, and the folder from which all names count.
+    # The model's file or folder, and the folder that all names are relative to.
     path: Path
     folder: Path
     # What a loader would use; never empty. A pipeline, or a folder of GGUFs, has several.
     sets: list[WeightSet]
     # Other copies, such as `original/` or leftover shards.
     spares: list[WeightSet]
-    # Every file below the folder, config and tokenizer too; for a file, those of its set.
+    # Every file below the folder, including config and tokenizer. For a file, only its set.
     listing: list[str]
 
     @property
@@ -45,6 +45,11 @@ class Checkpoint:
         return [finding for found in self.sets for finding in found.findings]
 
     @property
+    def damage(self) -> list[Finding]:
+        """The findings that are worse than a warning."""
+        return [finding for finding in self.findings if finding.severity != "warn"]
+
+    @property
     def not_checked(self) -> list[NotChecked]:
         return [part for file in self.files for part in file.not_checked]
 
@@ -61,7 +66,7 @@ def read_checkpoint(model: Path | str) -> Checkpoint:
 
 
 def reading_checkpoint(model: Path | str) -> Generator[Step, None, Checkpoint]:
-    """The same with progress, for a kind: `checkpoint = yield from reading_checkpoint(path)`."""
+    """Like `read_checkpoint`, with progress. Use: `yield from reading_checkpoint(path)`."""
     yield Step(f"find {model}")
     path = locate(model)
     folder = path if path.is_dir() else path.parent
@@ -75,15 +80,15 @@ def reading_checkpoint(model: Path | str) -> Generator[Step, None, Checkpoint]:
             "finish the download, or correct the path",
         )
     read: list[tuple[FileSet, WeightSet]] = []
-    # Indexes go first: they may claim files of any name.
-    claimed: set[str] = set()
+    # Indexes go first: they may list files of any name.
+    covered: set[str] = set()
     for found in sorted(planned, key=lambda found: not found.index):
-        if found.index or not claimed.issuperset(found.names):
+        if found.index or not covered.issuperset(found.names):
             weights = WeightSet(name=found.name, format=found.format)
             yield from read_set(folder, found, weights)
-            claimed.update(weights.names)
+            covered.update(weights.names)
             read.append((found, weights))
-    read = _without_idle_indexes(folder, sorted(read, key=lambda pair: pair[0].name))
+    read = _without_unused_indexes(folder, sorted(read, key=lambda pair: pair[0].name))
     sets = [weights for found, weights in read if not found.spare]
     spares = [weights for found, weights in read if found.spare]
     return Checkpoint(
@@ -91,12 +96,12 @@ def reading_checkpoint(model: Path | str) -> Generator[Step, None, Checkpoint]:
         folder=folder,
         sets=sets or spares,
         spares=spares if sets else [],
-        listing=listing or [name for name in sorted(claimed) if os.path.lexists(folder / name)],
+        listing=listing or [name for name in sorted(covered) if os.path.lexists(folder / name)],
     )
 
 
 def _set_of_file(path: Path) -> FileSet:
-    """A part of a series stands for the whole series, and an index for its shards."""
+    """One numbered part selects its whole series. An index selects its shards."""
     kind = format_of(path.name)
     if kind is None:
         # Ollama's and the hub's blobs have no suffix.
@@ -111,10 +116,10 @@ def _set_of_file(path: Path) -> FileSet:
     return FileSet(kind, tuple(sorted({path.name, first_part(path.name)})))
 
 
-def _without_idle_indexes(
+def _without_unused_indexes(
     folder: Path, read: list[tuple[FileSet, WeightSet]]
 ) -> list[tuple[FileSet, WeightSet]]:
-    """Drop an index that has none of its shards, where the model is there in another form.
+    """Drop an index that has none of its shards, if the model is present in another form.
 
     Downloading `*.json` and one variant of the weights leaves such indexes behind.
     """
@@ -123,9 +128,9 @@ def _without_idle_indexes(
         return any(os.path.lexists(folder / name) for name in weights.names)
 
     def replaces(other: WeightSet, index: WeightSet) -> bool:
-        (home, name), (index_home, index_name) = map(os.path.split, (other.name, index.name))
+        (other_dir, name), (index_dir, index_name) = map(os.path.split, (other.name, index.name))
         stems = (index_name.split(".")[0], "model", "pytorch_model", "consolidated")
-        return home == index_home and (name.startswith(stems) or other.format == "gguf")
+        return other_dir == index_dir and (name.startswith(stems) or other.format == "gguf")
 
     kept = list(read)
     for found, weights in read:

@@ -47,7 +47,7 @@ class Part:
 
 
 def nested_items(settings: Settings, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Every setting, those of sub-configs too."""
+    """Every setting, including those of sub-configs."""
     for key, value in settings.items():
         yield str(key), value
         if isinstance(value, dict) and depth < _MAX_NESTING:
@@ -109,7 +109,7 @@ def major(version: object) -> int:
 
 
 def version_faults(subject: str, settings: Settings, serving: str) -> Iterator[Finding]:
-    """An older major version ignores, without a word, the settings that were since renamed."""
+    """An older major version silently ignores the settings that were renamed later."""
     saved = settings.get("transformers_version")
     if major(saved) <= major(serving):
         return
@@ -117,7 +117,7 @@ def version_faults(subject: str, settings: Settings, serving: str) -> Iterator[F
     hint = f"upgrade transformers to {major(saved)}, or save the model with the serving version"
     keys = {key for key, value in nested_items(settings) if value is not None}
     if (major(saved), major(serving)) != (5, 4):
-        yield fault("newer_config", subject, f"{message} and ignores what is new", hint)
+        yield fault("newer_config", subject, f"{message} and ignores its new settings", hint)
     elif "rope_parameters" in keys and not _has_old_rope_settings(settings):
         yield fault("newer_config", subject, f"{message} and ignores its rope_parameters", hint)
     else:
@@ -125,5 +125,5 @@ def version_faults(subject: str, settings: Settings, serving: str) -> Iterator[F
 
 
 def _has_old_rope_settings(settings: Settings) -> bool:
-    holders = [settings, *(v for _, v in nested_items(settings) if isinstance(v, dict))]
-    return all("rope_theta" in holder for holder in holders if holder.get("rope_parameters"))
+    sections = [settings, *(v for _, v in nested_items(settings) if isinstance(v, dict))]
+    return all("rope_theta" in section for section in sections if section.get("rope_parameters"))

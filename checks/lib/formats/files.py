@@ -1,4 +1,4 @@
-"""Opens and lists a model's files, turning the system's refusals into findings."""
+"""Opens and lists a model's files, and turns OS errors into findings."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal
+from fleetcheck.checks.lib.formats.faults import CHECK_STORAGE, fault, refusal
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
 from fleetcheck.checks.observations import Finding, FindingError
 
 MAX_JSON_BYTES = 100_000_000
 # A tensor takes about eight commas and brackets. Parsing many more would take gigabytes.
-MAX_JSON_MARKS = 4_000_000
+MAX_JSON_DELIMITERS = 4_000_000
 MAX_DEPTH = 4
 MAX_FILES = 100_000
 
 
 @contextmanager
 def opened(path: Path, name: str) -> Iterator[tuple[BinaryIO, int]]:
-    """Give a regular file and its size. Any OSError, in the body too, becomes a FindingError."""
+    """Open a regular file; yield it and its size. Any OSError in the block is a FindingError."""
     try:
-        # Looked at first, since opening a pipe or a device could wait forever.
+        # Check the type first: opening a pipe or a device could wait forever.
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):
             what = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
@@ -44,7 +44,7 @@ def inaccessible(path: Path, name: str, error: OSError) -> Finding:
         return fault(
             "dangling_link",
             name,
-            f"is a link to {os.readlink(path)}, which is gone",
+            f"is a link to {os.readlink(path)}, which does not exist",
             "download it again; when copying or mounting a hub cache, include its blobs folder",
         )
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
@@ -54,12 +54,12 @@ def inaccessible(path: Path, name: str, error: OSError) -> Finding:
         "unreadable",
         name,
         f"user {os.geteuid()} cannot read it: {error.strerror or error}",
-        "check its owner and mode" if denied else "check the disk or mount, and the kernel log",
+        "check its owner and mode" if denied else CHECK_STORAGE,
     )
 
 
 def read_json(path: Path, name: str, code: str) -> dict[str, Any]:
-    """Read a JSON object, or raise a FindingError: with `code` when the JSON is at fault."""
+    """Read a JSON object, or raise a FindingError: with `code` if the JSON is invalid."""
 
     def malformed(message: str) -> FindingError:
         hint = "copy this file again, or undo the edit"
@@ -72,8 +72,9 @@ def read_json(path: Path, name: str, code: str) -> dict[str, Any]:
     try:
         value = parse_json(data)
     except ValueError as error:
-        is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
-        wrong = None if is_json else diagnose(data[:HEAD_BYTES], size, name, "JSON")
+        head = data[:HEAD_BYTES]
+        is_json = head.decode("utf-8-sig", errors="replace").lstrip().startswith(("{", "["))
+        wrong = None if is_json else diagnose(head, size, name, "JSON")
         raise (FindingError(wrong) if wrong else malformed(str(error))) from error
     if not isinstance(value, dict):
         raise malformed(f"holds a JSON {type(value).__name__}, not an object")
@@ -81,11 +82,12 @@ def read_json(path: Path, name: str, code: str) -> dict[str, Any]:
 
 
 def parse_json(data: bytes) -> Any:
-    """Parse in bounded memory. The text of a ValueError can follow the file's name."""
-    if len(data) > MAX_JSON_MARKS and sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
-        raise ValueError(f"has more than {MAX_JSON_MARKS:,} commas and brackets")
+    """Parse in bounded memory. A ValueError's text is worded to follow the file's name."""
+    if len(data) > MAX_JSON_DELIMITERS and sum(map(data.count, b",[{")) > MAX_JSON_DELIMITERS:
+        raise ValueError(f"has more than {MAX_JSON_DELIMITERS:,} commas and brackets")
     try:
-        with collector_paused():
+        with gc_paused():
+            # Plain UTF-8 only: transformers and safetensors refuse a byte order mark too.
             return json.loads(data.decode())
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
@@ -93,8 +95,8 @@ def parse_json(data: bytes) -> Any:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """A parsed header is many objects without cycles; tracing them costs a fifth of the time."""
+def gc_paused() -> Iterator[None]:
+    """A parsed header has many objects and no cycles. Tracing them takes a fifth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -105,7 +107,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def list_files(folder: Path) -> list[str]:
-    """Name every file below a folder, sorted, with dangling links and without hidden entries."""
+    """List the files below a folder, sorted. Dangling links count; hidden entries do not."""
     names: list[str] = []
     _walk(folder, "", (), names)
     return sorted(names)

@@ -1,4 +1,4 @@
-"""ggml's storage types. A test holds this table against the gguf library's."""
+"""ggml's storage types. A test compares this table with the gguf library's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads and judges the header of a GGUF file, version 2 or 3."""
+"""Reads and validates the header of a GGUF file, version 2 or 3."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal
+from fleetcheck.checks.lib.formats.faults import MAX_FINDINGS, fault, refusal
 from fleetcheck.checks.lib.formats.ggml_types import BY_NUMBER
 from fleetcheck.checks.lib.formats.gguf_values import ValueReader
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor
@@ -23,7 +23,6 @@ MAX_RANK = 8
 # Forks of ggml number their own types in the hundreds.
 MAX_TYPE_NUMBER = 1023
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-_MAX_FINDINGS = 200
 
 _VERSION = _RANK = struct.Struct("<I")
 _COUNTS = struct.Struct("<QQ")
@@ -55,7 +54,7 @@ def read_gguf(stream: BinaryIO, size: int, name: str) -> Header:
     findings: list[Finding] = []
     tensors = list(_tensors(records, start, size, name, findings))
     if not findings:
-        findings += islice(_layout_faults(tensors, start, alignment, size, name), _MAX_FINDINGS)
+        findings += islice(_layout_faults(tensors, start, alignment, size, name), MAX_FINDINGS)
     shapes = dict(_original_shapes(metadata, tensors, name, findings))
     unknown = sorted({record.type_number for record in records} - BY_NUMBER.keys())
     reason = f"the sizes of tensors of type {shortened(unknown)}, which this version does not know"
@@ -66,7 +65,7 @@ def read_gguf(stream: BinaryIO, size: int, name: str) -> Header:
         tensors=tensors,
         metadata=metadata,
         original_shapes=shapes,
-        findings=findings[:_MAX_FINDINGS],
+        findings=findings[:MAX_FINDINGS],
         not_checked=[NotChecked(name, reason)] if unknown else [],
     )
 
@@ -125,7 +124,7 @@ def _tensors(
     records: Sequence[_Record], start: int, size: int, name: str, findings: list[Finding]
 ) -> Iterator[Tensor]:
     seen: set[str] = set()
-    # A tensor of unknown type is taken to reach as far as the next one.
+    # A tensor of unknown type is assumed to end where the next one starts.
     ends = [record.offset for record in records[1:]] + [size - start]
     for (offset, key, shape, number), end in zip(records, ends, strict=False):
         kind, row = BY_NUMBER.get(number), shape[-1] if shape else 1
@@ -155,7 +154,7 @@ def _layout_faults(
     for tensor in tensors:
         key = shortened(tensor.name)
         if (tensor.offset - start) % alignment:
-            message = f"{key} is at offset {tensor.offset - start:,}, off the alignment {alignment}"
+            message = f"{key} is at offset {tensor.offset - start:,}, not aligned to {alignment}"
             yield fault("bad_tensor", name, message)
         elif tensor.nbytes and tensor.offset < end:
             overlap = counted(end - tensor.offset, "byte")

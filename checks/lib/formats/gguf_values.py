@@ -12,14 +12,14 @@ from fleetcheck.checks.observations import FindingError
 
 MAX_NAME_BYTES = 65_535
 MAX_NESTING = 8
-# In all of a header's arrays together. The largest vocabularies, with merges, have a million.
+# Totals over a header's arrays. The largest vocabularies, with merges, have a million strings.
 MAX_STRINGS = 3_000_000
 MAX_ARRAYS = 50_000
-# Longer values are stepped over, as is everything once this much has been kept.
-_KEPT_ITEMS = 1024
-_KEPT_STRING_BYTES = 1 << 20
-_KEPT_BYTES = 8 << 20
-_WINDOW = 1 << 20
+# Longer values are skipped. After _MAX_KEPT_BYTES in total, only tiny values are kept.
+_MAX_KEPT_ITEMS = 1024
+_MAX_KEPT_STRING_BYTES = 1 << 20
+_MAX_KEPT_BYTES = 8 << 20
+_WINDOW_BYTES = 1 << 20
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {
@@ -42,7 +42,7 @@ class Unread:
 
 
 class ValueReader:
-    """A position in a GGUF header. Whatever cannot be read is a FindingError."""
+    """A position in a GGUF header. Anything unreadable raises a FindingError."""
 
     def __init__(self, stream: BinaryIO, size: int, name: str) -> None:
         self._stream, self._size, self._name = stream, size, name
@@ -86,29 +86,29 @@ class ValueReader:
         return self._item(kind, 0)
 
     def _load(self, nbytes: int) -> int:
-        """Bring the next bytes into the window, and say where in it they start."""
+        """Load the next bytes into the window, and return their offset in it."""
         at = self.position - self._window_start
         if at + nbytes <= len(self._window):
             return at
         self.require(nbytes)
-        held = self._window[at:]
-        self._stream.seek(self.position + len(held))
-        wanted = min(max(nbytes, _WINDOW), self._size - self.position)
-        while len(held) < nbytes:
-            more = self._stream.read(wanted - len(held))
+        data = self._window[at:]
+        self._stream.seek(self.position + len(data))
+        wanted = min(max(nbytes, _WINDOW_BYTES), self._size - self.position)
+        while len(data) < nbytes:
+            more = self._stream.read(wanted - len(data))
             if not more:
                 raise refusal("truncated", self._name, "shrank while its header was being read")
-            held += more
-        self._window, self._window_start = held, self.position
+            data += more
+        self._window, self._window_start = data, self.position
         return 0
 
     def _skip(self, nbytes: int) -> None:
         self.require(nbytes)
         self.position += nbytes
 
-    def _keeps(self, nbytes: int) -> bool:
+    def _may_keep(self, nbytes: int) -> bool:
         self._kept += nbytes
-        return self._kept <= _KEPT_BYTES or nbytes <= 64
+        return self._kept <= _MAX_KEPT_BYTES or nbytes <= 64
 
     def _item(self, kind: int, depth: int) -> Any:
         if kind in _SCALARS:
@@ -118,7 +118,7 @@ class ValueReader:
         if kind != _STRING:
             raise self.malformed(f"has the unknown value type {kind}")
         (length,) = self.unpack(_LENGTH)
-        if length <= _KEPT_STRING_BYTES and self._keeps(length):
+        if length <= _MAX_KEPT_STRING_BYTES and self._may_keep(length):
             return self.take(length).decode(errors="replace")
         self._skip(length)
         return Unread(length)
@@ -127,18 +127,18 @@ class ValueReader:
         (kind,), (count,) = self.unpack(_TYPE), self.unpack(_LENGTH)
         if kind not in _SCALARS and kind not in (_STRING, _ARRAY):
             raise self.malformed(f"is an array of the unknown value type {kind}")
-        least = count * (_SCALARS[kind].size if kind in _SCALARS else _LENGTH.size)
-        self._count(kind, count, depth)
-        self.require(least)
-        if kind == _ARRAY or (count <= _KEPT_ITEMS and self._keeps(count * 32)):
+        min_bytes = count * (_SCALARS[kind].size if kind in _SCALARS else _LENGTH.size)
+        self._check_limits(kind, count, depth)
+        self.require(min_bytes)
+        if kind == _ARRAY or (count <= _MAX_KEPT_ITEMS and self._may_keep(count * 32)):
             return [self._item(kind, depth) for _ in range(count)]
         if kind == _STRING:
             self._skip_strings(count)
         else:
-            self._skip(least)
+            self._skip(min_bytes)
         return Unread(count)
 
-    def _count(self, kind: int, count: int, depth: int) -> None:
+    def _check_limits(self, kind: int, count: int, depth: int) -> None:
         self._strings += count * (kind == _STRING)
         self._arrays += count * (kind == _ARRAY)
         for what, number, limit in (
@@ -147,7 +147,9 @@ class ValueReader:
             ("nested arrays", self._arrays, MAX_ARRAYS),
         ):
             if number > limit:
-                raise self.malformed(f"makes {number:,} {what}; the limit is {limit:,}")
+                raise self.malformed(
+                    f"brings the total to {number:,} {what}; the limit is {limit:,}"
+                )
 
     def _skip_strings(self, count: int) -> None:
         """Nearly all of a header's reading time is spent in this loop."""

@@ -20,7 +20,7 @@ _PICKLE = re.compile(
     r"(pytorch_model|diffusion_pytorch_model|adapter_model|consolidated).*\.(bin|pth)"
 )
 # The names that transformers, diffusers and peft look for, with any variant such as `.fp16`.
-_LOADED = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)[.-].*")
+_STANDARD_NAME = re.compile(r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)[.-].*")
 _SPARE_FOLDER = re.compile(r"(original|metal|onnx|openvino|coreml|checkpoint-\d+|global_step\d+)/")
 
 
@@ -29,10 +29,10 @@ class FileSet:
     """One file, a numbered series, or an index. Names are relative to the checkpoint's folder."""
 
     format: Format
-    # For an index, the shards that are named after it; its content has the last word.
+    # For an index, the shards that are named after it; the index's content overrides this.
     names: tuple[str, ...]
     index: str | None = None
-    # Loaders pass it over for another set, so damage to it only warns.
+    # Loaders use another set instead, so damage to this one only warns.
     spare: bool = False
 
     @property
@@ -96,18 +96,20 @@ def _index_name(name: str) -> str | None:
 def _is_spare(found: FileSet, standard: set[str], listed: set[str]) -> bool:
     """`standard` holds the folders that have safetensors under a name that loaders look for."""
     base, prefix = basename(found.name), found.name.removesuffix(basename(found.name))
-    outranked = dirname(found.name) in standard
+    has_standard = dirname(found.name) in standard
     if found.format == "onnx":
         return True
     if found.format == "safetensors" and base.startswith("consolidated"):
         # vLLM prefers Mistral's own format where its settings are present.
-        return outranked and f"{prefix}params.json" not in listed
+        return has_standard and f"{prefix}params.json" not in listed
     if not _is_standard(found):
-        return outranked or (not prefix and PIPELINE_INDEX in listed)
-    # Shards left from an earlier save lie beside the index or the single file that replaced them.
+        return has_standard or (not prefix and PIPELINE_INDEX in listed)
+    # Shards from an earlier save may remain beside the single file that replaced them.
     leftover = not found.index and parse_shard_name(base) is not None
     return leftover and f"{prefix}model.safetensors" in listed
 
 
 def _is_standard(found: FileSet) -> bool:
-    return found.format == "safetensors" and _LOADED.fullmatch(basename(found.name)) is not None
+    return (
+        found.format == "safetensors" and _STANDARD_NAME.fullmatch(basename(found.name)) is not None
+    )

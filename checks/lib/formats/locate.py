@@ -30,7 +30,7 @@ class HubId(NamedTuple):
 
 
 def parse_hub_id(text: str) -> HubId | None:
-    """Split `repo[@revision][:QUANT]`. None for what can only be a path, such as a file's name."""
+    """Split `repo[@revision][:QUANT]`. Return None if the text can only be a path."""
     match = _HUB_ID.fullmatch(text)
     if match is None or match["repo"].lower().endswith(_FILE_SUFFIXES):
         return None
@@ -47,7 +47,7 @@ def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def with_quantization(models: Iterable[str], quant: str) -> list[str]:
-    """Pick the names that carry this tag. Q4_K does not match Q4_K_M, nor F16 match BF16."""
+    """Pick the names that have this tag. Q4_K does not match Q4_K_M, nor F16 match BF16."""
     tagged = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
     matches = [name for name in models if tagged.search(name)]
     # Publishers put `UD-Q4_K_M` beside `Q4_K_M`.
@@ -55,7 +55,7 @@ def with_quantization(models: Iterable[str], quant: str) -> list[str]:
 
 
 def locate(model: Path | str) -> Path:
-    """Give the file or folder meant by a path, `repo`, `repo@revision` or `repo:QUANT`.
+    """Return the file or folder for a path, `repo`, `repo@revision` or `repo:QUANT`.
 
     A path that exists wins over a hub id. Links are kept, since a hub cache's names are links.
     Raises a FindingError, with one of LOCATE_CODES.
@@ -74,7 +74,7 @@ def locate(model: Path | str) -> Path:
 
 
 def locate_folder(model: Path | str) -> Path:
-    """Give the model's folder, or the folder of its file."""
+    """Return the model's folder, or the folder of its file."""
     path = locate(model)
     return path if path.is_dir() else path.parent
 
@@ -121,11 +121,11 @@ def _snapshot(root: Path, revision: str | None, subject: str) -> Path:
     except OSError:
         matches = [name for name in commits if len(wanted) >= 7 and name.startswith(wanted)]
     if len(matches) != 1:
-        held = ", ".join(_entries(root / "refs") + commits) or "nothing"
+        available = ", ".join(_entries(root / "refs") + commits) or "nothing"
         raise refusal(
             "missing",
             subject,
-            f"the hub cache has no snapshot of revision {wanted}; it lists {held}",
+            f"the hub cache has no snapshot of revision {wanted}; it lists {available}",
             "download that revision on the node, or name one that it has, as REPO@REVISION",
         )
     return root / "snapshots" / matches[0]

@@ -6,15 +6,15 @@ from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, Severity
 
 MODEL_CODES = {
-    "model.bad_config": "A settings file does not parse, or transformers refuses it.",
+    "model.bad_config": "A settings file is not valid JSON, or transformers refuses it.",
     "model.unknown_type": "The serving transformers does not know the `model_type`.",
     "model.wrong_type": "The `model_type` is not the one asked for.",
-    "model.newer_config": "The config was saved by a newer major transformers than this one.",
+    "model.newer_config": "The config was saved by a newer major version of transformers.",
     "model.remote_code": "The model needs its own code, and `trust_remote_code` is not set.",
     "model.missing_tensor": "The model needs a tensor that the checkpoint lacks.",
-    "model.wrong_shape": "A tensor's shape is not what the config gives it.",
+    "model.wrong_shape": "A tensor's shape does not match the config.",
     "model.unused_tensor": "The checkpoint has layers or biases that the config leaves out.",
-    "model.quantization": "A quantized tensor's companions are missing or do not fit.",
+    "model.quantization": "A quantized weight lacks its scales, or does not match the config.",
     "model.bad_tokenizer": "The tokenizer is missing, does not load, or encodes nothing.",
     "model.vocabulary": "The tokenizer and the embedding disagree in size.",
 }
@@ -35,6 +35,6 @@ def needs_remote_code(subject: str) -> Finding:
         "remote_code",
         subject,
         "loads only by running the checkpoint's own code, which was not run",
-        "if you trust that code, set `trust_remote_code: true`, as the server must too",
+        "if you trust that code, set `trust_remote_code: true`, here and on the server",
         "error",
     )

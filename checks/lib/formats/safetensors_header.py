@@ -1,4 +1,4 @@
-"""Reads and judges a safetensors header, by the rules of the reference library."""
+"""Reads and validates a safetensors header, by the rules of the reference library."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, BinaryIO
 
-from fleetcheck.checks.lib.formats.faults import fault, refusal
+from fleetcheck.checks.lib.formats.faults import MAX_FINDINGS, fault, refusal
 from fleetcheck.checks.lib.formats.files import parse_json
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
@@ -17,8 +17,6 @@ from fleetcheck.checks.observations import Finding, FindingError
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 64
-# Past this many, a file's faulty entries are not looked at one by one.
-_MAX_FINDINGS = 200
 
 DTYPE_BITS = {
     name: bits
@@ -53,7 +51,7 @@ def read_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
         data_start=start,
         tensors=tensors,
         metadata=metadata,
-        findings=findings[:_MAX_FINDINGS],
+        findings=findings[:MAX_FINDINGS],
     )
 
 
@@ -61,8 +59,8 @@ def _header_length(stream: BinaryIO, size: int, name: str) -> int:
     stream.seek(0)
     head = stream.read(min(size, HEAD_BYTES))
     length = int.from_bytes(head[:8], "little")
-    opens_as_json = head[8:].lstrip(b" \t\r\n")[:1] in (b"{", b"")
-    if 0 < length <= min(MAX_HEADER_BYTES, size - 8) and opens_as_json:
+    starts_as_json = head[8:].lstrip(b" \t\r\n")[:1] in (b"{", b"")
+    if 0 < length <= min(MAX_HEADER_BYTES, size - 8) and starts_as_json:
         return length
     if wrong := diagnose(head, size, name, "a safetensors file"):
         raise FindingError(wrong)
@@ -71,7 +69,7 @@ def _header_length(stream: BinaryIO, size: int, name: str) -> int:
     if length > MAX_HEADER_BYTES:
         message = f"its header claims {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
         raise refusal("bad_header", name, message)
-    if not length or not opens_as_json:
+    if not length or not starts_as_json:
         raise refusal("bad_header", name, f"starts with {head[:16]!r}, not a length and JSON")
     message = f"ends at byte {size:,}, inside its header of {length:,} bytes"
     raise refusal("truncated", name, message)
@@ -99,7 +97,7 @@ def _tensors(entries: dict[str, Any], start: int, name: str) -> tuple[list[Tenso
             tensors.append(_tensor(key, entry, start))
         except ValueError as error:
             findings.append(fault("bad_tensor", name, f"{shortened(key)} {error}"))
-            if len(findings) == _MAX_FINDINGS:
+            if len(findings) == MAX_FINDINGS:
                 break
     tensors.sort(key=itemgetter(3, 4))
     return tensors, findings
@@ -128,7 +126,7 @@ def _tensor(key: str, entry: Any, start: int) -> Tensor:
 # A model has few distinct shapes. `typed` keeps 4.0 and true apart from 4 and 1.
 @lru_cache(maxsize=1024, typed=True)
 def _storage(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
-    """Validate a dtype and shape. Give one shared copy of each, and the size in bits."""
+    """Validate a dtype and shape. Return one shared copy of each, and the size in bits."""
     if dtype not in DTYPE_BITS:
         raise ValueError(f"has the unknown dtype {shortened(dtype, 40)}")
     for size in shape:
@@ -140,7 +138,7 @@ def _storage(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
 def _layout_faults(
     tensors: Sequence[Tensor], start: int, size: int, name: str
 ) -> Iterator[Finding]:
-    """Tensors must tile the data exactly, up to the file's last byte."""
+    """Tensors must cover the data without gaps or overlaps, up to the file's last byte."""
     end, previous = start, "the header"
     for key, _, _, offset, nbytes in tensors:
         if offset != end:

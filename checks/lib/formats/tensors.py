@@ -35,17 +35,17 @@ class Header:
     # Where the header's last byte ends, and where tensor data starts: GGUF pads between them.
     header_end: int
     data_start: int
-    # In the order of their offsets. One whose own entry is unusable is left out, with a finding.
+    # In the order of their offsets. A tensor with an invalid entry is left out, with a finding.
     tensors: Sequence[Tensor]
     metadata: Mapping[str, Any]
     # By tensor name, from GGUF's `comfy.gguf.orig_shape.*`; outermost first.
     original_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    # Faults that left the header readable. With one, a tensor may reach past the end of the file.
+    # Faults in a header that is still readable. If there are any, a tensor may end past the file.
     findings: Sequence[Finding] = ()
     not_checked: Sequence[NotChecked] = ()
 
     def original_shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """The shape that the model gives this tensor."""
+        """The tensor's shape in the model, which may differ from the stored one."""
         return self.original_shapes.get(tensor.name, tensor.shape)
 
 

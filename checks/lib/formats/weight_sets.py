@@ -1,4 +1,4 @@
-"""Reads the files of one set, and holds them against their index and each other."""
+"""Reads the files of one set, and compares them with their index and with each other."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from fleetcheck.checks.lib.formats.faults import fault, refusal
-from fleetcheck.checks.lib.formats.files import collector_paused, opened, read_json
+from fleetcheck.checks.lib.formats.files import gc_paused, opened, read_json
 from fleetcheck.checks.lib.formats.gguf_header import read_gguf
 from fleetcheck.checks.lib.formats.layout import FileSet, Format
-from fleetcheck.checks.lib.formats.opaque import read_onnx, read_pickle
+from fleetcheck.checks.lib.formats.pickle_onnx import read_onnx, read_pickle
 from fleetcheck.checks.lib.formats.safetensors_header import read_safetensors
 from fleetcheck.checks.lib.formats.shard_names import parse_shard_name
 from fleetcheck.checks.lib.formats.tensors import Header, Tensor, WeightFile
@@ -31,7 +31,7 @@ class WeightSet:
     # The index, or else the first file.
     name: str
     format: Format
-    # Every file that belongs, readable or not.
+    # Every file of the set, readable or not.
     names: Sequence[str] = ()
     # Those whose header could be read, in order.
     files: list[WeightFile] = field(default_factory=list)
@@ -63,19 +63,19 @@ def read_header(stream: BinaryIO, size: int, name: str, kind: Format) -> Header:
 
 def read_weight_file(path: Path, name: str, kind: Format) -> WeightFile:
     """Read one file's header, or raise a FindingError."""
-    with opened(path, name) as (stream, size), collector_paused():
+    with opened(path, name) as (stream, size), gc_paused():
         return WeightFile(path=path, name=name, **vars(read_header(stream, size, name, kind)))
 
 
 def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
-    """Fill `into`, announcing each file first, so that a hung mount is reported by name."""
-    placed: dict[str, str] = {}
+    """Fill `into`, with a step before each file, so that a timeout names the file that hangs."""
+    weight_map: dict[str, str] = {}
     into.names = found.names if found.index else _whole_series(found.names)
     if found.index:
         yield Step(f"read {found.index}")
         try:
-            placed = _read_index(folder, found.index)
-            into.names = sorted(set(placed.values()))
+            weight_map = _read_index(folder, found.index)
+            into.names = sorted(set(weight_map.values()))
         except FindingError as error:
             into.findings.append(error.finding)
     for number, name in enumerate(into.names):
@@ -85,11 +85,11 @@ def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
             into.findings.extend(into.files[-1].findings)
         except FindingError as error:
             into.findings.append(error.finding)
-    homes = {tensor.name: file.name for file in into.files for tensor in file.tensors}
-    if len(homes) < sum(len(file.tensors) for file in into.files):
+    file_of = {tensor.name: file.name for file in into.files for tensor in file.tensors}
+    if len(file_of) < sum(len(file.tensors) for file in into.files):
         into.findings.extend(_duplicates(into.files))
-    if placed and found.format == "safetensors" and homes != placed:
-        into.findings.extend(_index_faults(placed, homes, into))
+    if weight_map and found.format == "safetensors" and file_of != weight_map:
+        into.findings.extend(_index_faults(weight_map, file_of, into))
     if found.format == "gguf":
         into.findings.extend(_split_faults(into))
 
@@ -104,11 +104,15 @@ def _whole_series(names: Sequence[str]) -> Sequence[str]:
 
 
 def _read_index(folder: Path, index: str) -> dict[str, str]:
-    """Map each tensor to its file, named from the checkpoint's folder."""
-    placed = read_json(folder / index, index, "checkpoint.bad_index").get("weight_map")
-    if not isinstance(placed, dict) or not placed or set(map(type, placed.values())) != {str}:
+    """Map each tensor to its file, relative to the checkpoint's folder."""
+    weight_map = read_json(folder / index, index, "checkpoint.bad_index").get("weight_map")
+    if (
+        not isinstance(weight_map, dict)
+        or not weight_map
+        or set(map(type, weight_map.values())) != {str}
+    ):
         raise refusal("bad_index", index, "has no weight_map from tensor names to file names")
-    shards = set(placed.values())
+    shards = set(weight_map.values())
     if len(shards) > MAX_SHARDS:
         raise refusal("bad_index", index, f"names {len(shards):,} files; at most {MAX_SHARDS:,}")
     full = {}
@@ -117,33 +121,33 @@ def _read_index(folder: Path, index: str) -> dict[str, str]:
         if not shard.isprintable() or os.path.isabs(shard) or full[shard].startswith("../"):
             message = f"names {shortened(shard)!r}, which is not a file in the checkpoint's folder"
             raise refusal("bad_index", index, message)
-    return {tensor: full[shard] for tensor, shard in placed.items()}
+    return {tensor: full[shard] for tensor, shard in weight_map.items()}
 
 
 def _duplicates(files: Sequence[WeightFile]) -> Iterator[Finding]:
-    homes: dict[str, str] = {}
+    file_of: dict[str, str] = {}
     for file in files:
         for tensor in file.tensors:
-            home = homes.setdefault(tensor.name, file.name)
-            if home != file.name:
-                message = f"is in both {home} and {file.name}, so one overwrites the other"
+            first_file = file_of.setdefault(tensor.name, file.name)
+            if first_file != file.name:
+                message = f"is in both {first_file} and {file.name}, so one overwrites the other"
                 yield fault("duplicate_tensor", shortened(tensor.name), message, _SAME_REVISION)
 
 
 def _index_faults(
-    placed: Mapping[str, str], homes: Mapping[str, str], found: WeightSet
+    weight_map: Mapping[str, str], file_of: Mapping[str, str], found: WeightSet
 ) -> Iterator[Finding]:
-    # A file that is already blamed would only repeat itself, once for each tensor.
-    held = {file.name: {t.name for t in file.tensors} for file in found.files if not file.findings}
-    for tensor, shard in placed.items():
-        if shard in held and tensor not in held[shard]:
-            actual = f"it is in {homes[tensor]}" if tensor in homes else "that file lacks it"
+    # Skip files that already have a finding: each of their tensors would repeat it.
+    stored = {f.name: {t.name for t in f.tensors} for f in found.files if not f.findings}
+    for tensor, shard in weight_map.items():
+        if shard in stored and tensor not in stored[shard]:
+            actual = f"it is in {file_of[tensor]}" if tensor in file_of else "that file lacks it"
             message = f"{found.name} places it in {shard}, but {actual}"
             yield fault("index_mismatch", shortened(tensor), message, _SAME_REVISION)
-    for tensor, shard in homes.items():
-        if tensor not in placed:
+    for tensor, shard in file_of.items():
+        if tensor not in weight_map:
             message = f"is in {shard}, but {found.name} does not list it"
-            hint = "loaders that read whole shards accept this; save the model again to mend it"
+            hint = "loaders that read whole shards accept this; to fix it, save the model again"
             yield fault("index_mismatch", shortened(tensor), message, hint, "warn")
 
 
@@ -152,15 +156,16 @@ def _split_faults(found: WeightSet) -> Iterator[Finding]:
     for file in found.files:
         number = found.names.index(file.name)
         # A merged file keeps the keys, with a count of 0.
-        said = file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1
-        if said != (number, parts) and ("split.count" in file.metadata or parts > 1):
+        declared = file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1
+        if declared != (number, parts) and ("split.count" in file.metadata or parts > 1):
             message = (
-                f"is part {number + 1} of {parts} by its name, but has split.no "
-                f"{shortened(said[0], 20)} (from 0) and split.count {shortened(said[1], 20)}"
+                f"is part {number + 1} of {parts} by its name, but has "
+                f"split.no {shortened(declared[0], 20)} (from 0) "
+                f"and split.count {shortened(declared[1], 20)}"
             )
             hint = "keep the names NAME-00001-of-0000N.gguf, and copy all parts from one source"
             yield fault("index_mismatch", file.name, message, hint)
-    promised, held = found.metadata.get("split.tensors.count"), len(found.tensors)
-    if found.intact and parts > 1 and promised not in (None, held):
-        message = f"promises {shortened(promised, 20)}; its parts hold {counted(held, 'tensor')}"
+    expected, stored = found.metadata.get("split.tensors.count"), len(found.tensors)
+    if found.intact and parts > 1 and expected not in (None, stored):
+        message = f"is {shortened(expected, 20)}; its parts hold {counted(stored, 'tensor')}"
         yield fault("index_mismatch", found.name, f"split.tensors.count {message}", _SAME_REVISION)

@@ -1,4 +1,4 @@
-"""Says what a file really is, when it is not what its name promises."""
+"""Says what a file really is, when its content does not match its name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fleetcheck.checks.lib.formats.faults import COPY_AGAIN, fault
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding
 
-# How much of a file's start `diagnose` wants to see.
+# How many of a file's first bytes `diagnose` needs.
 HEAD_BYTES = 4096
 
 _DOWNLOAD = "download it again, and check the address, the token and any proxy"
@@ -31,7 +31,7 @@ _SIGNATURES = (
 
 
 def diagnose(head: bytes, size: int, name: str, expected: str) -> Finding | None:
-    """Recognise a file by its first bytes. Call it once the file has failed to be `expected`."""
+    """Recognise a file by its first bytes. Call it after reading it as `expected` failed."""
     if size == 0:
         return fault("truncated", name, f"is empty (0 bytes), not {expected}")
     found = _recognise(head, size)
@@ -46,8 +46,8 @@ def _recognise(head: bytes, size: int) -> tuple[str, str] | None:
         return f"all zeros{extent}", f"its space was reserved but never written: {COPY_AGAIN}"
     if head.startswith(b"version https://git-lfs"):
         real = re.search(rb"\nsize (\d{1,20})", head)
-        stands_for = f" to {int(real[1]):,} bytes" if real else ""
-        return f"a Git LFS pointer{stands_for}", "run `git lfs pull`, or download the file itself"
+        target = f" to {int(real[1]):,} bytes" if real else ""
+        return f"a Git LFS pointer{target}", "run `git lfs pull`, or download the file itself"
     for signature, what, hint in _SIGNATURES:
         if head.startswith(signature):
             return what, hint

@@ -9,16 +9,16 @@ from typing import Any
 from fleetcheck.checks.lib.text import shortened
 
 MAX_BLOCKS = 4096
-_PRE = ("attn_norm", "ffn_norm")
-_POST = ("post_attention_norm", "post_ffw_norm")
-_HEADS = ("attn_q_norm", "attn_k_norm")
-# These share one block, with gated or expert feed-forward layers, and differ in their norms.
-KNOWN = {
-    **dict.fromkeys(("llama", "mistral3", "granite", "smollm3", "gemma", "phi3"), _PRE),
-    **dict.fromkeys(("qwen2", "qwen2vl", "qwen2moe"), _PRE),
-    **dict.fromkeys(("qwen3", "qwen3vl", "qwen3moe"), _PRE + _HEADS),
-    "gemma2": _PRE + _POST,
-    "gemma3": _PRE + _POST + _HEADS,
+_PRE_NORMS = ("attn_norm", "ffn_norm")
+_POST_NORMS = ("post_attention_norm", "post_ffw_norm")
+_HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
+# These have the same block, with gated or expert feed-forward layers. Only their norms differ.
+KNOWN_ARCHITECTURES = {
+    **dict.fromkeys(("llama", "mistral3", "granite", "smollm3", "gemma", "phi3"), _PRE_NORMS),
+    **dict.fromkeys(("qwen2", "qwen2vl", "qwen2moe"), _PRE_NORMS),
+    **dict.fromkeys(("qwen3", "qwen3vl", "qwen3moe"), _PRE_NORMS + _HEAD_NORMS),
+    "gemma2": _PRE_NORMS + _POST_NORMS,
+    "gemma3": _PRE_NORMS + _POST_NORMS + _HEAD_NORMS,
 }
 
 # Outermost first; None stands for any size.
@@ -60,13 +60,13 @@ class Hyperparameters:
         return (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0)
 
     @property
-    def is_ollamas(self) -> bool:
-        """Ollama's own engine keeps the vision tower in the same file, and has rules of its own."""
+    def is_for_ollama(self) -> bool:
+        """Ollama's own engine keeps the vision tower in the same file, and has its own rules."""
         return self.value("vision.block_count") is not None
 
     @property
-    def is_tabled(self) -> bool:
-        return self.architecture in KNOWN and not self.is_ollamas
+    def has_known_tensors(self) -> bool:
+        return self.architecture in KNOWN_ARCHITECTURES and not self.is_for_ollama
 
     @property
     def is_draft(self) -> bool:
@@ -76,7 +76,7 @@ class Hyperparameters:
 
     @property
     def blocks_differ(self) -> bool:
-        """Whether the file says that its blocks are not all alike."""
+        """Whether the file says that its blocks differ in size or layout."""
         keys = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
         varied = any(isinstance(v, list) and v[1:] != v[:-1] for v in map(self.value, keys))
         return varied or bool(self.number("attention.shared_kv_layers"))
@@ -85,7 +85,7 @@ class Hyperparameters:
 def needed_keys(model: Hyperparameters) -> Iterator[str]:
     """List the metadata that llama.cpp needs of a language model."""
     yield "general.architecture"
-    if model.is_tabled:
+    if model.has_known_tensors:
         sizes = ("block_count", "embedding_length", "context_length")
         for key in (*sizes, "attention.layer_norm_rms_epsilon"):
             yield f"{model.architecture}.{key}"
@@ -94,18 +94,20 @@ def needed_keys(model: Hyperparameters) -> Iterator[str]:
             yield "tokenizer.ggml.merges"
 
 
-def needed_tensors(model: Hyperparameters, held: Collection[str]) -> Iterator[tuple[str, Expected]]:
-    """List what an architecture of KNOWN needs. `held` picks among the forms that it accepts."""
+def needed_tensors(
+    model: Hyperparameters, stored: Collection[str]
+) -> Iterator[tuple[str, Expected]]:
+    """List the tensors that a known architecture needs. `stored` decides between optional forms."""
     width = model.number("embedding_length")
     yield "token_embd.weight", (None, width)
     yield "output_norm.weight", (width,)
-    if "output.weight" in held or model.architecture == "qwen2moe":
+    if "output.weight" in stored or model.architecture == "qwen2moe":
         yield "output.weight", (None, width)
     for block in range(model.served_blocks):
-        has = {p for p in ("attn_qkv", "ffn_gate_up_exps") if f"blk.{block}.{p}.weight" in held}
+        has = {p for p in ("attn_qkv", "ffn_gate_up_exps") if f"blk.{block}.{p}.weight" in stored}
         parts: dict[str, Expected] = {
-            norm: (model.head_size("key", block) if norm in _HEADS else width,)
-            for norm in KNOWN[model.architecture]
+            norm: (model.head_size("key", block) if norm in _HEAD_NORMS else width,)
+            for norm in KNOWN_ARCHITECTURES[model.architecture]
         }
         parts |= _attention(model, block, fused="attn_qkv" in has)
         parts |= _feed_forward(model, block, fused="ffn_gate_up_exps" in has)

@@ -12,11 +12,11 @@ from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.observations import FindingError
 
 # How the names of classes that generate text end.
-GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+GENERATOR_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class CannotJudgeError(Exception):
-    """The tensors cannot be held against the config, for the reason given."""
+    """The tensors cannot be compared with the config. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
     try:
         return Skeleton(_build(model_class, config), certain)
     except Exception as error:
-        about_settings = (ValueError, TypeError, KeyError, ZeroDivisionError, AssertionError)
+        config_errors = (ValueError, TypeError, KeyError, ZeroDivisionError, AssertionError)
         impossible = "negative dimension" in str(error) or "overflowed" in str(error)
-        if certain and (impossible or isinstance(error, about_settings)):
+        if certain and (impossible or isinstance(error, config_errors)):
             raise FindingError(refused_config(part.prefix + "config.json", error)) from error
         reason = f"{model_class.__name__} cannot be built without weights: {describe_error(error)}"
         raise CannotJudgeError(reason) from error
@@ -81,8 +81,8 @@ def _model_class(part: Part, settings: Settings, config: Any) -> tuple[Any, bool
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         advice = "; set `trust_remote_code: true` to use the checkpoint's own" if remote else ""
         raise CannotJudgeError(f"transformers has no model class {shortened(name)!r}{advice}")
-    suits = isinstance(config, getattr(found, "config_class", None) or object)
-    return found, suits and not remote
+    matches_config = isinstance(config, getattr(found, "config_class", None) or object)
+    return found, matches_config and not remote
 
 
 def _build(model_class: Any, config: Any) -> Any:

@@ -1,4 +1,4 @@
-"""How fast a long read goes, and how it says where it is."""
+"""The timeout, rate limit and progress of a long read."""
 
 from __future__ import annotations
 
@@ -9,25 +9,25 @@ from collections.abc import Iterator
 from fleetcheck.checks.observations import Step
 from fleetcheck.checks.units import Unit, show
 
-_HOUR = 3600.0
+_HOUR_SECONDS = 3600.0
 _LARGE_MODEL_BYTES = 1e12
 
 
-def timeout_at(rate: float) -> float:
+def read_timeout(rate: float) -> float:
     """Seconds to allow a read of a model of unknown size: from an hour to a day."""
-    return min(max(_LARGE_MODEL_BYTES / rate if rate else 0, _HOUR), 24 * _HOUR)
+    return min(max(_LARGE_MODEL_BYTES / rate if rate else 0, _HOUR_SECONDS), 24 * _HOUR_SECONDS)
 
 
 class Throttle:
-    """Holds all threads together to a number of bytes a second; 0 is no limit."""
+    """Limits the total bytes per second of all threads. 0 means no limit."""
 
     def __init__(self, rate: float = 0) -> None:
         self.rate = rate
         self._lock = threading.Lock()
         self._free_at = 0.0
 
-    def admit(self, nbytes: int) -> None:
-        """Wait until these bytes are paid for. A stall earns no burst afterwards."""
+    def wait_for(self, nbytes: int) -> None:
+        """Wait until these bytes may be read. Idle time does not allow a burst later."""
         if self.rate:
             with self._lock:
                 now = time.monotonic()
@@ -36,9 +36,9 @@ class Throttle:
 
 
 class Progress:
-    """Counts bytes, and gives a step for each new subject and a few a second within one."""
+    """Counts bytes. Yields a step for each new file, and then a few steps per second."""
 
-    INTERVAL = 0.25
+    INTERVAL_SECONDS = 0.25
 
     def __init__(self, verb: str, total: int) -> None:
         self._verb, self._subject, self._shown_at = verb, "", 0.0
@@ -56,7 +56,7 @@ class Progress:
 
     def steps(self, subject: str) -> Iterator[Step]:
         now = time.monotonic()
-        if subject != self._subject or now - self._shown_at >= self.INTERVAL:
+        if subject != self._subject or now - self._shown_at >= self.INTERVAL_SECONDS:
             self._subject, self._shown_at = subject, now
             amount = f"{show(self.done, Unit.BYTES)} of {show(self.total, Unit.BYTES)} done"
             yield Step(f"{self._verb} {subject} ({amount})", min(self.done / (self.total or 1), 1))

@@ -1,4 +1,4 @@
-"""An open file that several threads read by offset, and that may change under them."""
+"""An open file that several threads read by offset, and that may change while they read."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.lib.formats.faults import fault
+from fleetcheck.checks.lib.formats.faults import CHECK_STORAGE, fault
 from fleetcheck.checks.lib.formats.files import opened
 from fleetcheck.checks.observations import FindingError, Severity
 
 CHANGED_CODES = {"checkpoint.changed": "A file shrank, grew or was written to while it was read."}
-# A resumed copy keeps what is there, and in a hub cache the name is only a link.
-FETCH_AFRESH = "delete this file and copy it again (from the hub: `hf download --force-download`)"
+# Delete first: a resumed copy keeps the bad bytes. In a hub cache, the name is only a link.
+DOWNLOAD_AGAIN = "delete this file and copy it again (from the hub: `hf download --force-download`)"
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Source:
     size: int
 
     def fill(self, buffer: memoryview, offset: int) -> None:
-        """Fill the whole buffer, from a part of the file that `size` says is there."""
+        """Fill the whole buffer, from a range that lies within `size`."""
         done = 0
         while done < len(buffer):
             done += self.read_some(buffer[done:], offset + done)
@@ -37,8 +37,7 @@ class Source:
             count = os.preadv(self.descriptor, [buffer], offset)
         except OSError as error:
             message = f"reading at byte {offset:,} failed: {error.strerror}"
-            hint = "check the disk or mount, and the kernel log"
-            raise FindingError(fault("unreadable", self.name, message, hint)) from error
+            raise FindingError(fault("unreadable", self.name, message, CHECK_STORAGE)) from error
         if not count:
             raise self.resized(min(offset, os.fstat(self.descriptor).st_size))
         return count
@@ -53,7 +52,7 @@ class Source:
         return self.changed(f"{verb} from {self.size:,} to {size:,} bytes", "fail")
 
     def changed(self, how: str, severity: Severity) -> FindingError:
-        hint = "wait for whatever writes it to finish, then check again"
+        hint = "wait until nothing writes to the file, then check again"
         return FindingError(
             fault("changed", self.name, f"{how} while it was being read", hint, severity)
         )

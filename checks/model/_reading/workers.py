@@ -15,12 +15,12 @@ Result = TypeVar("Result")
 _HUGE_PAGE = 2 << 20
 
 
-def in_order(
+def map_in_order(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
 ) -> Generator[Result, None, None]:
     """Like `map`, on threads. `Executor.map` would queue every job and keep every result.
 
-    Close the iterator before closing a file that the jobs read: that waits for those under way.
+    Close the iterator before closing a file that the jobs read: that waits for running jobs.
     """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
@@ -36,7 +36,7 @@ def in_order(
 
 
 class Buffer(threading.local):
-    """Page-aligned memory, of which each thread sees its own."""
+    """Page-aligned memory. Each thread gets its own."""
 
     def __init__(self, nbytes: int) -> None:
         memory = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, mmap.MAP_PRIVATE)

@@ -110,18 +110,18 @@ ALWAYS_FINITE = {"BOOL", "F4", "F6_E2M3", "F6_E3M2"} | {
 
 
 @dataclass
-class Tally:
-    """The floats of one tensor that are not finite. Places are file offsets of values or blocks."""
+class NonFinite:
+    """The floats of one tensor that are not finite. `first_*` are file offsets."""
 
     nans: int = 0
     infinities: int = 0
     first_nan: int | None = None
     first_infinity: int | None = None
     positive_infinities: int = 0
-    # Finite values other than zero, in the stretches that hold the above.
+    # Finite values other than zero, in the chunks that have a NaN or an infinity.
     others: int = 0
 
-    def add(self, later: Tally) -> None:
+    def add(self, later: NonFinite) -> None:
         self.first_nan = self.first_nan if self.nans else later.first_nan
         self.first_infinity = self.first_infinity if self.infinities else later.first_infinity
         self.nans += later.nans
@@ -130,10 +130,10 @@ class Tally:
         self.others += later.others
 
 
-def tally_of(blocks: memoryview, layout: Layout, offset: int) -> Tally | None:
-    """Look at whole blocks that start at `offset` in their file; None if all is well."""
+def find_nonfinite(blocks: memoryview, layout: Layout, offset: int) -> NonFinite | None:
+    """Scan whole blocks that start at `offset` in their file. None if all values are finite."""
     bits, kind = layout.bits(blocks), layout.kind
-    # numpy is slow along a short axis, so each field of the blocks is taken on its own.
+    # numpy is slow along a short axis, so each field of the blocks is tested separately.
     if all(kind.all_finite(field) for field in bits.T):
         return None
     nan, infinite = kind.nan_and_infinite(bits)
@@ -144,7 +144,7 @@ def tally_of(blocks: memoryview, layout: Layout, offset: int) -> Tally | None:
         )
 
     nans, infinities = int(np.count_nonzero(nan)), int(np.count_nonzero(infinite))
-    return Tally(
+    return NonFinite(
         nans=nans,
         infinities=infinities,
         first_nan=first(nan),

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._values import roles
-from fleetcheck.checks.model._values.floats import LAYOUTS, Tally
+from fleetcheck.checks.model._values.floats import LAYOUTS, NonFinite
 from fleetcheck.checks.observations import Finding
 
-# A mask hides a good part of its entries; an overflow hits few.
+# In a mask, many entries are infinite. After an overflow, few are.
 _MASKED_SHARE = 1 / 8
 _HINT = (
     "if `digest` finds that the file differs from its source, copy it again; "
@@ -18,30 +18,30 @@ _HINT = (
 )
 
 
-def judge_tally(file: str, tensor: Tensor, tally: Tally) -> Iterator[Finding]:
+def judge_nonfinite(file: str, tensor: Tensor, counts: NonFinite) -> Iterator[Finding]:
     if roles.is_placeholder(tensor):
         return
-    if tally.first_nan is not None:
-        message = _describe(tensor, tally.nans, "NaN", tally.first_nan)
+    if counts.first_nan is not None:
+        message = _describe(tensor, counts.nans, "NaN", counts.first_nan)
         hint = _HINT.format("export it again")
         yield Finding("weights.nan", subject=file, message=message, hint=hint)
-    if tally.first_infinity is not None and not _infinite_by_design(tensor, tally):
-        message = _describe(tensor, tally.infinities, "infinite", tally.first_infinity)
+    if counts.first_infinity is not None and not _infinite_by_design(tensor, counts):
+        message = _describe(tensor, counts.infinities, "infinite", counts.first_infinity)
         hint = _HINT.format("convert it again, to a type with more range")
         yield Finding("weights.infinity", subject=file, message=message, hint=hint)
 
 
-def _infinite_by_design(tensor: Tensor, tally: Tally) -> bool:
+def _infinite_by_design(tensor: Tensor, counts: NonFinite) -> bool:
     if LAYOUTS[roles.float_type(tensor)].scales:
         return False
     if roles.is_mask(tensor) or roles.is_bound(tensor):
         return True
-    # An additive mask under any other name holds minus infinity, among zeros or in bulk.
-    if tally.positive_infinities or tally.nans:
+    # An additive mask under any other name holds minus infinity, among zeros or in many entries.
+    if counts.positive_infinities or counts.nans:
         return False
     if roles.is_learned(tensor):
-        return "mask" in tensor.name and not tally.others
-    return not tally.others or tally.infinities >= tensor.elements * _MASKED_SHARE
+        return "mask" in tensor.name and not counts.others
+    return not counts.others or counts.infinities >= tensor.elements * _MASKED_SHARE
 
 
 def _describe(tensor: Tensor, count: int, what: str, offset: int) -> str:

@@ -1,4 +1,4 @@
-"""What a tensor is for, as far as its name and shape tell. That decides which values are odd."""
+"""Guesses a tensor's role from its name and shape. The role decides which values are normal."""
 
 from __future__ import annotations
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
-from fleetcheck.checks.lib.formats import checkpoint as formats
-from fleetcheck.checks.lib.formats.faults import READ_CODES
-from fleetcheck.checks.lib.text import counted, shortened
+from fleetcheck.checks.lib.formats import checkpoint
+from fleetcheck.checks.lib.formats.faults import READ_CODES, fault
+from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model.checkpoint import gguf_model
-from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Summary
+from fleetcheck.checks.observations import Fact, Measurement, Observation, Summary
 from fleetcheck.checks.units import Unit, show
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(Check):
-    """A model's weight files are all there, whole, and agree with their headers and index.
+    """A model's weight files are all present and complete, and match their headers and index.
 
     It reads the headers of safetensors and GGUF files, and no tensor data. A GGUF must also hold
     the tensors that its architecture needs, and an embedding row for each token.
@@ -46,48 +45,41 @@ class Checkpoint(Check):
     path: Path
     """A folder, a file, or a hub id in the node's cache: `repo`, `repo@revision`, `repo:QUANT`."""
     shards: int | None = None
-    """How many weight files there must be. Copies that a loader passes over do not count."""
+    """How many weight files there must be. Spare copies that loaders ignore do not count."""
 
     def __post_init__(self) -> None:
         if self.shards is not None and self.shards < 1:
             raise ValueError("shards must be at least 1")
 
     def run(self, host: Host) -> Iterator[Observation]:
-        found = yield from formats.reading_checkpoint(self.path)
+        found = yield from checkpoint.reading_checkpoint(self.path)
         yield from found.findings
         yield from found.not_checked
         for weights in found.sets:
             if weights.format == "gguf" and weights.intact:
                 yield from gguf_model.judge_gguf(weights)
             elif weights.format == "safetensors" and weights.intact and not weights.tensors:
-                message = "holds no tensors at all"
-                hint = "save the model again"
-                yield Finding(
-                    "checkpoint.missing", subject=weights.name, message=message, hint=hint
-                )
+                yield fault("missing", weights.name, "holds no tensors", "save the model again")
         for spare in found.spares:
             for finding in spare.findings:
-                message = f"{finding.message} (a spare copy, which loaders pass over)"
+                message = f"{finding.message} (a spare copy, which loaders ignore)"
                 yield replace(finding, severity="warn", message=message)
         shards = sum(len(weights.names) for weights in found.sets)
         if self.shards not in (None, shards):
-            yield Finding(
-                "checkpoint.shard_count",
-                subject=str(found.path),
-                message=f"has {counted(shards, 'shard')}, {self.shards:,} expected",
-                hint="this may be another model or revision: check the path, or correct `shards`",
-            )
+            message = f"has {counted(shards, 'shard')}, {self.shards:,} expected"
+            hint = "this may be another model or revision: check the path, or correct `shards`"
+            yield fault("shard_count", str(found.path), message, hint)
         yield from _describe(found, shards)
 
 
-def _describe(found: formats.Checkpoint, shards: int) -> Iterator[Observation]:
+def _describe(found: checkpoint.Checkpoint, shards: int) -> Iterator[Observation]:
     yield Fact("format", found.format)
     yield Fact("shards", shards)
     if found.folder.parent.name == "snapshots":
         yield Fact("revision", found.folder.name)
-    if not all(weights.intact for weights in found.sets):
+    if found.damage:
         # Totals over damaged files would only be reported again, as drift.
-        yield Summary(f"{counted(shards, 'shard')} of {found.format}, not all whole")
+        yield Summary(f"{counted(shards, 'shard')} of {found.format}, some damaged")
         return
     tensors = [tensor for file in found.files for tensor in file.tensors]
     size = sum(file.size for file in found.files)
@@ -96,11 +88,10 @@ def _describe(found: formats.Checkpoint, shards: int) -> Iterator[Observation]:
     if tensors:
         types = Counter(tensor.dtype for tensor in tensors)
         yield Fact("tensors", len(tensors))
-        yield Fact("parameters", sum(math.prod(tensor.shape) for tensor in tensors))
+        yield Fact("parameters", sum(tensor.elements for tensor in tensors))
         yield Fact("types", dict(sorted(types.items())))
-        commonest = ", ".join(f"{count:,} {name}" for name, count in types.most_common(4))
-        more = ", ..." if len(types) > 4 else ""
-        parts.insert(1, f"{counted(len(tensors), 'tensor')} ({commonest}{more})")
+        by_count = some([f"{count:,} {name}" for name, count in types.most_common()], 4)
+        parts.insert(1, f"{counted(len(tensors), 'tensor')} ({by_count})")
     largest = max(found.sets, key=lambda weights: sum(file.size for file in weights.files))
     if largest.format == "gguf" and "general.architecture" in largest.metadata:
         yield Fact("architecture", shortened(largest.metadata["general.architecture"]))

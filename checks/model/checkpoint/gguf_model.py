@@ -1,4 +1,4 @@
-"""Holds a GGUF's tensors against its own hyperparameters and vocabulary."""
+"""Compares a GGUF's tensors with its own hyperparameters and vocabulary."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from fleetcheck.checks.lib.formats.faults import fault
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.lib.formats.gguf_values import Unread
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
@@ -18,7 +19,7 @@ from fleetcheck.checks.model._architecture.gguf_tables import (
     needed_keys,
     needed_tensors,
 )
-from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.observations import Finding, NotChecked, Severity
 
 CODES = {
     "checkpoint.missing_tensor": "A GGUF lacks a tensor that its architecture needs.",
@@ -26,7 +27,7 @@ CODES = {
     "checkpoint.vocabulary": "A GGUF's token list and its embedding differ in length.",
 }
 EMBEDDING = "token_embd.weight"
-_CONVERT = "the conversion went wrong: convert the model again, or take another publisher's file"
+_CONVERT = "the conversion went wrong: convert the model again, or use another publisher's file"
 _IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")
 _CORE = re.compile(
     r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_(gate_inp|norm))\.weight"
@@ -40,10 +41,10 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
     metadata, name = weights.metadata, weights.name
     shapes = {t.name: file.original_shape(t) for file in weights.files for t in file.tensors}
     if not shapes:
-        yield _missing(name, "holds no tensors at all")
+        yield _missing(name, "holds no tensors")
         return
     if metadata.get("general.type") in ("adapter", "imatrix"):
-        yield NotChecked(name, "whether it suits its base model")
+        yield NotChecked(name, "whether it matches its base model")
         return
     model = Hyperparameters(metadata)
     blocks = model.number("block_count") or 0
@@ -51,73 +52,76 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
         yield _missing(name, f"claims {blocks:,} blocks; the limit is {MAX_BLOCKS:,}")
         return
     has_tokenizer = any(key.startswith("tokenizer.ggml.") for key in metadata)
-    whole = bool(blocks and model.number("embedding_length") and has_tokenizer)
-    tabled = whole and model.is_tabled
-    findings = list(_vocabulary(metadata, shapes, name, exact=tabled))
-    if model.is_ollamas:
+    is_language_model = bool(blocks and model.number("embedding_length") and has_tokenizer)
+    known = is_language_model and model.has_known_tensors
+    findings = list(_vocabulary(metadata, shapes, name, exact=known))
+    if model.is_for_ollama:
         # Its Gemma 3 lists a token for images that has no row.
         findings = [replace(finding, severity="warn") for finding in findings]
     if has_tokenizer and any(key.startswith("blk.") for key in shapes):
-        findings += _absent_keys(model, name)
-    if whole:
-        findings += _absent_blocks(model, shapes, name)
-    if tabled:
-        findings += [*_against_table(model, shapes, name), *_gaps(weights)]
+        findings += _missing_keys(model, name)
+    if is_language_model:
+        findings += _missing_blocks(model, shapes, name)
+    if known:
+        findings += [*_compare_with_table(model, shapes, name), *_gaps(weights)]
     else:
         reason = (
-            f"which tensors {model.architecture} needs; its blocks were held against each other"
+            f"which tensors {model.architecture} needs; its blocks were compared with each other"
         )
         yield NotChecked(name, reason)
-        if whole and not model.is_draft:
-            findings += _absent_ends(shapes, name)
+        if is_language_model and not model.is_draft:
+            findings += _missing_embedding_or_norm(shapes, name)
     if not model.blocks_differ:
-        findings += _against_peers(shapes, name)
-        findings += _odd_shapes(shapes, name) if whole else ()
-    # The table and the peers may blame the same tensor.
+        findings += _compare_blocks(shapes, name)
+        findings += _compare_block_shapes(shapes, name) if is_language_model else ()
+    # The table and the comparison of blocks may report the same tensor.
     unique: dict[tuple[str, str], Finding] = {}
     for finding in findings:
         unique.setdefault((finding.code, finding.subject), finding)
     yield from unique.values()
 
 
+def _fault(code: str, subject: str, message: str, severity: Severity = "fail") -> Finding:
+    return fault(code, subject, message, _CONVERT, severity)
+
+
 def _missing(subject: str, message: str) -> Finding:
-    return Finding("checkpoint.missing_tensor", subject=subject, message=message, hint=_CONVERT)
+    return _fault("missing_tensor", subject, message)
 
 
 def _vocabulary(
     metadata: Mapping[str, Any], shapes: Shapes, name: str, exact: bool
 ) -> Iterator[Finding]:
-    def finding(subject: str, message: str) -> Finding:
-        return Finding("checkpoint.vocabulary", subject=subject, message=message, hint=_CONVERT)
-
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, (list, Unread)):
         if exact and metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab"):
-            yield finding("tokenizer.ggml.tokens", f"is not in {name}, which names a tokenizer")
+            yield _fault(
+                "vocabulary", "tokenizer.ggml.tokens", f"is not in {name}, which names a tokenizer"
+            )
         return
     listed = f"{name} lists {counted(len(tokens), 'token')}"
     for key in (EMBEDDING, "output.weight") if exact else (EMBEDDING,):
         rows = shapes[key][0] if len(shapes.get(key, ())) == 2 else len(tokens)
         if rows < len(tokens) or (exact and rows != len(tokens)):
-            yield finding(key, f"has {counted(rows, 'row')}, but {listed}")
+            yield _fault("vocabulary", key, f"has {counted(rows, 'row')}, but {listed}")
         elif rows > len(tokens):
             message = f"has {counted(rows, 'row')}, but {listed}; llama.cpp expects as many"
-            yield replace(finding(key, message), severity="warn")
+            yield _fault("vocabulary", key, message, "warn")
     for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
         values = metadata.get(key)
         if isinstance(values, (list, Unread)) and len(values) < len(tokens):
-            yield finding(key, f"has {counted(len(values), 'value')}, but {listed}")
+            yield _fault("vocabulary", key, f"has {counted(len(values), 'value')}, but {listed}")
 
 
-def _absent_keys(model: Hyperparameters, name: str) -> Iterator[Finding]:
+def _missing_keys(model: Hyperparameters, name: str) -> Iterator[Finding]:
     for key in needed_keys(model):
         if key not in model.metadata:
-            message = f"is not in {name}, and llama.cpp loads no such model without it"
-            yield Finding("checkpoint.bad_header", subject=key, message=message, hint=_CONVERT)
+            message = f"is not in {name}, but llama.cpp needs it"
+            yield _fault("bad_header", key, message)
 
 
-def _absent_ends(shapes: Shapes, name: str) -> Iterator[Finding]:
-    """Whatever its architecture, a language model embeds, and norms last if its blocks do first."""
+def _missing_embedding_or_norm(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """A language model whose blocks start with a norm needs an embedding and a final norm."""
     outer = [key for key in shapes if not key.startswith("blk.")]
     if "blk.0.attn_norm.weight" not in shapes:
         return
@@ -127,24 +131,19 @@ def _absent_ends(shapes: Shapes, name: str) -> Iterator[Finding]:
         yield _missing("output_norm.weight", f"is not in {name}, which has no other final norm")
 
 
-def _absent_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+def _missing_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
     present = {int(match[1]) for key in shapes if (match := re.match(r"blk\.([0-9]{1,6})\.", key))}
     if not present or model.blocks_differ:
         return
-    said = f"{model.architecture}.block_count is {model.number('block_count')}"
+    declared = f"{model.architecture}.block_count is {model.number('block_count')}"
     for number in range(model.served_blocks):
         if number not in present:
-            yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {said}")
-    if model.is_tabled and max(present) >= (model.number("block_count") or 0):
-        yield Finding(
-            "checkpoint.wrong_shape",
-            subject=f"blk.{max(present)}.*",
-            message=f"is in {name}, but {said}",
-            hint=_CONVERT,
-        )
+            yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {declared}")
+    if model.has_known_tensors and max(present) >= (model.number("block_count") or 0):
+        yield _fault("wrong_shape", f"blk.{max(present)}.*", f"is in {name}, but {declared}")
 
 
-def _against_table(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+def _compare_with_table(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
     present = {key.split(".")[1] for key in shapes if key.startswith("blk.")}
     for key, expected in needed_tensors(model, shapes.keys()):
         actual = shapes.get(key)
@@ -153,12 +152,8 @@ def _against_table(model: Hyperparameters, shapes: Shapes, name: str) -> Iterato
                 yield _missing(key, f"is not in {name}, but {model.architecture} needs it")
         elif not _agrees(actual, expected):
             wanted = ", ".join("any" if size is None else str(size) for size in expected)
-            yield Finding(
-                "checkpoint.wrong_shape",
-                subject=key,
-                message=f"is {list(actual)} in {name}, but its hyperparameters give [{wanted}]",
-                hint=_CONVERT,
-            )
+            message = f"is {list(actual)} in {name}, but its hyperparameters give [{wanted}]"
+            yield _fault("wrong_shape", key, message)
 
 
 def _agrees(actual: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
@@ -169,25 +164,20 @@ def _agrees(actual: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
 
 
 def _gaps(weights: WeightSet) -> Iterator[Finding]:
-    """Other readers follow the offsets, but llama.cpp insists that they leave no room."""
+    """Other readers follow the offsets, but llama.cpp allows no gaps between tensors."""
     for file in weights.files:
         end = file.data_start
         for tensor in file.tensors:
             if tensor.offset > end:
-                yield Finding(
-                    "checkpoint.bad_tensor",
-                    severity="warn",
-                    subject=file.name,
-                    message=f"{counted(tensor.offset - end, 'unused byte')} lie before "
-                    f"{shortened(tensor.name)}, where llama.cpp allows none",
-                    hint=_CONVERT,
-                )
+                gap = counted(tensor.offset - end, "unused byte")
+                message = f"has {gap} before {shortened(tensor.name)}; llama.cpp allows none"
+                yield _fault("bad_tensor", file.name, message, "warn")
                 break
             end = padded(tensor.offset + tensor.nbytes, alignment_of(file.metadata))
 
 
-def _against_peers(shapes: Shapes, name: str) -> Iterator[Finding]:
-    """Find a lone block that holds only a part of what most blocks of its stack hold."""
+def _compare_blocks(shapes: Shapes, name: str) -> Iterator[Finding]:
+    """Find a single block that lacks tensors which most blocks of its stack have."""
     stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for key in shapes:
         if len(key) < 256 and (match := _IN_BLOCK.fullmatch(key)):
@@ -209,7 +199,7 @@ def _against_peers(shapes: Shapes, name: str) -> Iterator[Finding]:
                         yield _missing(f"{prefix}{number}.{part}", message)
 
 
-def _odd_shapes(shapes: Shapes, name: str) -> Iterator[Finding]:
+def _compare_block_shapes(shapes: Shapes, name: str) -> Iterator[Finding]:
     """Find an inner block's matrix whose shape differs from one that all other blocks share."""
     parts: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     numbers = set()
@@ -218,10 +208,12 @@ def _odd_shapes(shapes: Shapes, name: str) -> Iterator[Finding]:
             numbers.add(int(match[1]))
             if _CORE.fullmatch(match[2]):
                 parts[match[2]][key] = shape
-    for held in parts.values():
-        ((usual, peers),) = Counter(held.values()).most_common(1)
-        if 1 < peers == len(held) - 1 == len(numbers) - 1:
-            key = next(key for key, shape in held.items() if shape != usual)
+    for by_name in parts.values():
+        ((usual, peers),) = Counter(by_name.values()).most_common(1)
+        if 1 < peers == len(by_name) - 1 == len(numbers) - 1:
+            key = next(key for key, shape in by_name.items() if shape != usual)
             if min(numbers) < int(key.split(".")[1]) < max(numbers):
-                message = f"is {list(held[key])} in {name}, but {list(usual)} in every other block"
-                yield Finding("checkpoint.wrong_shape", subject=key, message=message, hint=_CONVERT)
+                message = (
+                    f"is {list(by_name[key])} in {name}, but {list(usual)} in every other block"
+                )
+                yield _fault("wrong_shape", key, message)

@@ -13,16 +13,16 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import format_of
-from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model._reading.pacing import Throttle, timeout_at
-from fleetcheck.checks.model._reading.source import CHANGED_CODES, FETCH_AFRESH
+from fleetcheck.checks.lib.text import counted, shortened, some
+from fleetcheck.checks.model._reading.pacing import Throttle, read_timeout
+from fleetcheck.checks.model._reading.source import CHANGED_CODES, DOWNLOAD_AGAIN
 from fleetcheck.checks.model.digest.hashing import Digests, Hasher
 from fleetcheck.checks.model.digest.references import (
     Reference,
     bad_manifest,
     hub_reference,
     read_manifest,
-    within,
+    relative_entries,
 )
 from fleetcheck.checks.observations import (
     Fact,
@@ -35,14 +35,16 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import BytesPerSecond, Unit, show
 
-_MOST_THREADS = 64
+_MAX_THREADS = 64
 # Besides weights, these decide what a model does: settings, tokenizer, code and ONNX's data.
-_LOADED = re.compile(r".*(\.(json|model|jinja|py|tiktoken|spm|bpe)|(vocab|merges)\.txt|onnx.data)")
+_SUPPORT_FILE = re.compile(
+    r".*(\.(json|model|jinja|py|tiktoken|spm|bpe)|(vocab|merges)\.txt|onnx.data)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Digest(Check):
-    """Each file has the SHA-256 that a manifest or the hub gives it, the same on every node."""
+    """Each file's SHA-256 matches a manifest or the hub's record, and is equal on all nodes."""
 
     kind = "digest"
     level = Level.DEEP
@@ -56,7 +58,7 @@ class Digest(Check):
     }
     measurements = {
         "hashed": "Bytes that were hashed.",
-        "read": "Bytes hashed a second. It depends on the page cache, so nodes are not compared.",
+        "read": "Bytes hashed per second. Nodes are not compared: it depends on the page cache.",
     }
     codes = {
         "digest.mismatch": "A file's digest is not the one in the manifest or the hub cache.",
@@ -70,27 +72,27 @@ class Digest(Check):
     path: Path
     """A model's folder or file, or a hub id in the node's cache."""
     manifest: Path | None = None
-    """What `sha256sum` wrote, on the node. A relative path may start from the model's folder."""
+    """A file of `sha256sum` output on the node. Its path may be relative to the model's folder."""
     max_read_rate: BytesPerSecond = 0
-    """The most to read a second, such as `200MB/s`, to spare shared storage. 0 is no limit."""
+    """A limit on the read speed, such as `200MB/s`, to protect shared storage. 0 is no limit."""
 
     def default_timeout(self) -> float:
-        return timeout_at(self.max_read_rate)
+        return read_timeout(self.max_read_rate)
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
         folder = checkpoint.folder
-        listed = yield from self._listed(checkpoint)
-        essential = _essential(checkpoint)
-        # Hashing an absent file gives the finding for it, unless the manifest already has.
+        listed = yield from self._manifest_entries(checkpoint)
+        fingerprinted = _fingerprinted_files(checkpoint)
+        # Hashing an absent file reports it. Skip those that the manifest already reported.
         names = {name for name in listed if os.path.lexists(folder / name)}
-        names.update(name for name in essential if name not in listed)
+        names.update(name for name in fingerprinted if name not in listed)
         from_hub = {name: found for name in names if (found := hub_reference(folder, name))}
         references = from_hub | {name: listed[name] for name in names & listed.keys()}
         in_git = {name for name, reference in references.items() if reference.is_git}
 
         hasher = Hasher(folder, names, in_git, Throttle(self.max_read_rate))
-        digests = yield from hasher.run(min(max(host.cpus, 2), _MOST_THREADS))
+        digests = yield from hasher.run(min(max(host.cpus, 2), _MAX_THREADS))
         rate = hasher.progress.done / hasher.progress.seconds
         yield Measurement("hashed", hasher.progress.done, Unit.BYTES)
         yield Measurement("read", rate, Unit.BYTES_PER_SECOND)
@@ -98,24 +100,28 @@ class Digest(Check):
         compared = sorted(digests.keys() & references.keys())
         wrong = [f for name in compared if (f := _mismatch(name, digests[name], references[name]))]
         yield from wrong
-        yield from self._uncovered(sorted(digests.keys() - references.keys()))
-        if digests.keys() >= set(essential):
-            yield from _fingerprint({name: digests[name].sha256 for name in essential})
+        yield from self._without_reference(sorted(digests.keys() - references.keys()))
+        if digests.keys() >= set(fingerprinted):
+            yield from _fingerprint({name: digests[name].sha256 for name in fingerprinted})
         yield Summary(
             f"{counted(len(digests), 'file')}, {show(hasher.progress.done, Unit.BYTES)} hashed; "
             + (f"{len(compared) - len(wrong):,} as expected" if compared else "no reference")
         )
 
-    def _listed(self, checkpoint: Checkpoint) -> Generator[Observation, None, dict[str, Reference]]:
+    def _manifest_entries(
+        self, checkpoint: Checkpoint
+    ) -> Generator[Observation, None, dict[str, Reference]]:
         """Read the manifest's entries for this model, and report those that have no file."""
         if self.manifest is None:
             return {}
         yield Step(f"read {self.manifest}")
         folder = checkpoint.folder
         manifest = next(filter(os.path.lexists, [folder / self.manifest]), self.manifest)
-        entries = within(folder, checkpoint.listing, read_manifest(manifest))
+        entries = relative_entries(folder, checkpoint.listing, read_manifest(manifest))
         if checkpoint.path != folder:
-            entries = {name: entries[name] for name in _essential(checkpoint) if name in entries}
+            entries = {
+                name: entries[name] for name in _fingerprinted_files(checkpoint) if name in entries
+            }
         # `sha256sum * > SHA256SUMS` may list its own unfinished output.
         entries.pop(os.path.relpath(manifest, folder), None)
         if not entries.keys() & set(checkpoint.listing):
@@ -124,14 +130,14 @@ class Digest(Check):
             if not os.path.lexists(folder / name):
                 yield Finding(
                     "digest.missing",
-                    severity="fail" if format_of(name) or _LOADED.fullmatch(name) else "warn",
+                    severity="fail" if format_of(name) or _SUPPORT_FILE.fullmatch(name) else "warn",
                     subject=shortened(name),
                     message=f"is listed in {manifest.name}, but does not exist",
                     hint="copy it to this node",
                 )
         return {name: Reference(digest, manifest.name) for name, digest in entries.items()}
 
-    def _uncovered(self, names: list[str]) -> Iterator[Observation]:
+    def _without_reference(self, names: list[str]) -> Iterator[Observation]:
         unlisted = [name for name in names if self.manifest and format_of(name)]
         for name in unlisted:
             yield Finding(
@@ -142,11 +148,10 @@ class Digest(Check):
                 hint="make the manifest again from a good copy",
             )
         if rest := [name for name in names if name not in unlisted]:
-            subject = rest[0] + (f" and {len(rest) - 1:,} more" if rest[1:] else "")
-            yield NotChecked(subject, "no reference digest: only compared with other nodes")
+            yield NotChecked(some(rest, 1), "no reference digest: only compared with other nodes")
 
 
-def _essential(checkpoint: Checkpoint) -> list[str]:
+def _fingerprinted_files(checkpoint: Checkpoint) -> list[str]:
     """The files that decide what the model does. Notes, logs and spare copies may differ."""
     used = {name for found in checkpoint.sets for name in (found.name, *found.names)}
     spare = {os.path.dirname(found.name) for found in checkpoint.spares}
@@ -155,7 +160,7 @@ def _essential(checkpoint: Checkpoint) -> list[str]:
         used.union(
             name
             for name in checkpoint.listing
-            if _LOADED.fullmatch(name) and not format_of(name)
+            if _SUPPORT_FILE.fullmatch(name) and not format_of(name)
             if os.path.dirname(name) not in spare
         )
     )
@@ -168,11 +173,11 @@ def _mismatch(name: str, found: Digests, reference: Reference) -> Finding | None
     what = "Git hash" if reference.is_git else "SHA-256"
     return Finding(
         "digest.mismatch",
-        # People do edit a config.json in the cache, and it then serves as they meant it to.
+        # People edit config.json in the cache on purpose, and the model still serves.
         severity="warn" if reference.is_git and not format_of(name) else "fail",
         subject=shortened(name),
         message=f"has {what} {actual}, but {reference.origin} says {reference.digest}",
-        hint=f"unless it was changed on purpose, {FETCH_AFRESH}",
+        hint=f"unless it was changed on purpose, {DOWNLOAD_AGAIN}",
     )
 
 

@@ -16,17 +16,17 @@ from fleetcheck.checks.model._reading.source import reading
 from fleetcheck.checks.model._reading.workers import Buffer
 from fleetcheck.checks.observations import FindingError, Observation
 
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Digests(NamedTuple):
     sha256: str
-    # The name that Git would give the file, where that was asked for; else "".
+    # The file's Git blob hash, or "" if it was not asked for.
     git: str
 
 
 def size_of(path: Path) -> int:
-    """A file's length, or 0: opening it will say what is wrong."""
+    """A file's size, or 0 on an error. The error is reported when the file is opened."""
     try:
         return path.stat().st_size
     except OSError:
@@ -41,8 +41,8 @@ class Hasher:
         # Largest first, so that no core is left with a large file at the end.
         self._names = sorted(sizes, key=lambda name: (-sizes[name], name))
         self._folder, self._in_git, self._throttle = folder, in_git, throttle
-        self._buffer = Buffer(_CHUNK)
-        self._abandoned = threading.Event()
+        self._buffer = Buffer(_CHUNK_BYTES)
+        self._cancelled = threading.Event()
         self.progress = Progress("hash", sum(sizes.values()))
 
     def run(self, threads: int) -> Generator[Observation, None, dict[str, Digests]]:
@@ -56,16 +56,16 @@ class Hasher:
                     while waiting and len(running) < threads:
                         name = waiting.pop()
                         running[pool.submit(self._hash, name)] = name
-                    # A file that hangs becomes the oldest, and so is the one that is named.
+                    # Name the oldest running file: if one hangs, it is that one.
                     yield from self.progress.steps(next(iter(running.values())))
-                    for done in wait(running, Progress.INTERVAL, FIRST_COMPLETED).done:
+                    for done in wait(running, Progress.INTERVAL_SECONDS, FIRST_COMPLETED).done:
                         name = running.pop(done)
                         try:
                             digests[name] = done.result()
                         except FindingError as error:
                             yield error.finding
             finally:
-                self._abandoned.set()
+                self._cancelled.set()
         return digests
 
     def _hash(self, name: str) -> Digests:
@@ -75,11 +75,11 @@ class Hasher:
             sha256 = hashlib.sha256()
             git = hashlib.sha1(b"blob %d\0" % source.size, usedforsecurity=False)
             in_git = name in self._in_git
-            for start in range(0, source.size, _CHUNK):
-                if self._abandoned.is_set():
+            for start in range(0, source.size, _CHUNK_BYTES):
+                if self._cancelled.is_set():
                     break
                 data = self._buffer.view[: source.size - start]
-                self._throttle.admit(len(data))
+                self._throttle.wait_for(len(data))
                 source.fill(data, start)
                 sha256.update(data)
                 if in_git:

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
 
 class Reference(NamedTuple):
     digest: str
-    # Who says so, as the subject of a sentence.
+    # Where the digest comes from, worded as the subject of a sentence.
     origin: str
 
     @property
@@ -33,7 +33,7 @@ class Reference(NamedTuple):
 
 
 def bad_manifest(manifest: Path, message: str) -> FindingError:
-    hint = "in a good copy's folder, run `find -L . -type f -exec sha256sum {} +` for a manifest"
+    hint = "make one in a good copy's folder with `find -L . -type f -exec sha256sum {} +`"
     return FindingError(
         Finding(
             "digest.bad_manifest",
@@ -55,7 +55,7 @@ def read_manifest(manifest: Path) -> dict[str, str]:
     if size > MAX_MANIFEST_BYTES:
         raise bad_manifest(manifest, f"has {size:,} bytes; the limit is {MAX_MANIFEST_BYTES:,}")
     try:
-        return parse_manifest(os.fsdecode(data.removeprefix(b"\xef\xbb\xbf")))
+        return parse_manifest(data.decode("utf-8-sig", errors="surrogateescape"))
     except ValueError as error:
         raise bad_manifest(manifest, str(error)) from error
 
@@ -82,8 +82,10 @@ def parse_manifest(text: str) -> dict[str, str]:
     return digests
 
 
-def within(folder: Path, names: Collection[str], listed: dict[str, str]) -> dict[str, str]:
-    """Name a manifest's entries from the model's folder, and drop those of other folders.
+def relative_entries(
+    folder: Path, names: Collection[str], listed: dict[str, str]
+) -> dict[str, str]:
+    """Make a manifest's names relative to the model's folder, and drop those outside it.
 
     The manifest may have been made in that folder, in one above it, or under another path.
     """
@@ -106,7 +108,7 @@ def hub_reference(folder: Path, name: str) -> Reference | None:
     try:
         with opened(record, name) as (stream, _):
             _, digest, downloaded = stream.read(1024).decode().split()
-        # As for the hub's client, the record says nothing of a file that was replaced since.
+        # Like the hub's client, ignore the record if the file changed after the download.
         current = blob.stat().st_mtime - 1 <= float(downloaded)
     except (FindingError, OSError, ValueError):
         return None

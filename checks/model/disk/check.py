@@ -25,16 +25,16 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Seconds, Unit, show
 
-# Less than this is over too soon to hold one node against another.
-_LEAST_COMPARED = 64 << 20
+# A smaller read ends too quickly to compare nodes.
+_MIN_COMPARED_BYTES = 64 << 20
 _IN_MEMORY = "keeps files in memory, so the figure is the speed of memory"
-_OWN_CACHE = "may answer from a cache of its own, so the figure may be a warm one"
+_OWN_CACHE = "may answer from a cache of its own, so the read may not be cold"
 _NOT_COLD = {"tmpfs": _IN_MEMORY, "ramfs": _IN_MEMORY, "zfs": _OWN_CACHE, "fuse": _OWN_CACHE}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Disk(Check):
-    """How fast the model's own files read when cold, and so how long a load takes at least."""
+    """The cold read speed of the model's files, and from it the shortest possible load time."""
 
     kind = "disk"
     level = Level.DEEP
@@ -46,7 +46,7 @@ class Disk(Check):
         ),
     }
     measurements = {
-        "read": "Cold read speed over the model's files, in bytes a second.",
+        "read": "Cold read speed over the model's files, in bytes per second.",
         "load_time": "Seconds to read all the weights at that speed.",
         "sampled": "Bytes that were read.",
     }
@@ -55,7 +55,7 @@ class Disk(Check):
     path: Path
     """A model's folder or file, or a hub id in the node's cache."""
     duration: Seconds = 30.0
-    """About the longest to read for. Each file gets a share, by its size."""
+    """The approximate time limit for reading. It is shared among the files by size."""
 
     def __post_init__(self) -> None:
         if self.duration <= 0:
@@ -66,7 +66,7 @@ class Disk(Check):
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
-        yield from (finding for finding in checkpoint.findings if finding.severity != "warn")
+        yield from checkpoint.damage
         files = [file for file in checkpoint.files if file.size]
         progress = Progress("read", sum(file.size for file in files))
         reader = ColdReader(progress)
@@ -81,29 +81,29 @@ class Disk(Check):
             except FindingError as error:
                 yield error.finding
         if samples:
-            yield from _figures([file for file in files if file.name in samples], samples)
+            yield from _results([file for file in files if file.name in samples], samples)
         else:
             yield Summary("no file could be read")
 
 
-def _figures(files: list[WeightFile], samples: Mapping[str, Sample]) -> Iterator[Observation]:
+def _results(files: list[WeightFile], samples: Mapping[str, Sample]) -> Iterator[Observation]:
     systems = sorted({filesystem_of(file.path) for file in files})
     yield Fact("filesystem", ", ".join(systems))
     yield Fact("method", ", ".join(sorted({sample.method for sample in samples.values()})))
-    doubts = {name: why for name in systems if (why := _NOT_COLD.get(name.partition(".")[0]))}
-    for name, why in doubts.items():
+    not_cold = {name: why for name in systems if (why := _NOT_COLD.get(name.partition(".")[0]))}
+    for name, why in not_cold.items():
         yield NotChecked("cold read speed", f"{name} {why}")
     total = sum(file.size for file in files)
     sampled = sum(sample.nbytes for sample in samples.values())
-    # File by file, so that one shard on slow storage weighs as it would in a load.
+    # File by file, so that one shard on slow storage counts as much as in a real load.
     seconds = sum(f.size * samples[f.name].seconds / samples[f.name].nbytes for f in files)
-    comparable = sampled >= _LEAST_COMPARED or sampled < total
-    better: Better | None = "higher" if comparable and not doubts else None
+    comparable = sampled >= _MIN_COMPARED_BYTES or sampled < total
+    better: Better | None = "higher" if comparable and not not_cold else None
     yield Measurement("read", total / seconds, Unit.BYTES_PER_SECOND, better)
     yield Measurement("load_time", seconds, Unit.SECONDS)
     yield Measurement("sampled", sampled, Unit.BYTES)
     yield Summary(
-        f"{show(total / seconds, Unit.BYTES_PER_SECOND)}{'' if doubts else ' cold'}: "
+        f"{show(total / seconds, Unit.BYTES_PER_SECOND)}{'' if not_cold else ' cold'}: "
         f"{show(total, Unit.BYTES)} in {counted(len(files), 'file')} would load in "
         f"{show(seconds, Unit.SECONDS)}"
     )

@@ -14,12 +14,12 @@ from typing import Literal, NamedTuple
 
 from fleetcheck.checks.model._reading.pacing import Progress
 from fleetcheck.checks.model._reading.source import Source
-from fleetcheck.checks.model._reading.workers import Buffer, in_order
+from fleetcheck.checks.model._reading.workers import Buffer, map_in_order
 from fleetcheck.checks.observations import Step
 
 Method = Literal["direct", "evicted"]
 
-# Direct reads get no read-ahead from the kernel, so several are kept under way in its place.
+# Direct reads get no read-ahead from the kernel, so several run at once instead.
 _READERS = 4
 _CHUNK = 4 << 20
 _PAGE = 4096
@@ -36,18 +36,18 @@ class ColdReader:
         self._progress = progress
         self._buffer = Buffer(_CHUNK)
 
-    def sample(self, source: Source, budget: float) -> Generator[Step, None, Sample]:
-        """Read a file from its start, until it ends or about `budget` seconds have passed."""
+    def sample(self, source: Source, max_seconds: float) -> Generator[Step, None, Sample]:
+        """Read a file from its start, until it ends or about `max_seconds` have passed."""
         method: Method = "direct" if self._bypass_cache(source) else "evicted"
         if method == "evicted":
             _evict(source)
         started = time.perf_counter()
         offsets = takewhile(
-            lambda offset: not offset or time.perf_counter() - started < budget,
+            lambda offset: not offset or time.perf_counter() - started < max_seconds,
             range(0, source.size, _CHUNK),
         )
         nbytes = 0
-        with closing(in_order(partial(self._read, source), offsets, _READERS)) as counts:
+        with closing(map_in_order(partial(self._read, source), offsets, _READERS)) as counts:
             for count in counts:
                 nbytes += count
                 self._progress.add(count)
@@ -58,7 +58,7 @@ class ColdReader:
         flags = fcntl.fcntl(source.descriptor, fcntl.F_GETFL)
         try:
             fcntl.fcntl(source.descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-            # Some file systems take the flag and then refuse the read.
+            # Some file systems accept the flag and then refuse the read.
             os.preadv(source.descriptor, [self._buffer.view[:_PAGE]], 0)
         except OSError:
             fcntl.fcntl(source.descriptor, fcntl.F_SETFL, flags)

@@ -31,7 +31,7 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.units import Ratio, Unit, show
 
 _KV_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
-_USUAL_UTILIZATION = 0.9
+_DEFAULT_UTILIZATION = 0.9
 _MAX_TOKENS = 1 << 40
 _SMALLER = "use more or larger GPUs, or a smaller quantization"
 
@@ -44,9 +44,9 @@ def _size(nbytes: float) -> str:
 class Fit(Check):
     """A model's weights and KV cache fit in this node's GPU memory.
 
-    It is arithmetic on headers and the config, shown in full. It leaves out activations and what
-    the server itself takes, so what does not fit here cannot be served, and `utilization` keeps
-    room for the rest. A host without a GPU is skipped.
+    The sizes are calculated from the headers and the config, and the calculation is shown.
+    Activations and the server's own memory are not counted, so a model that does not fit here
+    cannot be served. Use `utilization` to keep room for them. A host without a GPU is skipped.
     """
 
     kind = "fit"
@@ -59,9 +59,9 @@ class Fit(Check):
     }
     codes = {
         "fit.too_large": "The weights, or weights and cache, exceed the GPUs' memory.",
-        "fit.tight": "It fits, but leaves some GPU less room than `utilization` keeps free.",
-        "fit.no_gpu": "The GPUs, or their memory sizes, are not there to be counted.",
-        "fit.unknown_cache": "The size of the cache at `context` cannot be worked out.",
+        "fit.tight": "The model fits, but takes more of some GPU than `utilization` allows.",
+        "fit.no_gpu": "There are too few GPUs, or their memory sizes cannot be read.",
+        "fit.unknown_cache": "The size of the cache at `context` cannot be calculated.",
         "model.bad_config": MODEL_CODES["model.bad_config"],
         **READ_CODES,
     }
@@ -69,7 +69,7 @@ class Fit(Check):
     path: Path
     """A folder, a file, or a hub id in the node's cache: `repo`, `repo@revision`, `repo:QUANT`."""
     context: int | None = None
-    """Tokens in each sequence. Default: the model's longest, where a misfit only warns."""
+    """Tokens in each sequence. Default: the model's maximum, which only warns if too large."""
     concurrency: int = 1
     """How many sequences of that length are held at once."""
     gpus: int | None = None
@@ -77,7 +77,7 @@ class Fit(Check):
     kv_dtype: Literal["fp32", "fp16", "bf16", "fp8", "q8_0", "q4_0"] = "fp16"
     """The type in which the server keeps keys and values."""
     utilization: Ratio | None = None
-    """The share of each GPU that the model may take. Default: 90%, beyond which it only warns."""
+    """The share of each GPU that the model may take. Default: 90%, which only warns if exceeded."""
     sysfs: Path = SYSFS
     """Where sysfs is mounted."""
 
@@ -94,14 +94,14 @@ class Fit(Check):
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
-        if not all(weights.intact for weights in checkpoint.sets):
+        if checkpoint.damage:
             yield from checkpoint.findings
             return
         yield Step("read the GPUs' memory sizes")
         inventory = read_inventory(self.sysfs)
-        yield Step("work out the size of the KV cache")
+        yield Step("calculate the size of the KV cache")
         model = footprint(checkpoint)
-        context = self.context or (model.cache and model.cache.longest_context) or 0
+        context = self.context or (model.cache and model.cache.max_context) or 0
         cache = self._cache_bytes(model, context)
         arithmetic = self._arithmetic(model, context)
         yield Measurement("weights", model.weights, Unit.BYTES)
@@ -110,15 +110,15 @@ class Fit(Check):
         if not (inventory.has_gpu or inventory.nvml_error or self.gpus):
             yield Skipped(f"this host has no GPU; the model needs {arithmetic}")
             return
-        yield from self._unknowns(model, context)
+        yield from self._unknown_sizes(model, context)
         sizes = sorted((gpu.memory_bytes or 0 for gpu in inventory.serving), reverse=True)
         sizes = sizes[: self.gpus]
         if len(sizes) < (self.gpus or 1) or not all(sizes):
             yield self._no_gpu(sizes)
             yield Summary(arithmetic)
             return
-        alike = len(set(sizes)) == 1
-        memory = f"{len(sizes)} x {_size(sizes[0])}" if alike else " + ".join(map(_size, sizes))
+        same_size = len(set(sizes)) == 1
+        memory = f"{len(sizes)} x {_size(sizes[0])}" if same_size else " + ".join(map(_size, sizes))
         share = (model.weights + cache) / sum(sizes)
         arithmetic += f", {share:.0%} of {memory} GPU memory"
         yield Measurement("capacity", sum(sizes), Unit.BYTES)
@@ -143,7 +143,7 @@ class Fit(Check):
         )
         return f"{weights} + KV cache {_size(cache)} [{factors}] = {_size(model.weights + cache)}"
 
-    def _unknowns(self, model: Footprint, context: int) -> Iterator[Observation]:
+    def _unknown_sizes(self, model: Footprint, context: int) -> Iterator[Observation]:
         if model.chosen:
             yield NotChecked(str(self.path), f"all but its smallest model, {model.chosen}")
         if model.cache is None and self.context:
@@ -151,7 +151,7 @@ class Fit(Check):
                 "fit.unknown_cache",
                 severity="error",
                 subject=str(self.path),
-                message=f"its config does not show what {self.context:,} tokens take",
+                message=f"its config does not give the cache size for {self.context:,} tokens",
                 hint="leave out `context` to check the weights alone",
             )
         elif model.cache is None or (model.cache.layers and not context):
@@ -171,22 +171,22 @@ class Fit(Check):
     def _judge(
         self, model: Footprint, context: int, sizes: list[int], arithmetic: str
     ) -> Iterator[Finding]:
-        usable = self.utilization or _USUAL_UTILIZATION
+        usable = self.utilization or _DEFAULT_UTILIZATION
         limit = sum(sizes) * (self.utilization or 1)
         if self.utilization:
             arithmetic += f", of which {usable:.0%} may be used"
         if model.weights + self._cache_bytes(model, context) > limit:
-            severity, hint = self._misfit(model, limit, sum(sizes) * usable)
+            severity, hint = self._severity_and_hint(model, limit, sum(sizes) * usable)
             subject = str(self.path)
             yield Finding(
                 "fit.too_large", severity=severity, subject=subject, message=arithmetic, hint=hint
             )
             return
-        # llama.cpp deals out layers by each GPU's size; tensor parallelism deals equal parts.
+        # llama.cpp splits layers by each GPU's size. Tensor parallelism splits equally.
         load = model.weights + self._cache_bytes(model, context)
         where, room = "the GPUs hold", sum(sizes)
         if not model.offloads:
-            elements = model.cache.elements_on_one(context, len(sizes)) if model.cache else 0
+            elements = model.cache.elements_per_gpu(context, len(sizes)) if model.cache else 0
             load = model.weights // len(sizes) + self._bytes(elements)
             where, room = "a GPU holds", sizes[-1]
         if load > room * usable:
@@ -198,11 +198,13 @@ class Fit(Check):
                 hint=f"activations need room too: lower `context` or `concurrency`, or {_SMALLER}",
             )
 
-    def _misfit(self, model: Footprint, limit: float, usable: float) -> tuple[Severity, str]:
-        """Fail what the spec asked for, or what no usual setting of the server would mend."""
+    def _severity_and_hint(
+        self, model: Footprint, limit: float, usable: float
+    ) -> tuple[Severity, str]:
+        """Fail if the spec asked for these sizes, or if no usual server setting would help."""
         asked = bool(self.context or self.gpus or self.utilization or self.concurrency > 1)
         cache = self._cache_bytes(model, self.context or 0)
-        if model.halving_saves and model.weights - model.halving_saves + cache <= limit:
+        if model.saved_at_16_bits and model.weights - model.saved_at_16_bits + cache <= limit:
             return "warn", "the weights are float32: have the server load them at 16 bits"
         if model.weights > limit:
             if model.offloads and not asked:

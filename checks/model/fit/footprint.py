@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.formats.checkpoint import Checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, load_config, read_settings
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.model._architecture.skeleton import GENERATORS, architecture_of
+from fleetcheck.checks.model._architecture.skeleton import GENERATOR_SUFFIXES, architecture_of
 from fleetcheck.checks.model.fit import kv_cache
 from fleetcheck.checks.model.fit.kv_cache import KvCache
 from fleetcheck.checks.observations import FindingError
@@ -21,12 +21,12 @@ from fleetcheck.checks.observations import FindingError
 class Footprint:
     weights: int
     # What loading float32 tensors at 16 bits would save.
-    halving_saves: int
-    # None when its size is not known; without layers when the model keeps none.
+    saved_at_16_bits: int
+    # None if the size is unknown. It has no layers if the model keeps no cache.
     cache: KvCache | None
     # Its usual servers can leave some weights in the host's memory.
     offloads: bool
-    # The checkpoint that it was taken from, when a folder holds several to choose among.
+    # The name of the GGUF that was measured, if the folder has several.
     chosen: str = ""
 
 
@@ -46,7 +46,7 @@ def footprint(checkpoint: Checkpoint) -> Footprint:
     tensors = [t for weights in sets if weights.format != "gguf" for t in weights.tensors]
     return Footprint(
         weights=sum(map(_stored_bytes, sets)),
-        halving_saves=sum(tensor.nbytes // 2 for tensor in tensors if tensor.dtype == "F32"),
+        saved_at_16_bits=sum(tensor.nbytes // 2 for tensor in tensors if tensor.dtype == "F32"),
         cache=cache,
         offloads=largest.format == "gguf" or not is_transformers,
         chosen=largest.name if alternatives else "",
@@ -74,7 +74,9 @@ def _served_sets(checkpoint: Checkpoint) -> tuple[list[WeightSet], bool]:
 
 def _cache_of(root: Part, settings: Settings) -> KvCache | None:
     architecture = architecture_of(settings)
-    generates = architecture.endswith(GENERATORS) or "auto_map" in settings or not architecture
+    generates = (
+        architecture.endswith(GENERATOR_SUFFIXES) or "auto_map" in settings or not architecture
+    )
     if not generates:
         return KvCache([], None)
     if settings.get("is_encoder_decoder"):

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from fleetcheck.checks.lib.formats.config import Settings
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.model._architecture.gguf_tables import MAX_BLOCKS, Hyperparameters
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
 _CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-# How hybrids other than through `layer_types` say that only some layers attend.
+# Besides `layer_types`, these keys say that only some layers of a hybrid use attention.
 _HYBRID_KEYS = ("attn_layer_period", "attn_layer_indices", "full_attn_idxs", "linear_attn_config")
-# llama.cpp's own defaults: the last of every so many blocks attends to the whole context.
+# llama.cpp's own defaults: every Nth block attends to the whole context.
 _GGUF_WINDOW_PERIODS = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "gemma3n": 5, "gemma3": 6}
 
 
@@ -33,15 +33,15 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class KvCache:
-    # Only those that keep keys and values.
+    # Only the layers that keep keys and values.
     layers: list[Layer]
-    longest_context: int | None
+    max_context: int | None
 
     def elements(self, context: int) -> int:
         return sum(layer.heads * layer.width * layer.tokens(context) for layer in self.layers)
 
-    def elements_on_one(self, context: int, gpus: int) -> int:
-        """Tensor parallelism deals out whole heads, and copies them when there are too few."""
+    def elements_per_gpu(self, context: int, gpus: int) -> int:
+        """Tensor parallelism gives each GPU whole heads, and copies them if there are too few."""
         return sum(
             -(-layer.heads // gpus) * layer.width * layer.tokens(context) for layer in self.layers
         )
@@ -52,8 +52,7 @@ class KvCache:
             f"values x {counted(layer.tokens(context), 'token')}"
             for layer, count in Counter(self.layers).most_common()
         ]
-        more = " + ..." if len(terms) > 3 else ""
-        return terms[0] if len(terms) == 1 else f"({' + '.join(terms[:3])}{more})"
+        return terms[0] if len(terms) == 1 else f"({some(terms, 3, ' + ')})"
 
 
 def _number(settings: Settings, *keys: str) -> int | None:
@@ -67,13 +66,13 @@ def text_settings(settings: Settings) -> Settings:
 
 
 def relies_on_defaults(settings: Settings) -> bool:
-    """Whether the file leaves to the config's class something that decides the cache's size."""
+    """Whether the cache's size depends on a default of the config's class."""
     text = text_settings(settings)
     windowed = _window(text) and "layer_types" not in text
-    abridged = text is not settings and not (
+    incomplete = text is not settings and not (
         _number(text, "num_key_value_heads") and _number(text, "num_hidden_layers")
     )
-    return bool(windowed or abridged)
+    return bool(windowed or incomplete)
 
 
 def _window(text: Settings) -> int | None:

@@ -35,12 +35,12 @@ if TYPE_CHECKING:
     from fleetcheck.checks.model.gguf_load.dequantizer import Dequantizer
 
 # Beyond this, the threads wait for memory and for each other.
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class GgufLoad(ComputingCheck):
-    """A GGUF loads, step by timed step: imports, open, dequantizing and a copy to the GPU."""
+    """A GGUF loads. Each step is timed: imports, open, dequantizing and a copy to the GPU."""
 
     kind = "gguf_load"
     benchmark = True
@@ -56,14 +56,14 @@ class GgufLoad(ComputingCheck):
         "step_time": "Seconds by `step`: import_torch, import_gguf, open, prepare, read_one, "
         "dequantize_one, read_all, dequantize_all and, by `gpu`, start_gpu, copy, read_back and "
         "dequantize_on_gpu.",
-        "dequantize": "Elements dequantized a second over all quantized tensors, by `dequantizer`.",
+        "dequantize": "Elements dequantized per second over all tensors, by `dequantizer`.",
         "type_rate": "The same by `type`.",
         "type_time": "Seconds spent dequantizing, by `type`.",
         "tensor_time": "Seconds to dequantize one tensor, by `stat`: mean, median or max.",
     }
     codes = {
-        "gguf_load.wrong_values": "Dequantized values are not those that gguf-py gives.",
-        "gguf_load.dequantize_failed": "ComfyUI-GGUF raised, or gave the wrong shape or type.",
+        "gguf_load.wrong_values": "Dequantized values differ from gguf-py's.",
+        "gguf_load.dequantize_failed": "ComfyUI-GGUF failed, or gave the wrong shape or type.",
         "gguf_load.copy_failed": "The copy to a GPU, or back from it, raised an error.",
         "gguf_load.copy_corrupt": "A tensor came back changed from a GPU.",
         "gguf_load.no_comfyui": "ComfyUI-GGUF's dequant.py is missing, or cannot be imported.",
@@ -77,7 +77,7 @@ class GgufLoad(ComputingCheck):
     path: Path
     """A GGUF file, its folder, or a hub id in the node's cache. Other formats are skipped."""
     comfyui: Path | None = None
-    """A ComfyUI folder: time the dequantizer of its ComfyUI-GGUF node instead of the tuned one."""
+    """A ComfyUI folder: time the dequantizer of its ComfyUI-GGUF node instead of fleetcheck's."""
 
     def default_timeout(self) -> float:
         # Without numba, a 70B model takes several minutes.
@@ -85,7 +85,7 @@ class GgufLoad(ComputingCheck):
 
     def run(self, host: Host) -> Iterator[Observation]:
         yield Step(f"find {self.path}")
-        if _surely_no_gguf(locate(self.path)):
+        if _is_other_format(locate(self.path)):
             yield Skipped("the model is not a GGUF")
             return
         for library in ("torch", "gguf"):
@@ -95,7 +95,7 @@ class GgufLoad(ComputingCheck):
         files = yield from self._open()
         devices = (yield from self.devices(host)) if files else []
         if devices:
-            yield from self._load(files, devices, min(host.cpus, _MOST_THREADS))
+            yield from self._load(files, devices, min(host.cpus, _MAX_THREADS))
 
     def _open(self) -> Generator[Observation, None, list[WeightFile]]:
         """Return the GGUF files. If there are none to load, the reason has been yielded."""
@@ -117,7 +117,7 @@ class GgufLoad(ComputingCheck):
     ) -> Iterator[Observation]:
         from fleetcheck.checks.model.gguf_load.dequantizer import has_reference, is_quantized
         from fleetcheck.checks.model.gguf_load.probe import choose_probe
-        from fleetcheck.checks.model.gguf_load.sweeping import Sweep
+        from fleetcheck.checks.model.gguf_load.sweep import Sweep
 
         stored = sorted({tensor.dtype for file in files for tensor in file.tensors})
         usable = [dtype for dtype in stored if has_reference(dtype)]
@@ -142,7 +142,7 @@ class GgufLoad(ComputingCheck):
             return
         yield step_time("read_all", sweep.read_seconds)
         yield step_time("dequantize_all", sweep.seconds)
-        yield from sweep.figures()
+        yield from sweep.results()
         gpus = sum(device.is_gpu for device in devices)
         yield Summary(
             f"{counted(len(sweep.timings), 'tensor')} dequantized by "
@@ -159,7 +159,7 @@ class GgufLoad(ComputingCheck):
         return chosen, {dtype: chosen.prepare(dtype) for dtype in types}
 
 
-def _surely_no_gguf(path: Path) -> bool:
-    """Judge by names alone, to spare other formats the import of torch."""
+def _is_other_format(path: Path) -> bool:
+    """Decide by file names only, so that other formats do not wait for torch to import."""
     formats = set(map(format_of, list_files(path) if path.is_dir() else [path.name]))
     return "gguf" not in formats and bool(formats - {None})

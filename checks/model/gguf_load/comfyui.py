@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.tensors import Tensor
-from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.model.gguf_load.dequantizer import CHECKED_BLOCKS, Blocks
 from fleetcheck.checks.observations import Finding, FindingError
 
@@ -49,7 +49,7 @@ class ComfyUi:
         try:
             values = self._dequantize_tensor(raw, dtype=torch.float16)
         except Exception as error:
-            raise _failed(tensor, f"raised {type(error).__name__}: {error}") from error
+            raise _failed(tensor, f"raised {describe_error(error)}") from error
         # Its fallback to gguf-py keeps the stored shape.
         found = (getattr(values, "dtype", type(values)), tuple(getattr(values, "shape", ())))
         if found not in ((torch.float16, shape), (torch.float16, tensor.shape)):
@@ -66,22 +66,22 @@ def _load(install: Path) -> Any:
     if folder is None:
         message = f"should hold {_FOLDERS[0]}/dequant.py, but does not"
         raise _unusable(install, message, "give ComfyUI's folder, and install ComfyUI-GGUF in it")
-    # A bare package lets dequant.py import its neighbours. The real one would start ComfyUI.
+    # A bare package lets dequant.py import the modules beside it. The real one would start ComfyUI.
     package = ModuleType(_PACKAGE)
     package.__path__ = [str(folder)]
     for name in [name for name in sys.modules if name.startswith(_PACKAGE)]:
         del sys.modules[name]
     sys.modules[_PACKAGE] = package
     sys.path.append(str(install))
-    writes_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         return importlib.import_module(f"{_PACKAGE}.dequant").dequantize_tensor
     except Exception as error:
-        message = f"{sys.executable} cannot load dequantize_tensor: {type(error).__name__}: {error}"
+        message = f"{sys.executable} cannot load dequantize_tensor: {describe_error(error)}"
         hint = "set `python:` to ComfyUI's interpreter, or install the node again"
         raise _unusable(folder / "dequant.py", message, hint) from error
     finally:
-        sys.dont_write_bytecode = writes_no_bytecode
+        sys.dont_write_bytecode = previous
         sys.path.remove(str(install))
 
 

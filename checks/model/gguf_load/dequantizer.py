@@ -1,4 +1,4 @@
-"""What every dequantizer offers, and the reference against which its answers are held."""
+"""The interface of a dequantizer, and the reference that its values are compared with."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from fleetcheck.checks.lib.formats.tensors import Tensor
 
 # Raw bytes, one block a row.
 Blocks = NDArray[np.uint8]
-# How many blocks at the end of each part are held against the reference.
+# How many blocks at the end of each part are compared with the reference.
 CHECKED_BLOCKS = 8
 
 
 class Dequantizer(Protocol):
-    # The most raw bytes to hand it at once; None for whole tensors.
+    # The maximum raw bytes in one call. None means whole tensors.
     chunk_bytes: int | None
     # How far its values may be from gguf-py's, as a share of the largest of them.
     tolerance: float
@@ -54,7 +54,7 @@ def has_reference(dtype: str) -> bool:
     return True
 
 
-def disagreement(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> str | None:
+def first_mismatch(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> str | None:
     """Describe the first value that is further from the reference than allowed."""
     if actual.size != expected.size:
         return f"{actual.size:,} values where gguf-py gives {expected.size:,}"

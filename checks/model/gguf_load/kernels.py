@@ -15,7 +15,7 @@ import numpy as np
 from numpy import float32, int8, int32, uint64
 from numpy.typing import NDArray
 
-from fleetcheck.checks.model.gguf_load.lanes import unpack
+from fleetcheck.checks.model.gguf_load.simd import unpack
 
 Raw = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -71,9 +71,9 @@ def _q4_0(raw: Raw, out: Floats, halves: Floats) -> None:
 def _q4_1(raw: Raw, out: Floats, halves: Floats) -> None:
     for index in range(len(raw)):
         block, row = raw[index], out[index]
-        scale, least = _half(block, 0, halves), -_half(block, 2, halves)
-        unpack(row, 0, block, (4, 0, 4), _NO_BITS, 0, scale, least)
-        unpack(row, 16, block, (4, 4, 4), _NO_BITS, 0, scale, least)
+        scale, dmin = _half(block, 0, halves), -_half(block, 2, halves)
+        unpack(row, 0, block, (4, 0, 4), _NO_BITS, 0, scale, dmin)
+        unpack(row, 16, block, (4, 4, 4), _NO_BITS, 0, scale, dmin)
 
 
 @_compiled
@@ -93,14 +93,14 @@ def _q5_0(raw: Raw, out: Floats, halves: Floats) -> None:
 def _q5_1(raw: Raw, out: Floats, halves: Floats) -> None:
     for index in range(len(raw)):
         block, row = raw[index], out[index]
-        scale, least = _half(block, 0, halves), _half(block, 2, halves)
+        scale, dmin = _half(block, 0, halves), _half(block, 2, halves)
         fifth = _fifth_bits(block, 4)
         for j in range(16):
             byte = block[uint64(8 + j)]
             first = byte & 15 | (fifth >> j & 1) << 4
             second = byte >> 4 | (fifth >> 16 + j & 1) << 4
-            row[uint64(j)] = scale * float32(int32(first)) + least
-            row[uint64(16 + j)] = scale * float32(int32(second)) + least
+            row[uint64(j)] = scale * float32(int32(first)) + dmin
+            row[uint64(16 + j)] = scale * float32(int32(second)) + dmin
 
 
 @_compiled
@@ -118,9 +118,9 @@ def _q2_k(raw: Raw, out: Floats, halves: Floats) -> None:
         block, row = raw[index], out[index]
         scales, mins = _half(block, 80, halves), _half(block, 82, halves)
         for part in range(16):
-            scale, least = scales * float32(block[part] & 15), mins * float32(block[part] >> 4)
+            scale, dmin = scales * float32(block[part] & 15), mins * float32(block[part] >> 4)
             low = (16 + part // 8 * 32 + part % 2 * 16, part & 6, 2)
-            unpack(row, part * 16, block, low, _NO_BITS, 0, scale, least)
+            unpack(row, part * 16, block, low, _NO_BITS, 0, scale, dmin)
 
 
 @_compiled
@@ -142,10 +142,10 @@ def _q4_k(raw: Raw, out: Floats, halves: Floats) -> None:
         block, row = raw[index], out[index]
         scales, mins = _half(block, 0, halves), _half(block, 2, halves)
         for group in range(8):
-            scale, least = _scale_and_min(block, group)
+            scale, dmin = _scale_and_min(block, group)
             for at in range(0, 32, 16):
                 low = (16 + group // 2 * 32 + at, group % 2 * 4, 4)
-                unpack(row, group * 32 + at, block, low, _NO_BITS, 0, scales * scale, mins * least)
+                unpack(row, group * 32 + at, block, low, _NO_BITS, 0, scales * scale, mins * dmin)
 
 
 @_compiled
@@ -154,10 +154,10 @@ def _q5_k(raw: Raw, out: Floats, halves: Floats) -> None:
         block, row = raw[index], out[index]
         scales, mins = _half(block, 0, halves), _half(block, 2, halves)
         for group in range(8):
-            scale, least = _scale_and_min(block, group)
+            scale, dmin = _scale_and_min(block, group)
             for at in range(0, 32, 16):
                 low, high = (48 + group // 2 * 32 + at, group % 2 * 4, 4), (16 + at, group, 1)
-                unpack(row, group * 32 + at, block, low, high, 0, scales * scale, mins * least)
+                unpack(row, group * 32 + at, block, low, high, 0, scales * scale, mins * dmin)
 
 
 @_compiled

@@ -1,4 +1,4 @@
-"""The one tensor that goes the whole way: from the file, to FP16, to each GPU and back."""
+"""Takes one tensor through every step: from the file, to FP16, to each GPU and back."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fleetcheck.checks.model._reading.source import reading
 from fleetcheck.checks.model.gguf_load.comfyui import ComfyUi
 from fleetcheck.checks.model.gguf_load.dequantizer import Blocks, Dequantizer, is_quantized
 from fleetcheck.checks.model.gguf_load.steps import round_trip, timed
-from fleetcheck.checks.model.gguf_load.sweeping import check_values, read_blocks
+from fleetcheck.checks.model.gguf_load.sweep import check_values, read_blocks
 from fleetcheck.checks.observations import Fact, Finding, FindingError, NotChecked, Observation
 
 # 32 MiB of FP16: large enough to go by DMA, small enough for any GPU.
@@ -39,41 +39,45 @@ class Probe:
         return self.file.original_shape(self.tensor)
 
     def run(
-        self, dequantizer: Dequantizer, who: str, devices: list[Device]
+        self, dequantizer: Dequantizer, implementation: str, devices: list[Device]
     ) -> Iterator[Observation]:
         yield Fact("tensor", {"name": self.name, "type": self.tensor.dtype, "shape": [*self.shape]})
         blocks = yield from timed("read_one", f"read {self.name}", self._read)
         work = partial(dequantizer.to_fp16, blocks, self.tensor, self.shape)
         values = yield from timed("dequantize_one", f"dequantize {self.name} to FP16", work)
-        yield from self._check(values, blocks, dequantizer, who)
+        yield from self._check(values, blocks, dequantizer, implementation)
         for device in devices:
             if not device.is_gpu:
                 yield NotChecked("copy to the GPU", "this check ran on the CPU")
                 continue
             intact = yield from round_trip(values, self.name, device)
             if intact and isinstance(dequantizer, ComfyUi):
-                yield from self._dequantize_on(device, dequantizer, blocks, who)
+                yield from self._dequantize_on(device, dequantizer, blocks, implementation)
 
     def _read(self) -> Blocks:
         with reading(self.file.path, self.file.name, self.file.size) as source:
             return read_blocks(source, self.tensor, 0, np.empty(self.tensor.nbytes, np.uint8))
 
-    def _check(self, values: Any, blocks: Blocks, by: Dequantizer, who: str) -> Iterator[Finding]:
+    def _check(
+        self, values: Any, blocks: Blocks, by: Dequantizer, implementation: str
+    ) -> Iterator[Finding]:
         size = BY_NAME[self.tensor.dtype].block_elements
         # Blocks from all over the tensor: gguf-py is too slow for the whole.
         step = max(self.tensor.elements // _CHECKED_ELEMENTS, 1)
         sample = values.to("cpu").reshape(-1, size).numpy()[::step]
-        yield from check_values(sample, blocks[::step].copy(), self.tensor, by.tolerance, who)
+        yield from check_values(
+            sample, blocks[::step].copy(), self.tensor, by.tolerance, implementation
+        )
 
     def _dequantize_on(
-        self, device: Device, comfyui: ComfyUi, blocks: Blocks, who: str
+        self, device: Device, comfyui: ComfyUi, blocks: Blocks, implementation: str
     ) -> Iterator[Observation]:
         """ComfyUI dequantizes on the GPU as it samples, and a wrong kernel there gives zeros."""
         work = partial(comfyui.to_fp16, blocks, self.tensor, self.shape, device.name)
         try:
             text = f"dequantize {self.name} on {device.subject}"
             values = yield from timed("dequantize_on_gpu", text, work, device)
-            findings = list(self._check(values, blocks, comfyui, who))
+            findings = list(self._check(values, blocks, comfyui, implementation))
         except FindingError as error:
             findings = [error.finding]
         hint = "check that torch has kernels for this GPU, and any HSA_OVERRIDE_GFX_VERSION"
@@ -81,13 +85,13 @@ class Probe:
 
 
 def choose_probe(files: Sequence[WeightFile], types: Collection[str]) -> Probe | None:
-    """A quantized tensor if there is one, of a fair size, and by choice one that is reshaped."""
+    """Prefer a quantized tensor, then a moderate size, then a tensor that is reshaped."""
 
-    def merit(probe: Probe) -> tuple[bool, bool, bool, int]:
+    def preference(probe: Probe) -> tuple[bool, bool, bool, int]:
         elements = probe.tensor.elements
         fits = elements <= _PREFERRED_ELEMENTS
         reshaped = fits and probe.shape != probe.tensor.shape
         return is_quantized(probe.tensor.dtype), fits, reshaped, elements if fits else -elements
 
     usable = (Probe(f, t) for f in files for t in f.tensors if t.nbytes and t.dtype in types)
-    return max(usable, key=merit, default=None)
+    return max(usable, key=preference, default=None)

@@ -13,7 +13,7 @@ from fleetcheck.checks.units import Unit
 
 Result = TypeVar("Result")
 
-_GPU_HINT = "run `gpu_health` and `kernel_log`; on a BC-250, set HSA_ENABLE_SDMA=0 in `env`"
+_GPU_HINT = "run `gpu_health` and `kernel_log`; on an AMD BC-250, set HSA_ENABLE_SDMA=0 in `env`"
 
 
 def step_time(step: str, seconds: float, device: Device = CPU) -> Measurement:
@@ -23,7 +23,7 @@ def step_time(step: str, seconds: float, device: Device = CPU) -> Measurement:
 def timed(
     step: str, text: str, work: Callable[[], Result], device: Device = CPU
 ) -> Generator[Observation, None, Result]:
-    """Say what is about to happen, do it, wait for the device, and report the time at once."""
+    """Announce a step, run it, wait for the device, and report the time at once."""
     yield Step(text)
     started = time.perf_counter()
     result = work()
@@ -46,7 +46,7 @@ def round_trip(values: Any, name: str, device: Device) -> Generator[Observation,
             "read_back", f"read it back from {device.subject}", there.cpu, device
         )
     except RuntimeError as error:
-        message = f"should take a copy of {name}, but torch raised: {shortened(str(error), 500)}"
+        message = f"copying {name} failed: {shortened(str(error), 500)}"
         yield Finding(
             "gguf_load.copy_failed", subject=device.subject, message=message, hint=_GPU_HINT
         )

@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 # Fills its second argument with the values of the blocks in its first.
 Kernel = Callable[[Blocks, Floats], object]
 
-# The values of one kernel call, which each thread writes over its last.
+# The number of values in one kernel call. Each thread reuses one buffer for them.
 _PIECE = 1 << 19
 
 
@@ -55,7 +55,7 @@ class Tuned:
         def keep(first: int, values: Floats) -> None:
             result[first : first + len(values)] = torch.from_numpy(values)
 
-        self._spread(blocks, tensor.dtype, keep)
+        self._run_on_threads(blocks, tensor.dtype, keep)
         return result.reshape(shape)
 
     def sweep(self, blocks: Blocks, tensor: Tensor, shape: tuple[int, ...]) -> Floats:
@@ -65,14 +65,16 @@ class Tuned:
             if first + len(values) == len(blocks):
                 last.append(values[-CHECKED_BLOCKS:].copy())
 
-        self._spread(blocks, tensor.dtype, keep)
+        self._run_on_threads(blocks, tensor.dtype, keep)
         return last[0]
 
-    def _spread(self, blocks: Blocks, dtype: str, keep: Callable[[int, Floats], None]) -> None:
+    def _run_on_threads(
+        self, blocks: Blocks, dtype: str, keep: Callable[[int, Floats], None]
+    ) -> None:
         step = _PIECE // BY_NAME[dtype].block_elements
         # From the end, so that the piece that is checked is a full one.
         stops = range(len(blocks), 0, -step)
-        # All threads draw from one iterator, so a core that is held up takes fewer pieces.
+        # All threads draw from one iterator, so a slow core takes fewer pieces.
         shared = iter(stops)
 
         def work() -> None:

@@ -1,1 +1,1 @@
-"""Holds a model's config, tensors and tokenizer against each other, without loading weights."""
+"""Compares a model's config, tensors and tokenizer, without loading weights."""

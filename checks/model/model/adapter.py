@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.observations import Finding
 
 ADAPTER_CONFIG = "adapter_config.json"
-_HALF = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])((?:\.\w+)?\.weight|)")
+_LORA_MATRIX = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])((?:\.\w+)?\.weight|)")
 
 
 def adapter_faults(settings: Settings, sets: Sequence[WeightSet]) -> Iterator[Finding]:
@@ -23,12 +23,14 @@ def adapter_faults(settings: Settings, sets: Sequence[WeightSet]) -> Iterator[Fi
         message = f"holds no LoRA matrix, but {ADAPTER_CONFIG} says that it is a LoRA adapter"
         yield fault("missing_tensor", sets[0].name, message, "save the adapter again")
     for name, shape in shapes.items():
-        match = _HALF.fullmatch(name)
+        match = _LORA_MATRIX.fullmatch(name)
         if match is None:
             continue
         partner = f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3]}"
         if partner not in shapes:
-            yield fault("missing_tensor", partner, "is absent, but its other half is there")
+            yield fault(
+                "missing_tensor", partner, "is missing, but the other matrix of its pair exists"
+            )
         rank = shape[match[2] == "B"] if len(shape) > 1 else 0
         if uniform and type(settings.get("r")) is int and rank != settings["r"]:
             message = f"is {list(shape)}, but {ADAPTER_CONFIG} gives it the rank {settings['r']}"

@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
-from fleetcheck.checks.lib.formats import faults as file_faults
+from fleetcheck.checks.lib.formats import faults
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
-from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
@@ -21,7 +20,7 @@ from fleetcheck.checks.model._architecture.skeleton import architecture_of
 from fleetcheck.checks.model.model.adapter import ADAPTER_CONFIG, adapter_faults
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer
-from fleetcheck.checks.model.model.transformers_model import Learned, judge_model
+from fleetcheck.checks.model.model.transformers_model import ModelInfo, judge_model
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -41,8 +40,8 @@ _NEEDS_CONFIG = ("model.", "model-", "pytorch_model", "diffusion_pytorch_model")
 class Model(Check):
     """A model's config, tensors and tokenizer load with the serving transformers, and agree.
 
-    The model's class is built without memory and the load is rehearsed from the files' headers,
-    so no weight is read. A GGUF, or a lone file of tensors, has no config and is skipped.
+    The model's class is built without weights, and the load is simulated from the files' headers.
+    No weight is read. A GGUF or a single file of tensors has no config, so it is skipped.
     """
 
     kind = "model"
@@ -53,7 +52,7 @@ class Model(Check):
         "quantization": FactInfo("The config's `quant_method`."),
         "vocabulary": FactInfo("The number of tokens that the tokenizer has."),
     }
-    codes = {**MODEL_CODES, **READ_CODES}
+    codes = {**MODEL_CODES, **faults.READ_CODES}
 
     path: Path
     """A folder, or a hub id in the node's cache: `repo` or `repo@revision`."""
@@ -88,7 +87,9 @@ class Model(Check):
         if sets and all(weights.format == "gguf" for weights in sets):
             yield from self._gguf(sets)
         elif not (path.is_dir() or belongs):
-            yield from self._foreign("a lone file of tensors has no config to hold it against")
+            yield from self._not_transformers(
+                "a single file of tensors has no config to compare it with"
+            )
         else:
             yield from (finding for weights in sets for finding in weights.findings)
             yield from self._folder(part, sets)
@@ -117,23 +118,23 @@ class Model(Check):
             yield from self._adapter(part, own)
         elif part.has("config.json") or any(w.name.startswith(_NEEDS_CONFIG) for w in own):
             settings = read_settings(part)
-            # timm's configs carry a `pretrained_cfg`, and diffusers' a `_class_name`.
+            # timm's configs have a `pretrained_cfg`, and diffusers' a `_class_name`.
             if settings and not settings.keys() & _TRANSFORMERS_KEYS:
-                yield from self._foreign("its config.json is not one of transformers")
+                yield from self._not_transformers("its config.json is not a transformers config")
             else:
-                yield from _misplaced(settings, own, sets)
+                yield from _misplaced_weights(settings, own, sets)
                 yield from self._transformers(part, settings, own)
         else:
-            yield from self._foreign("there is no config.json to hold these files against")
+            yield from self._not_transformers("there is no config.json to compare these files with")
 
-    def _foreign(self, reason: str) -> Iterator[Observation]:
+    def _not_transformers(self, reason: str) -> Iterator[Observation]:
         yield from self._expect_type(None, str(self.path))
         if self.model_type is None:
             yield Skipped(reason)
 
     def _gguf(self, sets: Sequence[WeightSet]) -> Iterator[Observation]:
         if self.model_type is None:
-            yield Skipped("a GGUF carries its own config and tokenizer, which `checkpoint` checks")
+            yield Skipped("a GGUF has its own config and tokenizer, which `checkpoint` checks")
             return
         for weights in sets:
             yield from weights.findings
@@ -147,7 +148,7 @@ class Model(Check):
         settings = part.read(ADAPTER_CONFIG)
         yield from adapter_faults(settings, sets)
         base = shortened(settings.get("base_model_name_or_path") or "its base model")
-        yield NotChecked(ADAPTER_CONFIG, f"whether the adapter suits {base}")
+        yield NotChecked(ADAPTER_CONFIG, f"whether the adapter matches {base}")
         if self.model_type is not None:
             yield NotChecked("model_type", "an adapter has none of its own")
         yield Summary(f"{shortened(settings.get('peft_type', 'an'))} adapter for {base}")
@@ -161,27 +162,27 @@ class Model(Check):
             yield Fact("model_type", shortened(model_type))
         if architecture:
             yield Fact("architecture", shortened(architecture))
-        learned = yield from judge_model(part, settings, sets)
-        if learned.quantization:
-            yield Fact("quantization", learned.quantization)
-        said = [shortened(architecture or model_type)]
-        if learned.tensors:
-            said.append(f"{counted(learned.tensors, 'tensor')} held against the config")
-        if tokens := (yield from self._tokenizer(part, learned)):
+        info = yield from judge_model(part, settings, sets)
+        if info.quantization:
+            yield Fact("quantization", info.quantization)
+        summary = [shortened(architecture or model_type)]
+        if info.tensors:
+            summary.append(f"{counted(info.tensors, 'tensor')} compared with the config")
+        if tokens := (yield from self._tokenizer(part, info)):
             yield Fact("vocabulary", tokens)
-            said.append(counted(tokens, "token"))
-        yield Summary(", ".join(said))
+            summary.append(counted(tokens, "token"))
+        yield Summary(", ".join(summary))
 
-    def _tokenizer(self, part: Part, learned: Learned) -> Generator[Observation, None, int | None]:
+    def _tokenizer(self, part: Part, info: ModelInfo) -> Generator[Observation, None, int | None]:
         if self.tokenizer == Path("none"):
             yield NotChecked("tokenizer", "the spec says that there is none")
             return None
         if self.tokenizer is not None:
             part = replace(part, root=locate_folder(self.tokenizer))
-        elif not (learned.needs_tokenizer or has_tokenizer(part)):
+        elif not (info.needs_tokenizer or has_tokenizer(part)):
             return None
         yield Step("load the tokenizer and encode")
-        return (yield from judge_tokenizer(part, learned.embedding_rows))
+        return (yield from judge_tokenizer(part, info.embedding_rows))
 
     def _expect_type(self, actual: object, subject: str) -> Iterator[Observation]:
         if self.model_type not in (None, actual):
@@ -190,15 +191,15 @@ class Model(Check):
             yield fault("wrong_type", subject, f"has {found}, {self.model_type!r} expected", hint)
 
 
-def _misplaced(
+def _misplaced_weights(
     settings: Settings, own: Sequence[WeightSet], sets: Sequence[WeightSet]
 ) -> Iterator[Finding]:
-    """Find weights that are whole, but that from_pretrained would not come upon."""
+    """Report intact weights that from_pretrained would not find."""
     if sets and not own and not any(weights.format in ("gguf", "onnx") for weights in sets):
-        yield file_faults.fault(
+        yield faults.fault(
             "missing",
             "model.safetensors",
-            f"does not exist, nor do shards beside config.json; loaders pass over {sets[0].name}",
+            f"does not exist, and no shards are beside config.json; loaders ignore {sets[0].name}",
             "finish the download, or give the path of the folder that holds the weights",
             "fail" if architecture_of(settings) else "warn",
         )
@@ -206,4 +207,4 @@ def _misplaced(
     if names and all(name.startswith("model-") and name.endswith(".safetensors") for name in names):
         message = "does not exist: vLLM reads the shards without it, but transformers cannot"
         hint = "copy it from the model's source"
-        yield file_faults.fault("missing", "model.safetensors.index.json", message, hint, "warn")
+        yield faults.fault("missing", "model.safetensors.index.json", message, hint, "warn")

@@ -1,4 +1,7 @@
-"""Holds quantized layers against each other, which needs no knowledge of their method."""
+"""Compares quantized layers with each other, which works for any quantization method.
+
+A companion is a tensor that is stored with a quantized weight: a scale, zero point or index.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def is_companion(name: str, weight: str = "weight") -> bool:
     return any(mark in name for mark in marks)
 
 
-def unlike_peers(modules: Mapping[str, Mapping[str, Tensor]]) -> Iterator[Finding]:
+def missing_companions(modules: Mapping[str, Mapping[str, Tensor]]) -> Iterator[Finding]:
     """Find layers that lack a companion which most layers of the same role and storage have."""
     roles: dict[object, dict[str, frozenset[str]]] = defaultdict(dict)
     for name, parts in modules.items():
@@ -35,9 +38,9 @@ def unlike_peers(modules: Mapping[str, Mapping[str, Tensor]]) -> Iterator[Findin
             roles[role][name] = frozenset(filter(is_companion, parts))
     for layers in roles.values():
         ((usual, peers),) = Counter(layers.values()).most_common(1)
-        for name, held in layers.items():
-            if held < usual and 2 * peers > len(layers):
-                for part in sorted(usual - held):
-                    message = f"is absent, though {counted(peers, 'other layer')} like it have one"
+        for name, present in layers.items():
+            if present < usual and 2 * peers > len(layers):
+                for part in sorted(usual - present):
+                    message = f"is absent, though {counted(peers, 'similar layer')} have one"
                     severity: Severity = "fail" if _ESSENTIAL.fullmatch(part) else "warn"
                     yield fault("quantization", f"{name}.{part}", message, REQUANTIZE, severity)

@@ -1,4 +1,4 @@
-"""Rehearses a load: which of a skeleton's tensors a checkpoint fills, and with what shapes."""
+"""Simulates a load: which of a skeleton's tensors a checkpoint fills, and with what shapes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEGACY_ENDINGS = {
 
 
 @dataclass(kw_only=True)
-class Rehearsal:
+class LoadResult:
     """All keys are the model's own names, which a checkpoint's may differ from."""
 
     missing: set[str]
@@ -36,7 +36,7 @@ class Rehearsal:
     certain: bool = True
 
 
-def rehearse(model: Any, shapes: Shapes) -> Rehearsal:
+def simulate_load(model: Any, shapes: Shapes) -> LoadResult:
     """Use transformers' own loader. It is private, so fall back on matching names."""
     import transformers
 
@@ -44,12 +44,12 @@ def rehearse(model: Any, shapes: Shapes) -> Rehearsal:
     try:
         return _through_loader(model, shapes, expected)
     except Exception:
-        rehearsal = by_name(model, shapes, expected)
-        rehearsal.certain = transformers.__version__.startswith("4.")
-        return rehearsal
+        result = by_name(model, shapes, expected)
+        result.certain = transformers.__version__.startswith("4.")
+        return result
 
 
-def _through_loader(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
+def _through_loader(model: Any, shapes: Shapes, expected: Shapes) -> LoadResult:
     import torch
     from transformers import core_model_loading as loader
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -62,13 +62,13 @@ def _through_loader(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
     info, _ = loader.convert_and_load_state_dict_in_model(model, tensors, options)
     model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
     model._adjust_missing_and_unexpected_keys(info)
-    amiss = info.missing_keys or info.unexpected_keys or info.mismatched_keys
-    return Rehearsal(
+    has_problems = info.missing_keys or info.unexpected_keys or info.mismatched_keys
+    return LoadResult(
         missing=set(info.missing_keys) - set(info.conversion_errors),
         unexpected=set(info.unexpected_keys),
         mismatched={key: (tuple(got), tuple(wanted)) for key, got, wanted in info.mismatched_keys},
         unfusable=set(info.conversion_errors),
-        sources=_sources(model, shapes, expected) if amiss else {},
+        sources=_sources(model, shapes, expected) if has_problems else {},
     )
 
 
@@ -88,7 +88,7 @@ def _sources(model: Any, shapes: Shapes, expected: Shapes) -> dict[str, list[str
     return dict(sources)
 
 
-def by_name(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
+def by_name(model: Any, shapes: Shapes, expected: Shapes) -> LoadResult:
     """Match as transformers 4 does: legacy endings, the class's renamings and the base prefix."""
     sources = {_own_name(model, name, expected): [name] for name in shapes}
     model.tie_weights()
@@ -96,7 +96,7 @@ def by_name(model: Any, shapes: Shapes, expected: Shapes) -> Rehearsal:
     for key, tensor in model.state_dict(keep_vars=True).items():
         tied[id(tensor)].add(key)
     missing = {key for keys in tied.values() if keys.isdisjoint(sources) for key in keys}
-    return Rehearsal(
+    return LoadResult(
         missing=_without(missing, model._keys_to_ignore_on_load_missing),
         unexpected=_without(sources.keys() - expected, model._keys_to_ignore_on_load_unexpected),
         mismatched={

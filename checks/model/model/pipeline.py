@@ -17,7 +17,7 @@ from fleetcheck.checks.model.model.transformers_model import judge_model
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
 # Most servers pass None for these, and many downloads leave them out.
-_DISPENSABLE = ("safety_checker", "feature_extractor")
+_OPTIONAL_COMPONENTS = ("safety_checker", "feature_extractor")
 
 
 def sets_of(part: Part, sets: Sequence[WeightSet]) -> list[WeightSet]:
@@ -40,7 +40,7 @@ def judge_pipeline(root: Part, sets: Sequence[WeightSet]) -> Generator[Observati
             yield from _component(part, library, class_name, sets_of(part, sets))
         except FindingError as error:
             finding = error.finding
-            yield replace(finding, severity="warn") if name in _DISPENSABLE else finding
+            yield replace(finding, severity="warn") if name in _OPTIONAL_COMPONENTS else finding
     return len(components)
 
 
@@ -60,7 +60,7 @@ def _component(
         if library == "transformers" and sets:
             yield from judge_model(part, settings, sets)
         else:
-            reason = f"{shortened(class_name)} is not a class of transformers"
+            reason = f"{shortened(class_name)} is not a transformers class"
             yield NotChecked(f"{part.prefix}tensors", reason)
 
 

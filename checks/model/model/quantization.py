@@ -1,4 +1,4 @@
-"""Checks quantized tensors' companions, and works out the plain weights that they stand for."""
+"""Checks quantized tensors' companions, and derives the shapes of the unquantized weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
 from fleetcheck.checks.lib.formats.model_faults import fault
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.text import shortened
-from fleetcheck.checks.model.model.companions import REQUANTIZE, is_companion, unlike_peers
+from fleetcheck.checks.model.model.companions import REQUANTIZE, is_companion, missing_companions
 from fleetcheck.checks.model.model.loading import Shape
 from fleetcheck.checks.observations import Finding
 
@@ -23,24 +23,24 @@ _SIDE_FILES = {
     "quant_config.json": "unknown",
     "hf_quant_config.json": "modelopt",
 }
-# bitsandbytes hangs its companions below the weight's own name.
+# bitsandbytes names its companions `weight.absmax`, `weight.quant_map` and so on.
 _NAME = re.compile(r"(.*?)\.?(weight\.(?:absmax|quant_\w+|nested_\w+)(?:\..*)?|[^.]*)", re.DOTALL)
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight")
 
 
 @dataclass
-class Plain:
+class Unquantized:
     """A checkpoint as it would be without quantization."""
 
     method: str = ""
     shapes: dict[str, Shape] = field(default_factory=dict)
     # Weights that were quantized, and those among them whose true shape is not known.
     quantized: set[str] = field(default_factory=set)
-    unsure: set[str] = field(default_factory=set)
+    unknown_shapes: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
 
     @property
-    def understood(self) -> bool:
+    def is_known_method(self) -> bool:
         return not self.method or self.method in _METHODS
 
 
@@ -51,28 +51,28 @@ class _Module:
     name: str
     parts: dict[str, Tensor]
     scheme: Settings
-    plain: Plain
+    plain: Unquantized
 
-    def blame(self, part: str, message: str) -> None:
+    def report(self, part: str, message: str) -> None:
         self.plain.findings.append(fault("quantization", self.named(part), message, REQUANTIZE))
 
     def named(self, part: str) -> str:
         return f"{self.name}.{part}" if self.name else part
 
     def require(self, *choices: str, shape: Shape | None = None) -> None:
-        held = next((part for part in choices if part in self.parts), None)
-        if held is None:
-            self.blame(choices[0], f"is absent, but {self.plain.method} quantization needs it")
-        elif shape is not None and _squeezed(self.parts[held].shape) != _squeezed(shape):
-            actual = list(self.parts[held].shape)
-            self.blame(held, f"is {actual}, but its weight and the config give {list(shape)}")
+        present = next((part for part in choices if part in self.parts), None)
+        if present is None:
+            self.report(choices[0], f"is absent, but {self.plain.method} quantization needs it")
+        elif shape is not None and _squeezed(self.parts[present].shape) != _squeezed(shape):
+            actual = list(self.parts[present].shape)
+            self.report(present, f"is {actual}, but its weight and the config give {list(shape)}")
 
-    def stands_for(self, shape: Shape | None, part: str = "weight") -> None:
+    def unquantize(self, shape: Shape | None, part: str = "weight") -> None:
         """Replace the stored weight and its companions by one plain weight."""
         self.plain.shapes[self.named(part)] = shape or (1, 1)
         self.plain.quantized.add(self.named(part))
         if shape is None:
-            self.plain.unsure.add(self.named(part))
+            self.plain.unknown_shapes.add(self.named(part))
         for companion in [name for name in self.parts if is_companion(name, part)]:
             del self.parts[companion]
 
@@ -110,8 +110,8 @@ def quantization_scheme(part: Part, settings: Settings) -> Settings:
     return {"quant_method": "unknown"} if own else {}
 
 
-def without_quantization(tensors: Iterable[Tensor], scheme: Settings) -> Plain:
-    plain = Plain(shortened(scheme["quant_method"], 40).lower() if scheme else "")
+def without_quantization(tensors: Iterable[Tensor], scheme: Settings) -> Unquantized:
+    plain = Unquantized(shortened(scheme["quant_method"], 40).lower() if scheme else "")
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for tensor in tensors:
         name, _, part = tensor.name.rpartition(".")
@@ -119,22 +119,22 @@ def without_quantization(tensors: Iterable[Tensor], scheme: Settings) -> Plain:
             name, part = match.groups()
         modules[name][part] = tensor
     restore = _METHODS.get(plain.method, _other) if scheme else _undeclared
-    odd = list(unlike_peers(modules)) if scheme else []
+    from_peers = list(missing_companions(modules)) if scheme else []
     for name, parts in modules.items():
         restore(_Module(name, parts, scheme, plain))
         plain.shapes.update((tensor.name, tensor.shape) for tensor in parts.values())
-    blamed = {finding.subject.rpartition(".")[0] for finding in plain.findings}
-    plain.findings += [f for f in odd if f.subject.rpartition(".")[0] not in blamed]
+    reported = {finding.subject.rpartition(".")[0] for finding in plain.findings}
+    plain.findings += [f for f in from_peers if f.subject.rpartition(".")[0] not in reported]
     if not scheme and plain.quantized:
         message = f"has no quantization_config, but {shortened(min(plain.quantized))} is quantized"
         plain.findings = [fault("quantization", "config.json", message, REQUANTIZE)]
-    elif _promises_quantized(plain.method, scheme) and not plain.quantized:
+    elif _declares_quantized(plain.method, scheme) and not plain.quantized:
         message = f"declares {plain.method} quantization, but no tensor is quantized"
         plain.findings.append(fault("quantization", "config.json", message, REQUANTIZE))
     return plain
 
 
-def _promises_quantized(method: str, scheme: Settings) -> bool:
+def _declares_quantized(method: str, scheme: Settings) -> bool:
     # compressed-tensors also describes dense weights, and a cache that alone is quantized.
     groups = _mapping(scheme.get("config_groups")).values()
     packed = "quantized" in str(scheme.get("format")) and any(
@@ -148,10 +148,10 @@ def _undeclared(module: _Module) -> None:
     weight = module.parts.get("weight")
     narrow = weight is not None and weight.dtype not in _PLAIN_TYPES
     scaled = narrow and any(part in module.parts for part in (*_SCALES, "SCB", "weight.absmax"))
-    # A loader would cast these integers to floats without a word.
+    # A loader would silently cast these integers to floats.
     integers = weight is not None and weight.dtype[0] in "IU" and len(weight.shape) > 1
     if scaled or integers or "qweight" in module.parts or "weight_packed" in module.parts:
-        module.stands_for(None)
+        module.unquantize(None)
 
 
 def _gptq(module: _Module) -> None:
@@ -168,7 +168,7 @@ def _gptq(module: _Module) -> None:
         module.require("scales")
         if usual and scheme.get("zero_point", True):
             module.require("qzeros")
-        module.stands_for(None)
+        module.unquantize(None)
         return
     rows, columns = packed
     inputs, outputs = (rows, columns * 32 // bits) if awq else (rows * 32 // bits, columns)
@@ -180,7 +180,7 @@ def _gptq(module: _Module) -> None:
         module.require("qzeros", shape=(groups, outputs * bits // 32) if known else None)
     if scheme.get("desc_act") or "g_idx" in module.parts:
         module.require("g_idx", shape=(inputs,))
-    module.stands_for((outputs, inputs))
+    module.unquantize((outputs, inputs))
 
 
 def _blocks(shape: Shape, block: object) -> Shape | None:
@@ -212,17 +212,17 @@ def _fp8(module: _Module) -> None:
         module.require(*scales, shape=_blocks(weight.shape, block) if by_block else None)
         if module.scheme.get("activation_scheme") == "static" and part == "weight":
             module.require("input_scale", "activation_scale", "act_scale")
-        module.stands_for(weight.shape if exact else None, part)
+        module.unquantize(weight.shape if exact else None, part)
 
 
 def _compressed(module: _Module) -> None:
     groups = list(_mapping(module.scheme.get("config_groups")).values())
-    # With several groups, which one a layer belongs to is a matter of patterns and class names.
+    # With several groups, a layer's group depends on patterns and class names. Do not guess.
     group = _mapping(groups[0]) if len(groups) == 1 else {}
     weights, inputs = _mapping(group.get("weights")), _mapping(group.get("input_activations"))
     narrow = dict(_narrow_weights(module))
     for part in narrow.keys() - {"weight"}:
-        module.stands_for(None, part)
+        module.unquantize(None, part)
     if "weight" in narrow:
         shape: Shape | None = narrow["weight"].shape
     elif module.parts.keys() & {"weight_packed", "weight_shape", "compressed"}:
@@ -240,7 +240,7 @@ def _compressed(module: _Module) -> None:
         module.require("weight_global_scale")
     if inputs.get("dynamic") is False:
         module.require("input_scale")
-    module.stands_for(shape)
+    module.unquantize(shape)
 
 
 def _unpacked(module: _Module, bits: int | None) -> Shape | None:
@@ -270,12 +270,12 @@ def _bitsandbytes(module: _Module) -> None:
     weight = module.parts.get("weight")
     if weight is not None and weight.dtype == "I8":
         module.require("SCB")
-        module.stands_for(weight.shape)
+        module.unquantize(weight.shape)
     elif module.parts.keys() & {"weight.absmax", "weight.quant_map"}:
         for part in ("weight", "weight.absmax", "weight.quant_map"):
             module.require(part)
         module.require(*(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")))
-        module.stands_for(None)
+        module.unquantize(None)
 
 
 def _mxfp4(module: _Module) -> None:
@@ -283,15 +283,15 @@ def _mxfp4(module: _Module) -> None:
         blocks = module.parts.get(f"{stem}_blocks")
         module.require(f"{stem}_blocks")
         module.require(f"{stem}_scales", shape=blocks.shape[:-1] if blocks else None)
-        module.stands_for(None, stem)
+        module.unquantize(None, stem)
 
 
 def _other(module: _Module) -> None:
-    """Nothing is known of the method, except that a weight which is no float is packed."""
+    """For an unknown method, assume only that a weight which is not a float is packed."""
     for part, tensor in list(module.parts.items()):
         stored = part in ("weight", "qweight", "weight_packed") or part.endswith("_proj")
         if stored and tensor.dtype not in _PLAIN_TYPES:
-            module.stands_for(None, part if part.endswith("_proj") else "weight")
+            module.unquantize(None, part if part.endswith("_proj") else "weight")
 
 
 _METHODS: dict[str, Callable[[_Module], None]] = {

@@ -1,4 +1,4 @@
-"""Judges a rehearsed load: which differences between class and checkpoint are damage."""
+"""Judges a simulated load: which differences between class and checkpoint are damage."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from functools import cached_property
 
 from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
 from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, fault
-from fleetcheck.checks.lib.text import counted, shortened
+from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model._architecture.skeleton import Skeleton
-from fleetcheck.checks.model.model.experts import bank_of, expert_faults
-from fleetcheck.checks.model.model.loading import rehearse
-from fleetcheck.checks.model.model.quantization import Plain
+from fleetcheck.checks.model.model.experts import expert_faults, expert_prefix
+from fleetcheck.checks.model.model.loading import simulate_load
+from fleetcheck.checks.model.model.quantization import Unquantized
 from fleetcheck.checks.observations import Finding, NotChecked
 
 # Used in training only, or added by the class whether or not the model was trained with it.
@@ -27,38 +27,41 @@ def _pattern(name: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    others = f" and {counted(len(names) - 1, 'other')}" if len(names) > 1 else ""
-    return shortened(min(names)) + others
+    return some([shortened(name) for name in sorted(names)], 1)
 
 
 class TensorJudge:
-    """Holds one checkpoint's plain shapes against one skeleton."""
+    """Compares one checkpoint's unquantized shapes with one skeleton."""
 
-    def __init__(self, part: Part, settings: Settings, skeleton: Skeleton, plain: Plain) -> None:
+    def __init__(
+        self, part: Part, settings: Settings, skeleton: Skeleton, plain: Unquantized
+    ) -> None:
         self._part, self._settings, self._skeleton, self._plain = part, settings, skeleton, plain
         model = skeleton.model
         self._keys = set(model.state_dict())
         self._buffers = dict(model.named_buffers())
-        self._load = rehearse(model, plain.shapes)
-        self._certain = skeleton.certain and self._load.certain and plain.understood
+        self._load = simulate_load(model, plain.shapes)
+        self._certain = skeleton.certain and self._load.certain and plain.is_known_method
 
     def judge(self) -> Iterator[Finding | NotChecked]:
         load = self._load
-        amiss = [*load.mismatched, *load.unfusable]
-        banks = {key: {bank_of(name) for name in load.sources.get(key, ())} for key in amiss}
-        suspects = {bank for found in banks.values() for bank in found if bank}
-        sure = {name: () if name in self._plain.unsure else shape
-                for name, shape in self._plain.shapes.items()}  # fmt: skip
-        of_experts = list(expert_faults(sure, suspects))
-        explained = {bank for bank, _ in of_experts}
-        yield from (finding for _, finding in of_experts)
+        mismatched = [*load.mismatched, *load.unfusable]
+        prefixes = {
+            key: {expert_prefix(name) for name in load.sources.get(key, ())} for key in mismatched
+        }
+        suspects = {prefix for found in prefixes.values() for prefix in found if prefix}
+        unknown = self._plain.unknown_shapes
+        shapes = {name: () if name in unknown else s for name, s in self._plain.shapes.items()}
+        expert_findings = list(expert_faults(shapes, suspects))
+        explained = {prefix for prefix, _ in expert_findings}
+        yield from (finding for _, finding in expert_findings)
         yield from self._missing(tuple(explained))
-        for key in sorted(amiss):
-            if not banks[key] & explained:
-                yield from self._misshapen(key)
+        for key in sorted(mismatched):
+            if not prefixes[key] & explained:
+                yield from self._wrong_shape(key)
         yield from self._unexpected()
-        if self._plain.unsure:
-            yield NotChecked(_listed(list(self._plain.unsure)), "their shapes, which packing hides")
+        if unknown:
+            yield NotChecked(_listed(list(unknown)), "their shapes, which packing hides")
 
     @cached_property
     def _loaded_like(self) -> dict[str, str]:
@@ -66,7 +69,7 @@ class TensorJudge:
         return {_pattern(key): key for key in self._load.sources if key in self._keys}
 
     def _stored_name(self, key: str) -> str:
-        """The name that a missing key would have in this checkpoint, going by its siblings."""
+        """The name that a missing key would have in this checkpoint, based on similar keys."""
         sibling = self._loaded_like.get(_pattern(key))
         source = self._load.sources[sibling][0] if sibling else key
         if sibling is None or _NUMBER.findall(source) != _NUMBER.findall(sibling):
@@ -76,11 +79,11 @@ class TensorJudge:
 
     def _missing(self, explained: tuple[str, ...]) -> Iterator[Finding | NotChecked]:
         keys = sorted(key for key in self._load.missing if not self._may_be_absent(key))
-        if doubtful := [key for key in keys if self._may_be_renamed(key)]:
+        if maybe_renamed := [key for key in keys if self._may_be_renamed(key)]:
             reason = f"{self._skeleton.name} needs them, and they may be stored under other names"
-            yield NotChecked(_listed(doubtful), reason)
+            yield NotChecked(_listed(maybe_renamed), reason)
         by_layer = defaultdict(list)
-        keys = sorted(set(keys) - set(doubtful))
+        keys = sorted(set(keys) - set(maybe_renamed))
         for key in keys:
             if not self._stored_name(key).startswith(explained):
                 by_layer[match[1] if (match := _LAYER.fullmatch(key)) else key].append(key)
@@ -127,27 +130,34 @@ class TensorJudge:
     def _may_be_renamed(self, key: str) -> bool:
         if self._certain or not self._load.unexpected:
             return False
-        return _pattern(key) not in self._loaded_like or key.rpartition(".")[0] in self._strangers
+        return (
+            _pattern(key) not in self._loaded_like
+            or key.rpartition(".")[0] in self._unexpected_modules
+        )
 
     @cached_property
-    def _strangers(self) -> set[str]:
+    def _unexpected_modules(self) -> set[str]:
         return {key.rpartition(".")[0] for key in self._load.unexpected}
 
-    def _misshapen(self, key: str) -> Iterator[Finding]:
+    def _wrong_shape(self, key: str) -> Iterator[Finding]:
         names = self._load.sources.get(key) or [key]
-        if self._plain.unsure.intersection(names):
+        if self._plain.unknown_shapes.intersection(names):
             # Packing hides the experts' shapes, but not their number.
             actual, expected = self._load.mismatched.get(key, ((), ()))
-            if (bank := bank_of(names[0])) and len(expected) == 3 and actual[0] != expected[0]:
-                held = counted(actual[0], "expert")
-                message = f"holds {held} for {key}, but the config gives it {expected[0]:,}"
-                yield fault("wrong_shape", f"{bank}*", message)
+            if (
+                (prefix := expert_prefix(names[0]))
+                and len(expected) == 3
+                and actual[0] != expected[0]
+            ):
+                count = counted(actual[0], "expert")
+                message = f"holds {count} for {key}, but the config gives it {expected[0]:,}"
+                yield fault("wrong_shape", f"{prefix}*", message)
             return
         if key in self._load.unfusable:
             shapes = sorted({self._plain.shapes.get(name, ()) for name in names})
             parts = sorted({_pattern(name).rpartition("*.")[2] for name in names})
             message = (
-                f"cannot be made from {_listed(names)}: a part is absent or misshapen "
+                f"cannot be made from {_listed(names)}: a part is missing or has a wrong shape "
                 f"(found {', '.join(parts)}, of shapes {[list(shape) for shape in shapes]})"
             )
             yield fault("wrong_shape", key, message)
@@ -158,7 +168,7 @@ class TensorJudge:
             module = self._skeleton.model.get_submodule(key.rpartition(".")[0])
             if type(module).__name__ == "Conv1D":
                 return
-        verb = "stands for" if names[0] in self._plain.quantized else "is"
+        verb = "unpacks to" if names[0] in self._plain.quantized else "is"
         if len(names) > 1:
             verb = f"(with {counted(len(names) - 1, 'other')}, as {key}) makes"
         message = f"{verb} {list(actual)}, but the config gives it {list(expected)}"
@@ -173,7 +183,7 @@ class TensorJudge:
         if self._certain:
             for layer, keys in self._dropped_layers().items():
                 rest -= keys
-                message = "this layer is in the checkpoint, but the config stops before it"
+                message = "this layer is in the checkpoint, but the config has fewer layers"
                 generates = self._skeleton.model.can_generate() and "vis" not in layer
                 yield fault(
                     "unused_tensor", f"{layer}*", message, severity="fail" if generates else "warn"
@@ -189,7 +199,7 @@ class TensorJudge:
             yield NotChecked(_listed(list(rest)), f"not used by {self._skeleton.name}")
 
     def _dropped_layers(self) -> dict[str, set[str]]:
-        # Layers for multi-token prediction are numbered on from the model's own.
+        # Layers for multi-token prediction are numbered after the model's own.
         if any(v and re.search("nextn|mtp", key) for key, v in nested_items(self._settings)):
             return {}
         known = {_pattern(key) for key in self._keys}

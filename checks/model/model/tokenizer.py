@@ -1,4 +1,4 @@
-"""Loads a tokenizer, makes it encode, and holds its ids against the embedding."""
+"""Loads a tokenizer, encodes a sample, and compares its ids with the embedding's size."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.formats.config import Part, remote_classes
 from fleetcheck.checks.lib.formats.faults import COPY_AGAIN
 from fleetcheck.checks.lib.formats.model_faults import fault, needs_remote_code
 from fleetcheck.checks.lib.text import counted, describe_error, shortened
-from fleetcheck.checks.model.model.tokenizer_files import inspect_file, lost_merges
+from fleetcheck.checks.model.model.tokenizer_files import inspect_file, missing_merges
 from fleetcheck.checks.observations import Finding, FindingError
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -44,9 +44,9 @@ def judge_tokenizer(part: Part, rows: int | None) -> Generator[Finding, None, in
             for name in {"merges.txt", "vocab.txt"}.intersection(files):
                 inspect_file(part, name)
             if set(_PAIR) <= set(files):
-                yield from lost_merges(part, json.dumps(settings, ensure_ascii=False))
+                yield from missing_merges(part, json.dumps(settings, ensure_ascii=False))
         tokenizer = _load(part, files, subject, settings[0] if settings else {})
-        vocabulary, ids = _exercise(tokenizer, files, subject)
+        vocabulary, ids = _encode_sample(tokenizer, files, subject)
     except FindingError as error:
         yield error.finding
         return None
@@ -91,12 +91,14 @@ def _load(part: Part, files: list[str], subject: str, settings: Mapping[str, Any
         raise FindingError(fault("bad_tokenizer", subject, message, hint)) from error
 
 
-def _exercise(tokenizer: Any, files: list[str], subject: str) -> tuple[dict[str, int], list[int]]:
+def _encode_sample(
+    tokenizer: Any, files: list[str], subject: str
+) -> tuple[dict[str, int], list[int]]:
     """Without its vocabulary a tokenizer still loads, and encodes any text as nothing."""
     try:
         vocabulary: dict[str, int] = tokenizer.get_vocab()
         added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
-        # A model of proteins, or of one script, knows nothing of the first sample.
+        # A model of proteins, or of one script, cannot encode the first sample.
         own = [token for token in vocabulary if token.isalnum() and token not in added]
         for text in (_SAMPLE, " ".join(sorted(own)[:20]) if files else ""):
             ids = _encode(tokenizer, text)
@@ -110,7 +112,7 @@ def _exercise(tokenizer: Any, files: list[str], subject: str) -> tuple[dict[str,
     if not files:
         raise _no_vocabulary(subject)
     message = (
-        f"has {counted(len(vocabulary), 'token')} and encodes 'Hello' as {ids}, which is no text"
+        f"has {counted(len(vocabulary), 'token')} and encodes 'Hello' as {ids}, losing the text"
     )
     raise FindingError(fault("bad_tokenizer", subject, message, _FETCH))
 
@@ -150,7 +152,7 @@ def _size_faults(
     hint = "use the tokenizer that came with these weights, or resize the embedding and save again"
     beyond = {token: number for token, number in vocabulary.items() if number >= rows}
     if not beyond:
-        # Padding adds a few per cent of rows; more suggests a cut or foreign vocabulary.
+        # Padding adds a few per cent of rows; more suggests a truncated or wrong vocabulary.
         if rows > 10_000 and len(vocabulary) < 0.9 * rows:
             message = f"has {counted(len(vocabulary), 'token')} for an embedding of {rows:,} rows"
             yield fault("vocabulary", subject, message, hint, "warn")
@@ -174,5 +176,5 @@ def _size_faults(
     if used:
         yield fault("vocabulary", subject, message, hint)
     else:
-        message += "; only a prompt that spells out such a special token would fail"
+        message += "; only a prompt that contains such a special token would fail"
         yield fault("vocabulary", subject, message, hint, "warn")

@@ -15,8 +15,8 @@ from fleetcheck.checks.observations import Finding, FindingError, Severity
 # A token may be a zero byte, or a few.
 _HOLE = bytes(64)
 _BYTE_LEVEL_SPACE = "\u0120"
-_LONGEST_TOKEN = 256
-# A smaller share may be words that someone wrote into vocab.json.
+_MAX_TOKEN_LENGTH = 256
+# Fewer tokens without a merge may be words that someone added to vocab.json, so they only warn.
 _FAILING_SHARE = 0.02
 
 
@@ -36,8 +36,8 @@ def inspect_file(part: Part, name: str) -> None:
         raise FindingError(fault("bad_tokenizer", subject, message, COPY_AGAIN))
 
 
-def lost_merges(part: Part, settings: str) -> Iterator[Finding]:
-    """In byte-level BPE, a merge makes each longer token, unless the settings add that token."""
+def missing_merges(part: Part, settings: str) -> Iterator[Finding]:
+    """In byte-level BPE, every longer token comes from a merge, unless the settings add it."""
     vocabulary = part.read("vocab.json", "model.bad_tokenizer")
     if _BYTE_LEVEL_SPACE not in vocabulary:
         return
@@ -46,7 +46,7 @@ def lost_merges(part: Part, settings: str) -> Iterator[Finding]:
     orphans = [
         token
         for token in vocabulary
-        if token not in made and len(token) <= _LONGEST_TOKEN
+        if token not in made and len(token) <= _MAX_TOKEN_LENGTH
         if any(token[:n] in vocabulary and token[n:] in vocabulary for n in range(1, len(token)))
         if f'"{token}"' not in settings
     ]

@@ -1,4 +1,4 @@
-"""Checks one transformers model: its config, then its tensors, then its tokenizer."""
+"""Checks the config and the tensors of one transformers model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fleetcheck.checks.lib.formats.config import (
 )
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.model._architecture.skeleton import (
-    GENERATORS,
+    GENERATOR_SUFFIXES,
     CannotJudgeError,
     Skeleton,
     architecture_of,
@@ -25,16 +25,16 @@ from fleetcheck.checks.model.model.quantization import quantization_scheme, with
 from fleetcheck.checks.model.model.tensors import TensorJudge
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
-_SIDE_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_OTHER_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _OWN_WEIGHTS = ("model", "pytorch_model")
 
 
 @dataclass
-class Learned:
-    """What the check of a model tells the check of its tokenizer, and the summary."""
+class ModelInfo:
+    """What the tokenizer check and the summary need to know about the model."""
 
     quantization: str = ""
-    # How many tensors were held against the class.
+    # How many tensors were compared with the class.
     tensors: int = 0
     needs_tokenizer: bool = False
     embedding_rows: int | None = None
@@ -42,7 +42,7 @@ class Learned:
 
 def judge_model(
     part: Part, settings: Settings, sets: Sequence[WeightSet]
-) -> Generator[Observation, None, Learned]:
+) -> Generator[Observation, None, ModelInfo]:
     """`sets` are those in the part's own folder. A config that does not load is a FindingError."""
     yield Step("import transformers")
     import transformers
@@ -51,7 +51,7 @@ def judge_model(
     transformers.logging.disable_progress_bar()
     subject = part.prefix + "config.json"
     yield from version_faults(subject, settings, transformers.__version__)
-    yield from _side_faults(part)
+    yield from _other_settings_faults(part)
     yield Step(f"load {subject}")
     config = load_config(part, settings)
     yield Step(f"build the model of {subject}, without weights")
@@ -62,28 +62,28 @@ def judge_model(
         yield NotChecked(f"{part.prefix}tensors", str(error))
     except FindingError as error:
         yield error.finding
-    learned = _text_input(settings, config, skeleton)
+    info = _text_input(settings, config, skeleton)
     weights = _loaded_set(part, sets)
     if weights is None or not weights.intact or not weights.tensors:
-        reason = "there are no whole safetensors files to hold against the config"
+        reason = "there are no intact safetensors files to compare with the config"
         yield NotChecked(f"{part.prefix}tensors", reason)
-        return learned
-    yield Step(f"hold the tensors of {weights.name} against the config")
+        return info
+    yield Step(f"compare the tensors of {weights.name} with the config")
     plain = without_quantization(weights.tensors, quantization_scheme(part, settings))
-    learned.quantization = plain.method
+    info.quantization = plain.method
     seen: list[Finding | NotChecked] = list(plain.findings)
-    if not plain.understood:
-        reason = f"which companions its method ({plain.method}) needs; layers were compared"
+    if not plain.is_known_method:
+        reason = f"which extra tensors its method ({plain.method}) needs; layers were compared"
         seen.append(NotChecked("quantization", reason))
     if skeleton is not None:
         seen += TensorJudge(part, settings, skeleton, plain).judge()
-        learned.tensors = len(weights.tensors)
-    yield from _placed(seen, part, weights)
-    return learned
+        info.tensors = len(weights.tensors)
+    yield from _with_file_names(seen, part, weights)
+    return info
 
 
-def _side_faults(part: Part) -> Iterator[Finding]:
-    for name in filter(part.has, _SIDE_SETTINGS):
+def _other_settings_faults(part: Part) -> Iterator[Finding]:
+    for name in filter(part.has, _OTHER_SETTINGS):
         try:
             part.read(name)
         except FindingError as error:
@@ -115,20 +115,20 @@ def _loaded_set(part: Part, sets: Sequence[WeightSet]) -> WeightSet | None:
     )
 
 
-def _placed(
+def _with_file_names(
     seen: Sequence[Finding | NotChecked], part: Part, weights: WeightSet
 ) -> Iterator[Observation]:
-    """Say which file holds a blamed tensor, or else which component lacks it."""
-    homes = {t.name: file.name for file in weights.files for t in file.tensors} if seen else {}
+    """Add to each finding the file that holds the tensor, or the component that lacks it."""
+    file_of = {t.name: file.name for file in weights.files for t in file.tensors} if seen else {}
     for observation in seen:
-        home = homes.get(observation.subject) or part.prefix
-        if isinstance(observation, Finding) and home:
-            yield replace(observation, message=f"{observation.message} (in {home})")
+        location = file_of.get(observation.subject) or part.prefix
+        if isinstance(observation, Finding) and location:
+            yield replace(observation, message=f"{observation.message} (in {location})")
         else:
             yield observation
 
 
-def _text_input(settings: Settings, config: Any, skeleton: Skeleton | None) -> Learned:
+def _text_input(settings: Settings, config: Any, skeleton: Skeleton | None) -> ModelInfo:
     """Whether the model reads or writes tokens, and how many it has room for."""
     import torch
 
@@ -138,15 +138,15 @@ def _text_input(settings: Settings, config: Any, skeleton: Skeleton | None) -> L
         if key.endswith("vocab_size") and type(value) is int
     ]
     if skeleton is None:
-        generates = architecture_of(settings).endswith(GENERATORS)
-        return Learned(needs_tokenizer=generates, embedding_rows=max(sizes, default=None))
+        generates = architecture_of(settings).endswith(GENERATOR_SUFFIXES)
+        return ModelInfo(needs_tokenizer=generates, embedding_rows=max(sizes, default=None))
     model = skeleton.model
     reads_tokens = model.main_input_name == "input_ids"
     if not sizes or not (reads_tokens or model.can_generate()):
-        return Learned()
+        return ModelInfo()
     try:
         embedding = model.get_input_embeddings() if reads_tokens else None
     except (NotImplementedError, AttributeError):
         embedding = None
     rows = embedding.num_embeddings if isinstance(embedding, torch.nn.Embedding) else max(sizes)
-    return Learned(needs_tokenizer=True, embedding_rows=rows)
+    return ModelInfo(needs_tokenizer=True, embedding_rows=rows)

@@ -11,7 +11,7 @@ from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.tensors import WeightFile
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.model._reading.pacing import Progress, Throttle, timeout_at
+from fleetcheck.checks.model._reading.pacing import Progress, Throttle, read_timeout
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.observations import (
     FindingError,
@@ -24,25 +24,25 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.units import BytesPerSecond, Unit, show
 
 # More threads than this only queue for the interpreter's lock.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Weights(Check):
-    """Every stored value is read: no NaN, no infinity, no zeroed hole from an unfinished copy."""
+    """The weights have no NaN, no infinity, and no hole of zeros from an unfinished copy."""
 
     kind = "weights"
     level = Level.STANDARD
     measurements = {
         "scanned": "Tensor data that was read, in bytes.",
-        "read": "Bytes scanned a second. It depends on the page cache, so nodes are not compared.",
+        "read": "Bytes read per second. Nodes are not compared: it depends on the page cache.",
     }
     codes = {
         "weights.nan": "A value, or a quantized block's scale, is NaN.",
         "weights.infinity": "A value or scale is infinite, outside a mask or a clipping bound.",
-        "weights.hole": "A run of zeros cuts through tensors, as an unfinished download leaves.",
-        "weights.suspect_zeros": "A long run of zeros fits both pruned rows and a hole (warns).",
-        "weights.zero_tensor": "A weight matrix is all zeros (warns; fails for a vocabulary's).",
+        "weights.hole": "A part of a file is zeros, as after an unfinished download.",
+        "weights.suspect_zeros": "A long run of zeros may be pruned rows or a hole (warns).",
+        "weights.zero_tensor": "A weight matrix is all zeros (warns; fails for embedding or head).",
         **CHANGED_CODES,
         **READ_CODES,
     }
@@ -50,17 +50,16 @@ class Weights(Check):
     path: Path
     """A model's folder or file, or a hub id in the node's cache."""
     max_read_rate: BytesPerSecond = 0
-    """The most to read a second, such as `200MB/s`, to spare shared storage. 0 is no limit."""
+    """A limit on the read speed, such as `200MB/s`, to protect shared storage. 0 is no limit."""
 
     def default_timeout(self) -> float:
-        return timeout_at(self.max_read_rate)
+        return read_timeout(self.max_read_rate)
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
-        faults = [finding for finding in checkpoint.findings if finding.severity != "warn"]
-        yield from faults
+        yield from checkpoint.damage
         for spare in checkpoint.spares:
-            yield NotChecked(spare.name, "a spare copy, which loaders pass over")
+            yield NotChecked(spare.name, "a spare copy, which loaders ignore")
         files: list[WeightFile] = []
         for found in checkpoint.sets:
             if found.format in ("safetensors", "gguf"):
@@ -68,8 +67,8 @@ class Weights(Check):
             else:
                 yield NotChecked(found.name, f"the values of {found.format} files are not read")
         if files:
-            yield from self._scan(files, min(max(host.cpus, 2), _MOST_THREADS))
-        elif faults:
+            yield from self._scan(files, min(max(host.cpus, 2), _MAX_THREADS))
+        elif checkpoint.damage:
             yield Summary("no values read: the headers are damaged")
         else:
             yield Skipped(f"only safetensors and GGUF are scanned, not {checkpoint.format}")
@@ -79,18 +78,18 @@ class Weights(Check):
 
         progress = Progress("scan", sum(file.size - file.data_start for file in files))
         scanner = Scanner(threads, Throttle(self.max_read_rate), progress)
-        whole: list[WeightFile] = []
+        scanned: list[WeightFile] = []
         for file in files:
             try:
                 yield from scanner.scan(file)
-                whole.append(file)
+                scanned.append(file)
             except FindingError as error:
                 yield error.finding
         rate = progress.done / progress.seconds
         yield Measurement("scanned", progress.done, Unit.BYTES)
         yield Measurement("read", rate, Unit.BYTES_PER_SECOND)
         yield Summary(
-            f"{counted(sum(len(file.tensors) for file in whole), 'tensor')} in "
-            f"{counted(len(whole), 'file')}, {show(progress.done, Unit.BYTES)} "
+            f"{counted(sum(len(file.tensors) for file in scanned), 'tensor')} in "
+            f"{counted(len(scanned), 'file')}, {show(progress.done, Unit.BYTES)} "
             f"at {show(rate, Unit.BYTES_PER_SECOND)}"
         )

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fleetcheck.checks.lib.formats.tensors import Tensor
-from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model._reading.source import FETCH_AFRESH
+from fleetcheck.checks.lib.text import counted, shortened, some
+from fleetcheck.checks.model._reading.source import DOWNLOAD_AGAIN
 from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model.weights.zero_runs import PAGE, End, Run, row_bytes
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
 from fleetcheck.checks.units import Unit, show
 
-# No chance alignment is trusted to condemn a run shorter than this.
-_LONG = 64 * 1024
-_MOST_LISTED = 20
-_COMPARE = "run `digest` against the source's checksums; if they match, the model was saved so"
+# A shorter run may line up with pages by chance, so weak signs do not make it a hole.
+_LONG_RUN_BYTES = 64 * 1024
+_MAX_LISTED = 20
+_COMPARE = "run `digest` against the source's checksums; if they match, the zeros are intended"
 
 
 @dataclass
@@ -27,27 +27,27 @@ class HoleJudge:
     data_start: int
     holes: int = 0
     hole_bytes: int = 0
-    # By tensor name: the first run of whole rows that also fits the pages.
-    _doubtful: dict[str, Run] = field(default_factory=dict)
+    # By tensor name: the first run of whole rows that is also whole pages.
+    _ambiguous: dict[str, Run] = field(default_factory=dict)
     # Tensors that have zeros where no hole would put them.
     _patterned: set[str] = field(default_factory=set)
     _zero_rows: dict[str, int] = field(default_factory=dict)
 
     def judge(self, run: Run) -> Iterator[Finding]:
-        emptied = [
+        zeroed = [
             tensor
             for tensor in run.tensors
             if run.overlap(tensor) == tensor.nbytes >= PAGE and not roles.may_be_all_zero(tensor)
         ]
-        if _cuts_data(run) or self._swallows_tensors(run, emptied):
+        if _cuts_data(run) or self._covers_too_much(run, zeroed):
             yield from self._hole(run)
             return
-        yield from map(self._zero_tensor, emptied)
+        yield from map(self._zero_tensor, zeroed)
         rows = [end.tensor for end in run.ends if end.place == "row"]
-        if not run.paged:
+        if not run.page_aligned:
             self._patterned.update(end.tensor.name for end in run.ends)
         elif rows and all(end.place != "pattern" for end in run.ends):
-            self._doubtful.setdefault(rows[0].name, run)
+            self._ambiguous.setdefault(rows[0].name, run)
         pruned = [t for t in rows if not roles.is_table(t) and not roles.may_be_all_zero(t)]
         idle = [t for t in run.tensors if roles.is_output_projection(t) and run.overlap(t) >= PAGE]
         for tensor in dict.fromkeys(pruned + idle):
@@ -55,12 +55,12 @@ class HoleJudge:
             self._zero_rows[tensor.name] = zero_bytes + run.overlap(tensor)
 
     def finish(self) -> Iterator[Observation]:
-        for name, run in self._doubtful.items():
+        for name, run in self._ambiguous.items():
             if name not in self._patterned:
-                yield from self._judge_doubtful(run)
-        if self.holes > _MOST_LISTED:
+                yield from self._judge_ambiguous(run)
+        if self.holes > _MAX_LISTED:
             total = f"{counted(self.holes, 'hole')}, {show(self.hole_bytes, Unit.BYTES)} in all"
-            message = f"should have no holes, but has {total}; the first {_MOST_LISTED} are listed"
+            message = f"should have no holes, but has {total}; the first {_MAX_LISTED} are listed"
             yield self._hole_finding(message)
         if self._zero_rows and not self.holes:
             amount = show(sum(self._zero_rows.values()), Unit.BYTES)
@@ -70,19 +70,19 @@ class HoleJudge:
                 "or padding leaves them; only `digest` can tell whether they should be",
             )
 
-    def _swallows_tensors(self, run: Run, emptied: list[Tensor]) -> bool:
-        """Whether a run that cuts nothing covers too much to be meant."""
-        if not emptied:
+    def _covers_too_much(self, run: Run, zeroed: list[Tensor]) -> bool:
+        """Whether a run that cuts no row still covers too much to be intended."""
+        if not zeroed:
             return False
         if run.is_tail and run.start <= self.data_start:
             return True
-        several = sum("expert" not in tensor.name for tensor in emptied) > 1
+        several = sum("expert" not in tensor.name for tensor in zeroed) > 1
         stops_inside = any(end.place != "tensor" for end in run.ends)
         if several:
-            return run.paged or run.is_tail or stops_inside
-        return run.paged and stops_inside
+            return run.page_aligned or run.is_tail or stops_inside
+        return run.page_aligned and stops_inside
 
-    def _judge_doubtful(self, run: Run) -> Iterator[Observation]:
+    def _judge_ambiguous(self, run: Run) -> Iterator[Observation]:
         tensors = [end.tensor for end in run.ends if end.place == "row"]
         tables = all(map(roles.is_table, tensors))
         if tables and (run.ends[1].place == "tensor" or len(run.tensors) > 1):
@@ -91,10 +91,10 @@ class HoleJudge:
                 "a padded vocabulary, unless `digest` says otherwise"
             )
             yield NotChecked(self.file, reason)
-        # Where rows are whole pages, zeroed rows fit the pages as a matter of course.
+        # Where rows are whole pages, zeroed rows are always page-aligned.
         elif not tables and (run.is_tail or any(row_bytes(tensor) % PAGE for tensor in tensors)):
             yield from self._hole(run)
-        elif run.nbytes >= _LONG:
+        elif run.nbytes >= _LONG_RUN_BYTES:
             message = f"{_describe(run)}; they are whole rows, as if pruned, but also whole pages"
             yield Finding(
                 "weights.suspect_zeros",
@@ -107,11 +107,11 @@ class HoleJudge:
     def _hole(self, run: Run) -> Iterator[Finding]:
         self.holes += 1
         self.hole_bytes += run.nbytes
-        if self.holes <= _MOST_LISTED:
+        if self.holes <= _MAX_LISTED:
             yield self._hole_finding(_describe(run))
 
     def _hole_finding(self, message: str) -> Finding:
-        hint = f"a download or copy left a part unwritten: {FETCH_AFRESH}"
+        hint = f"a download or copy left a part unwritten: {DOWNLOAD_AGAIN}"
         return Finding("weights.hole", subject=self.file, message=message, hint=hint)
 
     def _zero_tensor(self, tensor: Tensor) -> Finding:
@@ -127,37 +127,35 @@ class HoleJudge:
 
 
 def _cuts_data(run: Run) -> bool:
-    """Whether the run's ends break into data in a way that no model's own zeros do."""
+    """Whether the run's ends cut into data in a way that healthy zeros never do."""
     cuts = [end for end in run.ends if end.place == "cut"]
-    if any(end.learned and _breaks_a_matrix(run, end, len(cuts)) for end in cuts):
+    if any(end.learned and _cuts_matrix(run, end, len(cuts)) for end in cuts):
         return True
     if len(cuts) == 2:
         crosses = len(run.tensors) > 1 and any(end.learned for end in cuts)
-        return run.paged or run.nbytes >= _LONG or crosses
+        return run.page_aligned or run.nbytes >= _LONG_RUN_BYTES or crosses
     if len(cuts) == 1:
-        deep = cuts[0].learned and run.overlap(cuts[0].tensor) >= _LONG
-        return deep or (run.paged and (run.is_tail or run.nbytes >= _LONG))
+        deep = cuts[0].learned and run.overlap(cuts[0].tensor) >= _LONG_RUN_BYTES
+        return deep or (run.page_aligned and (run.is_tail or run.nbytes >= _LONG_RUN_BYTES))
     return False
 
 
-def _breaks_a_matrix(run: Run, cut: End, cuts: int) -> bool:
+def _cuts_matrix(run: Run, cut: End, cuts: int) -> bool:
     row = row_bytes(cut.tensor)
-    return row < cut.tensor.nbytes and (cuts == 2 or cut.paged or run.nbytes >= row)
+    return row < cut.tensor.nbytes and (cuts == 2 or cut.page_aligned or run.nbytes >= row)
 
 
 def _describe(run: Run) -> str:
-    # The overshoot into a neighbour's own zero bytes does not make that neighbour a victim.
+    # Leave out a neighbour when the run only extends into a few of its own zero bytes.
     hit = [tensor for tensor in run.tensors if run.overlap(tensor) >= min(tensor.nbytes, 8)]
     until = "the end of the data" if run.is_tail else str(run.stop)
     return (
-        f"{show(run.nbytes, Unit.BYTES)} of zeros stand where values should be, in "
+        f"{show(run.nbytes, Unit.BYTES)} of values are replaced by zeros, in "
         f"{_names([tensor.name for tensor in hit or run.tensors])} "
         f"(file offset {run.start} to {until})"
     )
 
 
 def _names(names: list[str]) -> str:
-    shown = [shortened(name) for name in (names if len(names) <= 4 else [*names[:3], names[-1]])]
-    if len(names) > 4:
-        shown.insert(3, f"{len(names) - 4:,} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    last = f", ending with {shortened(names[-1])}" if len(names) > 4 else ""
+    return some([shortened(name) for name in names], 4) + last

@@ -10,12 +10,13 @@ from functools import partial
 import numpy as np
 
 from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.model._reading.pacing import Progress, Throttle
 from fleetcheck.checks.model._reading.source import Source, reading
-from fleetcheck.checks.model._reading.workers import Buffer, in_order
+from fleetcheck.checks.model._reading.workers import Buffer, map_in_order
 from fleetcheck.checks.model._values import roles
-from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, Tally, tally_of
-from fleetcheck.checks.model._values.nonfinite import judge_tally
+from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, NonFinite, find_nonfinite
+from fleetcheck.checks.model._values.nonfinite import judge_nonfinite
 from fleetcheck.checks.model.weights.holes import HoleJudge
 from fleetcheck.checks.model.weights.zero_runs import CELL, Extents, describe_run
 from fleetcheck.checks.observations import NotChecked, Observation
@@ -23,17 +24,17 @@ from fleetcheck.checks.observations import NotChecked, Observation
 # One read. Larger ones leave the CPU's cache; with smaller ones, threads wait for the GIL.
 CHUNK = 4 << 20
 # A thread takes a span of several chunks, since handing work over is slow too.
-_CHUNKS_A_SPAN = 8
+_CHUNKS_PER_SPAN = 8
 # Each read goes a little further, so that every block that starts in the chunk is whole.
 _OVERLAP = max(layout.stride for layout in LAYOUTS.values())
 
 
 @dataclass
-class _Seen:
+class _SpanResult:
     """What one span holds."""
 
-    tallies: list[tuple[Tensor, Tally]] = field(default_factory=list)
-    # Stretches of whole cells that are zero, as file offsets.
+    nonfinite: list[tuple[Tensor, NonFinite]] = field(default_factory=list)
+    # Ranges of whole cells that are zero, as file offsets.
     zeros: list[tuple[int, int]] = field(default_factory=list)
     stop: int = 0
 
@@ -42,59 +43,61 @@ class Scanner:
     def __init__(self, threads: int, throttle: Throttle, progress: Progress) -> None:
         self._threads, self._throttle, self._progress = threads, throttle, progress
         self._buffer = Buffer(CHUNK + _OVERLAP)
-        # Under a rate limit, long spans would only make progress show seldom.
-        self._span = CHUNK if throttle.rate else CHUNK * _CHUNKS_A_SPAN
+        # Under a rate limit, long spans would only make progress updates rare.
+        self._span = CHUNK if throttle.rate else CHUNK * _CHUNKS_PER_SPAN
 
     def scan(self, file: WeightFile) -> Iterator[Observation]:
-        """Judge a file whose header is sound. A FindingError means that it could not be read."""
+        """Judge a file whose header is valid. A FindingError means that it could not be read."""
         yield from self._progress.steps(file.name)
         known = LAYOUTS.keys() | ALWAYS_FINITE
         if unknown := sorted({tensor.dtype for tensor in file.tensors} - known):
-            yield NotChecked(file.name, f"NaN and infinity in tensors of {', '.join(unknown[:10])}")
+            yield NotChecked(file.name, f"NaN and infinity in tensors of {some(unknown)}")
         extents = Extents([t._replace(shape=file.original_shape(t)) for t in file.tensors])
         with reading(file.path, file.name, file.size) as source:
             spans = range(extents.start, extents.stop, self._span)
             work = partial(self._scan_span, source, extents)
-            with closing(in_order(work, spans, self._threads)) as results:
+            with closing(map_in_order(work, spans, self._threads)) as results:
                 yield from self._judge(source, extents, results)
 
     def _judge(
-        self, source: Source, extents: Extents, results: Iterator[_Seen]
+        self, source: Source, extents: Extents, results: Iterator[_SpanResult]
     ) -> Iterator[Observation]:
         holes = HoleJudge(source.name, extents.start)
-        tallies: dict[Tensor, Tally] = {}
+        nonfinite: dict[Tensor, NonFinite] = {}
         zeros: list[tuple[int, int]] = []
-        for seen in results:
-            for tensor, tally in seen.tallies:
-                tallies.setdefault(tensor, Tally()).add(tally)
-            for tensor in [t for t in tallies if t.offset + t.nbytes <= seen.stop]:
-                yield from judge_tally(source.name, tensor, tallies.pop(tensor))
-            zeros = _joined(zeros + seen.zeros)
-            # A stretch that reaches the end of this span may go on in the next.
-            goes_on = bool(zeros) and zeros[-1][1] == seen.stop < extents.stop
-            for start, stop in zeros[: len(zeros) - goes_on]:
+        for span in results:
+            for tensor, counts in span.nonfinite:
+                nonfinite.setdefault(tensor, NonFinite()).add(counts)
+            for tensor in [t for t in nonfinite if t.offset + t.nbytes <= span.stop]:
+                yield from judge_nonfinite(source.name, tensor, nonfinite.pop(tensor))
+            zeros = _joined(zeros + span.zeros)
+            # A range that reaches the end of this span may continue in the next.
+            continues = bool(zeros) and zeros[-1][1] == span.stop < extents.stop
+            for start, stop in zeros[: len(zeros) - continues]:
                 if run := describe_run(source, extents, start, stop):
                     yield from holes.judge(run)
-            zeros = zeros[len(zeros) - goes_on :]
+            zeros = zeros[len(zeros) - continues :]
             yield from self._progress.steps(source.name)
         yield from holes.finish()
 
-    def _scan_span(self, source: Source, extents: Extents, first: int) -> _Seen:
-        seen = _Seen(stop=min(first + self._span, extents.stop))
-        for start in range(first, seen.stop, CHUNK):
-            stop = min(start + CHUNK, seen.stop)
+    def _scan_span(self, source: Source, extents: Extents, first: int) -> _SpanResult:
+        span = _SpanResult(stop=min(first + self._span, extents.stop))
+        for start in range(first, span.stop, CHUNK):
+            stop = min(start + CHUNK, span.stop)
             data = self._buffer.view[: min(stop + _OVERLAP, extents.stop) - start]
-            self._throttle.admit(len(data))
+            self._throttle.wait_for(len(data))
             source.fill(data, start)
             for tensor in extents.touching(start, stop):
-                if tally := _tally(tensor, data, start, stop):
-                    seen.tallies.append((tensor, tally))
-            seen.zeros += _zero_cells(data[: stop - start], start)
+                if counts := _nonfinite_in_chunk(tensor, data, start, stop):
+                    span.nonfinite.append((tensor, counts))
+            span.zeros += _zero_cells(data[: stop - start], start)
             self._progress.add(stop - start)
-        return seen
+        return span
 
 
-def _tally(tensor: Tensor, data: memoryview, start: int, stop: int) -> Tally | None:
+def _nonfinite_in_chunk(
+    tensor: Tensor, data: memoryview, start: int, stop: int
+) -> NonFinite | None:
     """Look at those of a tensor's blocks that start in this chunk."""
     layout = LAYOUTS.get(roles.float_type(tensor))
     if layout is None:
@@ -102,12 +105,12 @@ def _tally(tensor: Tensor, data: memoryview, start: int, stop: int) -> Tally | N
     low, high = max(start, tensor.offset), min(stop, tensor.offset + tensor.nbytes)
     low += (tensor.offset - low) % layout.stride
     high += (tensor.offset - high) % layout.stride
-    return tally_of(data[low - start : high - start], layout, low) if low < high else None
+    return find_nonfinite(data[low - start : high - start], layout, low) if low < high else None
 
 
 def _zero_cells(data: memoryview, offset: int) -> list[tuple[int, int]]:
     cells = np.frombuffer(data, np.uint64, len(data) // CELL * CELL // 8).reshape(-1, CELL // 8)
-    # One word of each cell clears nearly every chunk.
+    # In nearly every chunk, the first word of each cell shows that no cell is zero.
     if np.count_nonzero(cells[:, 0]) == len(cells):
         return []
     changes = np.flatnonzero(np.diff(cells.max(axis=1) == 0, prepend=False, append=False))
@@ -115,9 +118,9 @@ def _zero_cells(data: memoryview, offset: int) -> list[tuple[int, int]]:
     return list(zip(bounds[::2], bounds[1::2], strict=True))
 
 
-def _joined(stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
-    for start, stop in stretches:
+    for start, stop in ranges:
         if joined and joined[-1][1] == start:
             joined[-1] = (joined[-1][0], stop)
         else:

@@ -1,4 +1,4 @@
-"""Describes a run of zero bytes by how its two ends sit in the tensors and in the file.
+"""Describes a run of zero bytes by where its two ends are in the tensors and in the file.
 
 Healthy zeros follow the tensor: they end with a row, or repeat from row to row. A hole follows the
 file: it ends in the middle of a row, and often on a page boundary.
@@ -20,12 +20,12 @@ PAGE = 4096
 # The scan looks for whole cells of zeros. Every run of a page or more holds one.
 CELL = PAGE // 2
 # How much is read beyond an end, to learn what the data is like there.
-_WINDOW = 1024
+_WINDOW_BYTES = 1024
 # The longest stretch of zero bytes in such a window, for dense and for sparse data.
 _DENSE_GAP, _SPARSE_GAP = 2, 256
-_MOST_PAGE_SLACK = 64
-_LEAST_ROW = 64
-_LEARNED_VARIETY = 24
+_MAX_PAGE_SLACK = 64
+_MIN_ROW_BYTES = 64
+_MIN_DISTINCT_LEARNED_BYTES = 24
 _ZEROS = re.compile(b"\0+")
 
 
@@ -34,10 +34,10 @@ class End:
     """One end of a run."""
 
     tensor: Tensor
-    # It is at the end of a `tensor` or a `row`, is part of a `pattern`, or has `cut` a row.
+    # At the edge of a `tensor` or a `row`, in a repeating `pattern`, or a `cut` inside a row.
     place: Literal["tensor", "row", "pattern", "cut"]
     # It is at a page boundary, or the end of the file's data.
-    paged: bool
+    page_aligned: bool
     # The bytes beyond it vary as trained values do, unlike those of a mask or an index.
     learned: bool = False
 
@@ -56,8 +56,8 @@ class Run:
         return self.stop - self.start
 
     @property
-    def paged(self) -> bool:
-        return all(end.paged for end in self.ends)
+    def page_aligned(self) -> bool:
+        return all(end.page_aligned for end in self.ends)
 
     def overlap(self, tensor: Tensor) -> int:
         return min(self.stop, tensor.offset + tensor.nbytes) - max(self.start, tensor.offset)
@@ -68,7 +68,7 @@ def row_bytes(tensor: Tensor) -> int:
     length = 1
     for size in reversed(tensor.shape):
         length *= size
-        if (nbytes := tensor.nbytes * length // tensor.elements) >= _LEAST_ROW:
+        if (nbytes := tensor.nbytes * length // tensor.elements) >= _MIN_ROW_BYTES:
             return nbytes
     return tensor.nbytes
 
@@ -115,29 +115,29 @@ class _Ends:
         if not first < at < last:
             padding = first - at if inward > 0 else at - last
             return End(tensor, "tensor", to_page <= padding or (self.is_tail and inward < 0))
-        low, high = sorted((at, at - inward * _WINDOW))
+        low, high = sorted((at, at - inward * _WINDOW_BYTES))
         beyond = self.source.read(max(low, first), min(high, last))
         # Values have zero bytes of their own, so a run overshoots what was zeroed: by a byte or
         # two in dense data, and by more in sparse data.
         gap = max(map(len, _ZEROS.findall(beyond)), default=0)
         slack = 8 + 4 * gap
-        paged = to_page <= min(slack, _MOST_PAGE_SLACK)
-        if (last - at if inward > 0 else at - first) <= min(slack, _MOST_PAGE_SLACK):
-            return End(tensor, "tensor", paged)
+        page_aligned = to_page <= min(slack, _MAX_PAGE_SLACK)
+        if (last - at if inward > 0 else at - first) <= min(slack, _MAX_PAGE_SLACK):
+            return End(tensor, "tensor", page_aligned)
         if roles.is_mask(tensor) or gap > _SPARSE_GAP:
-            return End(tensor, "pattern", paged)
+            return End(tensor, "pattern", page_aligned)
         # Fused and padded biases are partly zero, with no rows to show it.
-        if roles.is_bias(tensor) and (self.in_one_tensor or not paged):
-            return End(tensor, "pattern", paged)
+        if roles.is_bias(tensor) and (self.in_one_tensor or not page_aligned):
+            return End(tensor, "pattern", page_aligned)
         to_row = (first - at) * inward % row_bytes(tensor)
         # Dense data hardly overshoots, so there a page boundary just short of the row's decides.
         page_fits_better = gap <= _DENSE_GAP and to_page + _DENSE_GAP < to_row
         if to_row <= slack and not page_fits_better:
-            return End(tensor, "row", paged)
-        if self._repeats(tensor, at, at + inward * min(to_row, _LEAST_ROW + slack)):
-            return End(tensor, "pattern", paged)
-        learned = tensor.dtype != "I64" and len(set(beyond)) >= _LEARNED_VARIETY
-        return End(tensor, "cut", paged, learned)
+            return End(tensor, "row", page_aligned)
+        if self._repeats(tensor, at, at + inward * min(to_row, _MIN_ROW_BYTES + slack)):
+            return End(tensor, "pattern", page_aligned)
+        learned = tensor.dtype != "I64" and len(set(beyond)) >= _MIN_DISTINCT_LEARNED_BYTES
+        return End(tensor, "cut", page_aligned, learned)
 
     def _repeats(self, tensor: Tensor, at: int, until: int) -> bool:
         """Whether another run has zeros in these columns, in the row before or after."""

@@ -145,7 +145,7 @@ HOSTILE = {
     "impossible shape": gguf_bytes([], [tensor_entry("t", [2**40, 2**40])]),
     "unknown type 99999": gguf_bytes([], [tensor_entry("t", [8], 99_999)], bytes(32)),
     "blocks of 32": gguf_bytes([], [tensor_entry("t", [48, 2], 8)], bytes(128)),
-    "off the alignment": gguf_bytes([], [tensor_entry("t", [4], offset=4)], bytes(32)),
+    "not aligned to": gguf_bytes([], [tensor_entry("t", [4], offset=4)], bytes(32)),
     "holds t twice": gguf_bytes([], [tensor_entry("t", [8], 0, n) for n in (0, 32)], bytes(64)),
     "shorter than": gguf_bytes([], [tensor_entry("t", [8], offset=2**62)], bytes(32)),
 }

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from fleetcheck.checks.model._architecture.gguf_tables import (
-    KNOWN,
+    KNOWN_ARCHITECTURES,
     Hyperparameters,
     needed_keys,
     needed_tensors,
@@ -52,7 +52,7 @@ def verdicts(folder, arch, tensors, dropped=None):
     return ours, subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
-@pytest.mark.parametrize("arch", KNOWN)
+@pytest.mark.parametrize("arch", KNOWN_ARCHITECTURES)
 def test_what_the_table_lists_is_enough_for_llama_cpp(tmp_path, arch):
     assert verdicts(tmp_path, arch, tabled_tensors(arch)) == (True, True)
 

@@ -5,7 +5,7 @@ import torch
 
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.safetensors_header import DTYPE_BITS
-from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, tally_of
+from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, find_nonfinite
 
 TORCH_TYPES = {
     "F64": "float64",
@@ -42,13 +42,13 @@ def test_bit_patterns_are_classed_as_torch_classes_them(dtype):
         pytest.skip("this torch lacks the type")
     values = torch.from_numpy(bits.view(np.uint8)).view(getattr(torch, TORCH_TYPES[dtype])).double()
 
-    tally = tally_of(bits.view(np.uint8).data, layout, 100)
+    tally = find_nonfinite(bits.view(np.uint8).data, layout, 100)
 
     assert (tally.nans, tally.infinities) == (values.isnan().sum(), values.isinf().sum())
     assert tally.first_nan == 100 + int(values.isnan().nonzero()[0]) * layout.stride
     finite = values.isfinite().numpy()
-    assert tally_of(bits[finite].view(np.uint8).data, layout, 0) is None
-    assert all(tally_of(one.tobytes(), layout, 0) for one in bits[~finite][::7])
+    assert find_nonfinite(bits[finite].view(np.uint8).data, layout, 0) is None
+    assert all(find_nonfinite(one.tobytes(), layout, 0) for one in bits[~finite][::7])
 
 
 @pytest.mark.parametrize("dtype", [t for t in LAYOUTS if LAYOUTS[t].scales and t not in BY_HAND])
@@ -59,13 +59,13 @@ def test_a_block_is_flagged_exactly_when_it_dequantizes_to_nan_or_infinity(dtype
     broken = (~np.isfinite(values).all(axis=1)).tolist()
 
     assert any(broken)
-    assert [tally_of(block.data, LAYOUTS[dtype], 0) is not None for block in blocks] == broken
+    assert [find_nonfinite(block.data, LAYOUTS[dtype], 0) is not None for block in blocks] == broken
 
 
 @pytest.mark.parametrize("dtype", BY_HAND)
 def test_scales_of_the_remaining_types(dtype):
     size, (at, nan) = BY_NAME[dtype].block_bytes, BY_HAND[dtype]
     data = bytearray((b"\x11" * 4 + b"\xff" * (size - 4)) * 3)
-    assert tally_of(data, LAYOUTS[dtype], 0) is None
+    assert find_nonfinite(data, LAYOUTS[dtype], 0) is None
     data[size + at : size + at + len(nan)] = nan
-    assert tally_of(data, LAYOUTS[dtype], 0).first_nan == size
+    assert find_nonfinite(data, LAYOUTS[dtype], 0).first_nan == size

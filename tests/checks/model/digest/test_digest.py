@@ -1,3 +1,4 @@
+import codecs
 import hashlib
 import os
 import shutil
@@ -46,6 +47,14 @@ def test_a_true_copy_passes(model):
     observed = digest(model, manifest=SUMS)
     assert (observed.status, observed.not_checked) == ("pass", [])
     assert "4 as expected" in observed.summary
+
+
+def test_a_manifest_may_have_a_byte_order_mark_and_names_that_are_not_utf_8(model):
+    name = os.fsdecode(b"caf\xe9.json")
+    (model / name).write_text("{}")
+    (model / SUMS).write_bytes(codecs.BOM_UTF8 + os.fsencode(sums(model, [FIRST, SECOND, name])))
+    observed = digest(model, manifest=SUMS)
+    assert (observed.status, "3 as expected" in observed.summary) == ("pass", True)
 
 
 @pytest.mark.parametrize("offset", [0, 1_100_000], ids=["header", "data"])
@@ -141,7 +150,7 @@ def test_a_file_that_shrinks_is_a_finding(model, monkeypatch):
         if nbytes == 1 << 20:
             halve(model / FIRST)
 
-    monkeypatch.setattr(Throttle, "admit", shrink_at_the_first_large_read)
+    monkeypatch.setattr(Throttle, "wait_for", shrink_at_the_first_large_read)
     observed = digest(model)
     assert (observed.finding("checkpoint.changed").subject, observed.facts) == (FIRST, {})
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.model.digest.references import parse_manifest, within
+from fleetcheck.checks.model.digest.references import parse_manifest, relative_entries
 from tests.support.needs import program
 
 DIGEST = "ab" * 32
@@ -55,10 +55,13 @@ def test_any_text_gives_digests_or_a_value_error(tail):
 )
 def test_entries_count_from_the_models_folder(prefix):
     listed = {f"{prefix}a": "1", f"{prefix}unet/b": "2"}
-    assert within(Path("/models/llama"), ["a", "unet/b"], listed) == {"a": "1", "unet/b": "2"}
+    assert relative_entries(Path("/models/llama"), ["a", "unet/b"], listed) == {
+        "a": "1",
+        "unet/b": "2",
+    }
 
 
 @pytest.mark.parametrize("own", ["a", "llama/a"])
 def test_entries_outside_the_folder_are_dropped(own):
     listed = {own: "1", "../b": "2", "/elsewhere/c": "3"}
-    assert within(Path("/models/llama"), ["a"], listed) == {"a": "1"}
+    assert relative_entries(Path("/models/llama"), ["a"], listed) == {"a": "1"}

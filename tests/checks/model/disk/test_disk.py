@@ -83,7 +83,7 @@ def test_the_innermost_and_latest_mount_counts(tmp_path):
 
 
 def test_a_file_that_shrinks_is_a_finding(file, monkeypatch):
-    monkeypatch.setattr(Progress, "INTERVAL", 0)
+    monkeypatch.setattr(Progress, "INTERVAL_SECONDS", 0)
     monkeypatch.setattr(cold, "_CHUNK", 1 << 16)
     check = when_reached(Disk(path=file), "read model.safetensors (", lambda: halve(file), 1)
     observed = observe(check)

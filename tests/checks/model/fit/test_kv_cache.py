@@ -38,7 +38,7 @@ def test_it_predicts_the_cache_that_transformers_really_keeps(name, settings):
 def test_latent_attention_keeps_one_vector_which_every_gpu_copies():
     cache = from_settings(transformers.DeepseekV3Config().to_dict())
     assert cache.layers == [Layer(1, 512 + 64)] * 61
-    assert cache.elements_on_one(10, gpus=8) == cache.elements(10)
+    assert cache.elements_per_gpu(10, gpus=8) == cache.elements(10)
 
 
 def test_only_a_hybrid_s_attention_layers_count():

@@ -48,7 +48,7 @@ def base():
 def test_real_models_pass(repo, model_type):
     seen = check_model(hub_model(repo), model_type=model_type)
     assert (seen.findings, seen.not_checked) == ([], [])
-    assert "held against the config" in seen.summary
+    assert "compared with the config" in seen.summary
     assert ("vocabulary" in seen.facts) == (model_type != "dinov2")
 
 
@@ -89,6 +89,14 @@ def test_a_config_that_does_not_suit_fails(tmp_path, changes, code, words):
 def test_settings_that_do_not_parse_fail(tmp_path, name):
     seen = check_model(tmp_path, base() | {name: b'{"eos_token_id": '})
     assert seen.finding("model.bad_config").subject == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_with_a_byte_order_mark_fails_as_it_does_in_transformers(tmp_path, encoding):
+    seen = check_model(tmp_path, base() | {CONFIG: base()[CONFIG].decode().encode(encoding)})
+    assert "is not valid JSON" in seen.finding("model.bad_config").message
+    with pytest.raises(OSError, match="not a valid JSON"):
+        transformers.AutoConfig.from_pretrained(tmp_path)
 
 
 def test_shards_without_their_config_fail(tmp_path):
@@ -158,7 +166,7 @@ def matching(request, monkeypatch):
 def test_unusual_checkpoints_pass(tmp_path, case, matching):
     seen = check_model(tmp_path, UNUSUAL[case]())
     assert seen.findings == []
-    assert "held against the config" in seen.summary
+    assert "compared with the config" in seen.summary
 
 
 def test_missing_and_misshapen_tensors_are_all_named(tmp_path, matching):

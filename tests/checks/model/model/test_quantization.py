@@ -58,7 +58,7 @@ def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme
     seen = judge(tmp_path, scheme, quantized(scheme) | {scale: torch.ones(3, 5)})
     assert seen.finding("model.quantization").subject == scale
     wider = judge(tmp_path, scheme, intermediate_size=2 * FFN)
-    assert f"{LAYER}.weight: stands for [512, 256], but the config gives it [1024, 256]" in said(
+    assert f"{LAYER}.weight: unpacks to [512, 256], but the config gives it [1024, 256]" in said(
         wider
     )
 
@@ -145,4 +145,4 @@ def test_any_settings_and_shapes_get_a_verdict(scheme, data):
     ]
     plain = without_quantization(tensors, config)
     assert plain.shapes
-    assert plain.unsure <= plain.quantized <= plain.shapes.keys()
+    assert plain.unknown_shapes <= plain.quantized <= plain.shapes.keys()

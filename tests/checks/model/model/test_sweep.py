@@ -87,7 +87,7 @@ def test_a_saved_model_passes_until_a_tensor_goes_or_changes_shape(tmp_path, nam
     weights = saved(tmp_path, name)
     whole = check_model(tmp_path, tokenizer_files())
     assert (whole.findings, whole.not_checked) == ([], [])
-    assert f"{len(weights)} tensors held against the config" in whole.summary
+    assert f"{len(weights)} tensors compared with the config" in whole.summary
 
     # The last matrices of the second layer; in a mixture of experts, an expert's.
     matrices = sorted(key for key in weights if ".1." in key and weights[key].ndim > 1)

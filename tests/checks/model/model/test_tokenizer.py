@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from fleetcheck.checks.lib.formats.config import Part
-from fleetcheck.checks.model.model.tokenizer_files import lost_merges
+from fleetcheck.checks.model.model.tokenizer_files import missing_merges
 from tests.support.checkpoints.judging import check_model, edited, said
 from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
@@ -88,7 +88,7 @@ def test_the_older_pair_of_files_passes_only_whole(tmp_path):
 
 @pytest.mark.parametrize("repo", [SMOL_LM, "distilbert/distilgpt2", "openai/whisper-tiny"])
 def test_real_merges_make_all_of_their_tokens(repo):
-    assert list(lost_merges(Part(hub_model(repo)), "")) == []
+    assert list(missing_merges(Part(hub_model(repo)), "")) == []
 
 
 def test_a_real_model_with_a_far_smaller_tokenizer_warns(tmp_path):

@@ -159,7 +159,7 @@ def test_a_format_that_is_not_read_is_skipped_not_passed(tmp_path):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("steps_before", [0, 2], ids=["after its header is read", "mid-scan"])
 def test_a_file_that_shrinks_is_a_finding(file, steps_before, monkeypatch):
-    monkeypatch.setattr(Progress, "INTERVAL", 0)
+    monkeypatch.setattr(Progress, "INTERVAL_SECONDS", 0)
     write_safetensors(file, {UP: trained(4096, 512)})
     observed = observe(when_reached(Weights(path=file), "scan", lambda: halve(file), steps_before))
     assert observed.status == "fail"

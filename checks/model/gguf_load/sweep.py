@@ -16,13 +16,13 @@ from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._reading.source import Source, reading
-from fleetcheck.checks.model._values.floats import LAYOUTS, Tally, tally_of
-from fleetcheck.checks.model._values.nonfinite import judge_tally
+from fleetcheck.checks.model._values.floats import LAYOUTS, NonFinite, find_nonfinite
+from fleetcheck.checks.model._values.nonfinite import judge_nonfinite
 from fleetcheck.checks.model.gguf_load.dequantizer import (
     CHECKED_BLOCKS,
     Blocks,
     Dequantizer,
-    disagreement,
+    first_mismatch,
     is_quantized,
     reference,
 )
@@ -37,9 +37,9 @@ from fleetcheck.checks.observations import (
 )
 from fleetcheck.checks.units import Unit
 
-_SLOWEST_LISTED = 50
-# A rate over less time than this is noise, and must not blame a node.
-_LEAST_COMPARED_SECONDS = 0.25
+_MAX_SLOWEST_LISTED = 50
+# A rate over less time than this is noise, so nodes are not compared on it.
+_MIN_COMPARED_SECONDS = 0.25
 
 
 class Timing(NamedTuple):
@@ -56,13 +56,13 @@ def read_blocks(source: Source, tensor: Tensor, start: int, into: NDArray[np.uin
 
 
 def check_values(
-    values: NDArray[Any], blocks: Blocks, tensor: Tensor, tolerance: float, who: str
+    values: NDArray[Any], blocks: Blocks, tensor: Tensor, tolerance: float, implementation: str
 ) -> Iterator[Finding]:
-    if wrong := disagreement(values, reference(blocks, tensor.dtype), tolerance):
+    if wrong := first_mismatch(values, reference(blocks, tensor.dtype), tolerance):
         yield Finding(
             "gguf_load.wrong_values",
             subject=shortened(tensor.name),
-            message=f"{who} dequantized this {tensor.dtype} to {wrong}",
+            message=f"{implementation} dequantized this {tensor.dtype} to {wrong}",
             hint="if other nodes with the same software pass, suspect this node's hardware",
         )
 
@@ -84,23 +84,28 @@ class Sweep:
         return sum(timing.tensor.elements for timing in self.timings)
 
     def run(self, files: Sequence[WeightFile]) -> Iterator[Observation]:
-        total, done = sum(tensor.nbytes for file in files for tensor in self._chosen(file)), 0
+        total, done = (
+            sum(tensor.nbytes for file in files for tensor in self._quantized_tensors(file)),
+            0,
+        )
         for file in files:
             with reading(file.path, file.name, file.size) as source:
-                for tensor in self._chosen(file):
+                for tensor in self._quantized_tensors(file):
                     yield Step(
                         f"dequantize {shortened(tensor.name)} ({tensor.dtype})", done / total
                     )
                     try:
-                        yield from self._one(source, tensor, file.original_shape(tensor))
+                        yield from self._dequantize_tensor(
+                            source, tensor, file.original_shape(tensor)
+                        )
                     except FindingError as error:
                         if error.finding.subject == file.name:
                             raise
                         yield error.finding
                     done += tensor.nbytes
 
-    def figures(self) -> Iterator[Observation]:
-        """The rate in all and by type, and the times of single tensors."""
+    def results(self) -> Iterator[Observation]:
+        """The total rate, the rate by type, and the times of single tensors."""
         by_type = defaultdict(list)
         for timing in self.timings:
             by_type[timing.tensor.dtype].append(timing)
@@ -116,19 +121,21 @@ class Sweep:
         for name, pick in (("mean", statistics.mean), ("median", statistics.median), ("max", max)):
             yield Measurement("tensor_time", pick(times), Unit.SECONDS, labels={"stat": name})
         yield Fact("types", {dtype: len(timings) for dtype, timings in sorted(by_type.items())})
-        slowest = sorted(self.timings, key=lambda timing: -timing.seconds)[:_SLOWEST_LISTED]
+        slowest = sorted(self.timings, key=lambda timing: -timing.seconds)[:_MAX_SLOWEST_LISTED]
         yield Fact("slowest", [_entry(timing) for timing in slowest])
 
-    def _chosen(self, file: WeightFile) -> list[Tensor]:
+    def _quantized_tensors(self, file: WeightFile) -> list[Tensor]:
         known = self.implementations
         return [t for t in file.tensors if t.nbytes and t.dtype in known and is_quantized(t.dtype)]
 
-    def _one(self, source: Source, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[Finding]:
+    def _dequantize_tensor(
+        self, source: Source, tensor: Tensor, shape: tuple[int, ...]
+    ) -> Iterator[Finding]:
         buffer = np.empty(
             min(self.dequantizer.chunk_bytes or tensor.nbytes, tensor.nbytes), np.uint8
         )
-        who, tolerance = self.implementations[tensor.dtype], self.dequantizer.tolerance
-        start, seconds, tally = 0, 0.0, Tally()
+        implementation, tolerance = self.implementations[tensor.dtype], self.dequantizer.tolerance
+        start, seconds, counts = 0, 0.0, NonFinite()
         wrong: list[Finding] = []
         while start < tensor.nbytes:
             before = time.perf_counter()
@@ -137,21 +144,21 @@ class Sweep:
             last = self.dequantizer.sweep(blocks, tensor, shape)
             seconds += time.perf_counter() - read
             self.read_seconds += read - before
-            wrong += check_values(last, blocks[-CHECKED_BLOCKS:], tensor, tolerance, who)
-            if bad := tally_of(
+            wrong += check_values(last, blocks[-CHECKED_BLOCKS:], tensor, tolerance, implementation)
+            if bad := find_nonfinite(
                 blocks.reshape(-1).data, LAYOUTS[tensor.dtype], tensor.offset + start
             ):
-                tally.add(bad)
+                counts.add(bad)
             start += blocks.nbytes
         self.timings.append(Timing(tensor, seconds))
         yield from wrong[:1]
-        yield from judge_tally(source.name, tensor, tally)
+        yield from judge_nonfinite(source.name, tensor, counts)
 
 
 def _rate(name: str, timings: Sequence[Timing], labels: Mapping[str, str]) -> Measurement:
     seconds = max(sum(timing.seconds for timing in timings), 1e-9)
     rate = sum(timing.tensor.elements for timing in timings) / seconds
-    better: Better | None = "higher" if seconds >= _LEAST_COMPARED_SECONDS else None
+    better: Better | None = "higher" if seconds >= _MIN_COMPARED_SECONDS else None
     return Measurement(name, rate, Unit.ELEMENTS_PER_SECOND, better, labels)
 
 

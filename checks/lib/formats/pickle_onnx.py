@@ -1,4 +1,4 @@
-"""What can be told of weight files whose tensors are not listed: pickles and ONNX."""
+"""Basic checks of pickle and ONNX files, whose tensors are not listed."""
 
 from __future__ import annotations
 
@@ -10,30 +10,32 @@ from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
 from fleetcheck.checks.observations import FindingError, NotChecked
 
 _ZIP_END = b"PK\x05\x06"
-_ZIP_END_WITHIN = 22 + 65_535
+_MAX_ZIP_END_BYTES = 22 + 65_535
 
 
 def read_pickle(stream: BinaryIO, size: int, name: str) -> Header:
-    """Check that a torch.save file is one and, if it is a zip, that its end arrived."""
+    """Check that the file is from torch.save and, if it is a zip, that it is complete."""
     head = stream.read(HEAD_BYTES)
     if head.startswith(b"PK\x03\x04"):
-        stream.seek(max(0, size - _ZIP_END_WITHIN))
-        if _ZIP_END not in stream.read(_ZIP_END_WITHIN):
+        stream.seek(max(0, size - _MAX_ZIP_END_BYTES))
+        if _ZIP_END not in stream.read(_MAX_ZIP_END_BYTES):
             raise refusal("truncated", name, f"ends at byte {size:,} without its zip directory")
     elif not head.startswith(b"\x80"):
-        other = fault("wrong_file", name, f"starts with {head[:8]!r}, not as torch.save writes")
+        other = fault("wrong_file", name, f"starts with {head[:8]!r}, unlike a torch.save file")
         raise FindingError(diagnose(head, size, name, "a PyTorch file") or other)
-    return _unlisted(size, name, "its tensors: a pickle is never loaded; convert it to safetensors")
+    return _header_without_tensors(
+        size, name, "its tensors: a pickle is never loaded; convert it to safetensors"
+    )
 
 
 def read_onnx(stream: BinaryIO, size: int, name: str) -> Header:
-    """Check only that the file is nothing else."""
+    """Check only that the file is not of another known type."""
     if wrong := diagnose(stream.read(HEAD_BYTES), size, name, "an ONNX file"):
         raise FindingError(wrong)
-    return _unlisted(size, name, "its length and tensors: ONNX files are not parsed")
+    return _header_without_tensors(size, name, "its length and tensors: ONNX files are not parsed")
 
 
-def _unlisted(size: int, name: str, reason: str) -> Header:
+def _header_without_tensors(size: int, name: str, reason: str) -> Header:
     return Header(
         size=size,
         header_end=0,
