@@ -37,7 +37,6 @@ benchmarks: bytecode
 
 docs: .venv/installed-dev
 	$(BIN)/python scripts/write_reference.py
-	$(BIN)/python -m fleetcheck.coordinator.spec.schema docs/schemas
 
 # As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE every process would compile it all anew.
 bytecode: .venv/installed-dev

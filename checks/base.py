@@ -25,12 +25,15 @@ class Level(str, Enum):
         return list(Level).index(self)
 
 
+DEFAULT_TIMEOUT_SECONDS = {Level.QUICK: 120.0, Level.STANDARD: 600.0, Level.DEEP: 3600.0}
+
+
 @dataclass(frozen=True)
 class FactInfo:
-    """What a fact means, and what it means when a node's value differs from its peers'."""
+    """Describes a fact, and what to report when a node's value differs from its group's."""
 
     doc: str
-    # `ignore` is for facts that differ by nature; `fail` for those that show silent corruption.
+    # Use `ignore` for a fact like a serial number, and `fail` for one that shows silent corruption.
     drift: Literal["ignore", "warn", "fail"] = "warn"
     # Compare only nodes that agree on these other facts of the same result.
     among: tuple[str, ...] = ()
@@ -38,7 +41,7 @@ class FactInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
-    """What a check knows of the node and the run."""
+    """What a check knows about the node and the run."""
 
     name: str
     # This check's own empty folder, removed when the run ends.
@@ -47,7 +50,7 @@ class Host:
     address: str = "127.0.0.1"
     # Ray has given some of this node's GPUs to other work. Set for checks that use a GPU.
     gpus_taken: bool = False
-    # This node's part in a check that spans nodes, as the coordinator dealt it.
+    # This node's role in a check that runs on several nodes. The coordinator assigns it.
     role: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -68,12 +71,12 @@ class Check(ABC):
 
     kind: ClassVar[str]
     level: ClassVar[Level] = Level.QUICK
-    # A benchmark runs alone on its node; other checks run side by side.
+    # A benchmark runs alone on its node; other checks run in parallel.
     benchmark: ClassVar[bool] = False
-    # It runs on two nodes at once, each told its part in `host.role`.
+    # A paired check runs on two nodes at once. Each finds its role in `host.role`.
     paired: ClassVar[bool] = False
 
-    # What the kind can report, by name: the source of `fleetcheck checks` and the reference page.
+    # What the kind can report, by name. `fleetcheck checks` and docs/checks.md show these.
     facts: ClassVar[Mapping[str, FactInfo]] = {}
     measurements: ClassVar[Mapping[str, str]] = {}
     codes: ClassVar[Mapping[str, str]] = {}
@@ -84,14 +87,14 @@ class Check(ABC):
 
     def default_timeout(self) -> float:
         """Seconds allowed when the spec sets no `timeout`."""
-        return {Level.QUICK: 120.0, Level.STANDARD: 600.0, Level.DEEP: 3600.0}[self.level]
+        return DEFAULT_TIMEOUT_SECONDS[self.level]
 
     def default_env(self) -> Mapping[str, str]:
         """Variables to set before the interpreter starts. The spec's `env` overrides them."""
         return {}
 
     def uses_gpu(self) -> bool:
-        """Whether the node's GPUs should be held through Ray while this runs."""
+        """Whether the node's GPUs should be reserved in Ray while this runs."""
         return False
 
 

@@ -1,4 +1,4 @@
-"""What a check can report. Its status follows from these; it never sets one itself."""
+"""What a check can report. A check never sets its status, which follows from these."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, Literal, get_args
 
 from fleetcheck.checks.units import Unit
 
-# `error` means "could not check"; the spec's `severity: warn` softens `fail` only.
+# `error` means "could not check"; the spec's `severity: warn` changes only `fail`.
 Severity = Literal["warn", "fail", "error"]
 Better = Literal["higher", "lower"]
 
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,99}")
 _LABEL = re.compile(r"[a-z][a-z0-9_]{0,63}")
-# The metrics use the first four; Prometheus claims the rest.
+# The metrics use the first four; Prometheus reserves the rest.
 _RESERVED_LABELS = {"node", "group", "check", "measurement", "job", "instance", "le", "quantile"}
 
 
@@ -62,7 +62,7 @@ class Fact:
 
 @dataclass(frozen=True)
 class Measurement:
-    """A finite number in a base unit, which `limits` can gate and Prometheus can graph."""
+    """A finite number in a base unit, which `limits` can test and Prometheus can graph."""
 
     name: str
     value: float
@@ -71,7 +71,7 @@ class Measurement:
     better: Better | None = None
     # Few, short values: each combination is a time series. A GPU's index goes under `gpu`.
     labels: Mapping[str, str] = field(default_factory=dict)
-    # The device's model name, so that only like hardware is compared. Default: the node's CPU.
+    # The device's model name, so that only equal hardware is compared. Default: the node's CPU.
     hardware: str = ""
 
     def __post_init__(self) -> None:
@@ -93,7 +93,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class NotChecked:
-    """A part that could not be judged. It leaves the status alone, and the report shows it."""
+    """A part that could not be judged. The report shows it, but the status does not change."""
 
     subject: str
     reason: str
@@ -108,7 +108,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The whole check does not apply here, and the options allow that. Yield it and return."""
+    """The whole check does not apply to this node. Yield it and return."""
 
     reason: str
 
@@ -117,11 +117,11 @@ Observation = Step | Finding | Fact | Measurement | NotChecked | Summary | Skipp
 
 
 class NotApplicableError(Exception):
-    """The check does not apply here. Left uncaught, it skips the check with this text as reason."""
+    """The check does not apply here. If nothing catches this, its text is the reason to skip."""
 
 
 class FindingError(Exception):
-    """Carries a finding out of a reader. Left uncaught, it is reported and ends the check."""
+    """A finding as an exception. If nothing catches it, it is reported and the check ends."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)

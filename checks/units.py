@@ -70,56 +70,59 @@ _QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*
 _TIME_PART = re.compile(r"\d+(?:\.\d+)?\s*[a-z]+")
 
 
-def parse_quantity(written: object) -> Quantity:
+def parse_quantity(given: object) -> Quantity:
     """Read `150T`, `90GiB`, `2 GB/s`, `30s` or `15%`. A bare `m` is minutes and `M` a million."""
-    match = _QUANTITY.fullmatch(str(written).strip())
+    match = _QUANTITY.fullmatch(str(given).strip())
     if not match or match[2].lower() not in _SUFFIXES:
         raise ValueError(
-            f"cannot read {written!r}: write a number and a unit, such as 1.5GiB, 30s or 150T"
+            f"cannot read {given!r}: write a number and a unit, such as 1.5GiB, 30s or 150T"
         )
     number, suffix = match.groups()
     if re.fullmatch(r"[KMGTP]i?b(/s)?", suffix):
-        raise ValueError(f"{written!r} could mean bits: write bytes, with a capital B")
+        raise ValueError(f"{given!r} could mean bits: write bytes, with a capital B")
     scale, unit = (Decimal(10**6), None) if suffix == "M" else _SUFFIXES[suffix.lower()]
     value = float(Decimal(number.replace("_", "")) * scale)
     if not math.isfinite(value):
-        raise ValueError(f"{written!r} is too large")
+        raise ValueError(f"{given!r} is too large")
     return Quantity(value, unit)
 
 
-def _amount(written: object, units: tuple[Unit | None, ...], example: str) -> float:
-    quantity = parse_quantity(written)
+def _amount(given: object, units: tuple[Unit | None, ...], example: str) -> float:
+    quantity = parse_quantity(given)
     if quantity.unit not in units or quantity.value < 0:
-        raise ValueError(f"{written!r} is not {example}")
+        raise ValueError(f"{given!r} is not {example}")
     return quantity.value
 
 
-def parse_bytes(written: object) -> int:
-    return round(_amount(written, (None, Unit.BYTES), "a size such as 90GiB or 96 GB"))
+def parse_bytes(given: object) -> int:
+    return round(_amount(given, (None, Unit.BYTES), "a size such as 90GiB or 96 GB"))
 
 
-def parse_rate(written: object) -> float:
-    return _amount(written, (None, Unit.BYTES, Unit.BYTES_PER_SECOND), "a rate such as 200MB/s")
+def parse_rate(given: object) -> float:
+    return _amount(given, (None, Unit.BYTES, Unit.BYTES_PER_SECOND), "a rate such as 200MB/s")
 
 
-def parse_ratio(written: object) -> float:
-    return _amount(written, (None, Unit.RATIO), "a share such as 15% or 0.15")
+def parse_ratio(given: object) -> float:
+    return _amount(given, (None, Unit.RATIO), "a share such as 15% or 0.15")
 
 
-def parse_seconds(written: object) -> float:
+def parse_seconds(given: object) -> float:
     """Read `45`, `30s`, `5m` or `1h30m`."""
-    text = str(written).strip()
+    text = str(given).strip()
     parts = _TIME_PART.findall(text)
     if len(parts) > 1 and not _TIME_PART.sub("", text).strip():
         return sum(parse_seconds(part) for part in parts)
-    # `5M` is surely not five million seconds.
+    # Refuse `5M`, which would be five million seconds.
     units = (None,) if text[-1:].isdigit() else (Unit.SECONDS,)
     return _amount(text, units, "a time such as 30s, 5m or 1h30m")
 
 
 @dataclass(frozen=True)
 class Parsed:
-    """An `Annotated` marker that has pydantic read an option with `parse`, without importing it."""
+    """Put this in `Annotated` to make pydantic read an option with `parse`.
+
+    It does not import pydantic, which a node may lack.
+    """
 
     parse: Callable[[Any], Any]
     # How the reference page names this type.

@@ -27,7 +27,7 @@ def run(
     """Run one audit; the arguments are the flags of `fleetcheck run`.
 
     In a program that has called `ray.init`, it uses that connection and leaves it open. Raises
-    UsageError where the command would exit 2; any other trouble is a report with verdict `error`.
+    UsageError where the command would exit 2; any other problem gives the verdict `error`.
     """
     if not isinstance(spec, Spec):
         raise UsageError(f"run takes what load_spec returns, not a {type(spec).__name__}")

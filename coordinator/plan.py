@@ -16,10 +16,10 @@ from fleetcheck.coordinator.spec.model import Entry, Group, Spec
 class Plan:
     spec: Spec
     filters: Filters
-    # With only the entries that `--only` keeps. Those above the level stay, to be shown as skipped.
+    # Only the entries that `--only` keeps. Entries above the level stay, and show as skipped.
     groups: tuple[Group, ...]
     level: Level
-    # A saved good run, and where it was read from, if from a file.
+    # The report of a good run, and its file if it has one.
     baseline: Report | None = None
     baseline_file: str = ""
     # For the monitor: the group of each node that earlier rounds saw.
@@ -51,26 +51,26 @@ def _deepest(levels: Iterable[Level]) -> Level:
 def make_plan(spec: Spec, filters: Filters, baseline: Report | None = None) -> Plan:
     """Raises UsageError if `only` names something unknown, or nothing would run."""
     if baseline is not None and not any(node.results for node in baseline.nodes):
-        raise UsageError("the baseline holds no results; use the report of a good run")
+        raise UsageError("the baseline has no results; use the report of a good run")
     entries = [entry for group in spec.groups for entry in group.entries]
     known = dict.fromkeys([*(e.name for e in entries), *(e.kind for e in entries), *kind_names()])
     if unknown := [word for word in filters.only if word not in known]:
-        faults = (f"--only: no check or kind `{w}`{did_you_mean(w, known)}" for w in unknown)
-        raise UsageError("\n".join(faults))
+        errors = (f"--only: no check or kind `{w}`{did_you_mean(w, known)}" for w in unknown)
+        raise UsageError("\n".join(errors))
     groups = tuple(_with_needs(g, filters.only) if filters.only else g for g in spec.groups)
     level = filters.level or _deepest(entry.level for g in groups for entry in g.entries)
     plan = Plan(spec, filters, groups, level, baseline)
-    # A need alone is not what was asked for.
-    asked = [entry for entry in entries if not filters.only or _is_named(entry, filters.only)]
-    if not any(map(plan.runs, asked)):
-        raise UsageError(f"nothing to run: {_why_nothing(asked, plan)}")
+    # It is not enough that only the needs of the requested checks would run.
+    requested = [entry for entry in entries if not filters.only or _is_named(entry, filters.only)]
+    if not any(map(plan.runs, requested)):
+        raise UsageError(f"nothing to run: {_why_nothing_runs(requested, plan)}")
     return plan
 
 
-def _why_nothing(asked: Sequence[Entry], plan: Plan) -> str:
+def _why_nothing_runs(requested: Sequence[Entry], plan: Plan) -> str:
     only = plan.filters.only
     kinds = [builtin_kind(word) for word in only if word in kind_names()]
-    needed = _deepest([entry.level for entry in asked] or [kind.level for kind in kinds])
+    needed = _deepest([entry.level for entry in requested] or [kind.level for kind in kinds])
     if plan.filters.level and needed.depth > plan.level.depth:
         return f"those checks are above level {plan.level.value}; pass --level {needed.value}"
     return f"the plan has no {' or '.join(only)}"

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Measurement,
         NotChecked,
         Observation,
+        Skipped,
         Step,
         Summary,
     )
@@ -41,6 +42,7 @@ __all__ = [
     "Observation",
     "Report",
     "Seconds",
+    "Skipped",
     "Step",
     "Summary",
     "Unit",
@@ -50,8 +52,8 @@ __all__ = [
     "run",
 ]
 
-# Searched in order and on demand: a check's interpreter lacks what the coordinator imports.
-_HOMES = (
+# Imported in order and on demand, because a check's interpreter lacks the coordinator's libraries.
+_MODULES = (
     "checks.base",
     "checks.observations",
     "checks.units",
@@ -65,8 +67,8 @@ _HOMES = (
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in _HOMES:
-            module = import_module(f"fleetcheck.{home}")
+        for module_name in _MODULES:
+            module = import_module(f"fleetcheck.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)
     raise AttributeError(f"module 'fleetcheck' has no attribute {name!r}")

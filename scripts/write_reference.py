@@ -1,20 +1,24 @@
-"""Write docs/checks.md, and the tables of keys in docs/spec.md, from the code's declarations."""
+"""Write docs/checks.md, the tables in docs/spec.md and the JSON Schemas from the code."""
 
 from __future__ import annotations
 
 import inspect
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from fleetcheck.checks.base import Check, Level
+from fleetcheck.checks.base import DEFAULT_TIMEOUT_SECONDS, Check, Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
-from fleetcheck.coordinator.report.codes import Code
+from fleetcheck.coordinator.report.schema import report_schema
 from fleetcheck.coordinator.spec import catalog, keys
+from fleetcheck.coordinator.spec.declarations import keys_of, one_line, purpose
+from fleetcheck.coordinator.spec.schema import spec_schema
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-# `<!-- keys: GroupKeys -->` in the page; `SpecKeys - GroupKeys` leaves out the inherited ones.
-_KEYS_BLOCK = re.compile(r"(<!-- keys: (\w+)(?: - (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+# `<!-- keys: GroupKeys -->` or `<!-- timeouts -->`, up to `<!-- end -->`.
+_GENERATED = re.compile(r"(<!-- (?:keys: (\w+)|timeouts) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -33,13 +37,13 @@ def _kind(kind: type[Check]) -> Iterator[str]:
     yield f"Level `{kind.level.value}`{'; runs alone on its node' if kind.benchmark else ''}.\n"
     yield _options("Option", catalog.options(kind))
     for heading, rows in catalog.declarations(kind).items():
-        named = ((f"`{name}`", catalog.one_line(doc)) for name, doc in rows.items())
+        named = ((f"`{name}`", one_line(doc)) for name, doc in rows.items())
         yield _table((heading.removesuffix("s"), "Meaning"), named)
 
 
 def checks_page() -> str:
     kinds = [k for level in Level for k in map(builtin_kind, kind_names()) if k.level is level]
-    index = ((f"[`{k.kind}`](#{k.kind})", k.level.value, catalog.purpose(k)) for k in kinds)
+    index = ((f"[`{k.kind}`](#{k.kind})", k.level.value, purpose(k)) for k in kinds)
     parts = [
         "# Check kinds\n",
         "Generated from the code by `make docs`; `fleetcheck checks KIND` prints the same. Every "
@@ -50,27 +54,50 @@ def checks_page() -> str:
     return "\n".join(parts)
 
 
+def _keys(cls: type) -> str:
+    table = _options("Key", catalog.options(cls))
+    combined = [f"`{k.name}`" for k in keys_of(cls).values() if k.field.metadata.get("combined")]
+    note = f"\n[Combined](#inheritance) with the inherited value: {', '.join(combined)}.\n"
+    return table + note if combined else table
+
+
+def _timeouts() -> str:
+    kinds_by_seconds: dict[float, list[str]] = {}
+    for name in sorted(kind_names()):
+        # Without `__init__`, required options are not asked for and the others have their defaults.
+        seconds = object.__new__(builtin_kind(name)).default_timeout()
+        kinds_by_seconds.setdefault(seconds, []).append(f"[`{name}`](checks.md#{name})")
+    rows = ((_time(s), ", ".join(kinds)) for s, kinds in sorted(kinds_by_seconds.items()))
+    by_level = ", ".join(
+        f"{_time(seconds)} at level `{level.value}`"
+        for level, seconds in DEFAULT_TIMEOUT_SECONDS.items()
+    )
+    return _table(("Timeout", "Kinds"), rows) + f"\nA kind of your own gets {by_level}.\n"
+
+
+def _time(seconds: float) -> str:
+    minutes, rest = divmod(seconds, 60)
+    return f"{minutes:g} min" + (f" {rest:g} s" if rest else "")
+
+
 def spec_page() -> str:
     def fill(block: re.Match[str]) -> str:
-        inherited = {o.name for o in catalog.options(getattr(keys, block[3]))} if block[3] else ()
-        own = (o for o in catalog.options(getattr(keys, block[2])) if o.name not in inherited)
-        return block[1] + _options("Key", own) + block[4]
+        return block[1] + (_keys(getattr(keys, block[2])) if block[2] else _timeouts()) + block[3]
 
-    return _KEYS_BLOCK.sub(fill, (DOCS / "spec.md").read_text(encoding="utf-8"))
+    return _GENERATED.sub(fill, (DOCS / "spec.md").read_text(encoding="utf-8"))
 
 
-def report_page() -> str:
-    rows = ((f"`{code.value}`", " or ".join(code.severities), code.meaning) for code in Code)
-    table = _table(("Code", "Severity", "Meaning"), rows)
-    page = (DOCS / "report.md").read_text(encoding="utf-8")
-    return re.sub(r"(?s)(?<=<!-- codes -->\n).*?(?=<!-- end -->)", lambda _: table, page)
+def _schema_file(schema: dict[str, Any]) -> str:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | schema, indent=1) + "\n"
 
 
 def pages() -> dict[Path, str]:
     return {
         DOCS / "checks.md": checks_page(),
         DOCS / "spec.md": spec_page(),
-        DOCS / "report.md": report_page(),
+        DOCS / "schemas" / "spec.schema.json": _schema_file(spec_schema()),
+        DOCS / "schemas" / "report.schema.json": _schema_file(report_schema()),
     }
 
 

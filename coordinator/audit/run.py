@@ -81,6 +81,7 @@ def _redactor(plan: Plan) -> Redact:
 
 def blank_report(plan: Plan, target: Target) -> Report:
     baseline = ("--baseline", plan.baseline_file) if plan.baseline_file else ()
+    command = ("fleetcheck", "run", *plan.spec.arguments, *target.arguments, *baseline)
     report = Report(
         name=plan.spec.name,
         verdict="error",
@@ -88,7 +89,7 @@ def blank_report(plan: Plan, target: Target) -> Report:
         started=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         seconds=0.0,
         version=__version__,
-        command=("fleetcheck", "run", *plan.spec.arguments, *target.arguments, *baseline),
+        command=() if plan.spec.from_mapping else command,
         filters=plan.filters,
         baseline=plan.baseline.started if plan.baseline else None,
     )

@@ -14,9 +14,9 @@ from typer import Argument
 from fleetcheck.checks.base import Check, Level
 from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.coordinator.spec import catalog
+from fleetcheck.coordinator.spec.declarations import keys_of, purpose
 from fleetcheck.coordinator.spec.keys import CheckKeys
 from fleetcheck.coordinator.spec.kinds import find_kind
-from fleetcheck.coordinator.spec.validation import keys_of
 
 
 def checks(kind: Annotated[str | None, Argument(metavar="[KIND]")] = None) -> None:
@@ -26,7 +26,7 @@ def checks(kind: Annotated[str | None, Argument(metavar="[KIND]")] = None) -> No
         return
     kinds = [builtin_kind(name) for name in kind_names()]
     for level in Level:
-        rows = {kind.kind: catalog.purpose(kind) for kind in kinds if kind.level is level}
+        rows = {kind.kind: purpose(kind) for kind in kinds if kind.level is level}
         _section(f"Level {level.value}", rows)
     print("`fleetcheck checks KIND` describes one.")
 

@@ -30,14 +30,14 @@ def _host_checks() -> _Entries:
 
 
 def _model_checks(model: str) -> _Entries:
-    """A hub id resolves only on the node, so it is each kind that skips a format it cannot use."""
+    """A hub id's format is known only on the node. There, each kind skips what it cannot read."""
     readers = ("model", "fit", "weights", "gguf_load", "digest", "disk")
     entries: _Entries = [
         {"check": "checkpoint"},
         *({"check": kind, "needs": ["checkpoint"]} for kind in readers),
         {"check": "tokenizer", "needs": ["model"]},
         {"check": "batch_decode", "needs": ["model"]},
-        # `model` skips a GGUF, and this has work to do on one.
+        # It must not need `model`, which is skipped for a GGUF.
         {"check": "graph_ops", "needs": ["checkpoint"], "optional": True},
     ]
     return [{**entry, "path": model} for entry in entries]
@@ -48,13 +48,13 @@ def _up_to(level: Level, checks: _Entries) -> _Entries:
 
 
 def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
-    """Narrowed before the kinds are imported, which would be most of a short run's start-up."""
+    """Apply `only` first, because importing every kind would be most of a short run's start-up."""
     named = set(only)
     for entry in reversed(checks):
         if entry["check"] in named:
             named.update(entry.get("needs", ()))
     narrowed = _up_to(level, [entry for entry in checks if entry["check"] in named])
-    # An `only` that keeps nothing is refused later, against the whole plan.
+    # If `only` keeps nothing, `make_plan` refuses it. Its message needs the whole plan.
     return narrowed or _up_to(level, checks)
 
 

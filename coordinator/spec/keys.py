@@ -1,4 +1,8 @@
-"""The keys of a spec, as written. Each is documented where it is declared."""
+"""The keys of a spec. To add one, add a field with a docstring below it.
+
+Validation, the JSON Schema, docs/spec.md and the classes in `model.py` all follow from these
+fields. `inheritance.py` says how a field declares that it is combined with an outer value.
+"""
 
 from __future__ import annotations
 
@@ -10,32 +14,33 @@ from typing import Annotated, Any, Literal
 
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.units import Parsed, Quantity, Seconds, parse_quantity
-from fleetcheck.coordinator.spec.policy import CompareKeys, Strict, Waiver
+from fleetcheck.coordinator.spec.inheritance import COMBINED
+from fleetcheck.coordinator.spec.policy import Compare, Strict, Waiver
 
 VERSION = 1
 _NAME = re.compile(r"\w[\w.:+@ -]{0,99}")
 
 
-def _parse_name(written: object) -> str:
-    if not isinstance(written, str) or not _NAME.fullmatch(written):
-        raise ValueError(f"{written!r} is no name: use up to 100 letters, digits, _ . and -")
-    return written
+def _parse_name(value: object) -> str:
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
+        raise ValueError(f"{value!r} is not a valid name: use up to 100 letters, digits, _ . and -")
+    return value
 
 
-def _parse_count(written: object) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,8}", str(written).strip()):
-        raise ValueError(f"{written!r} is not a whole number of 1 or more")
-    return int(str(written))
+def _parse_count(value: object) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", str(value).strip()):
+        raise ValueError(f"{value!r} is not a whole number of 1 or more")
+    return int(str(value))
 
 
-def _parse_expect(written: object) -> int | tuple[str, ...]:
-    if not isinstance(written, list):
-        return _parse_count(written)
-    if not written or not all(name and isinstance(name, str) for name in written):
+def _parse_expect(value: object) -> int | tuple[str, ...]:
+    if not isinstance(value, list):
+        return _parse_count(value)
+    if not value or not all(name and isinstance(name, str) for name in value):
         raise ValueError("write a number of nodes, or a list of their names")
-    if pattern := next((name for name in written if re.search(r"[*?]", name)), None):
+    if pattern := next((name for name in value if re.search(r"[*?]", name)), None):
         raise ValueError(f"lists exact names; a pattern like {pattern!r} belongs in `select`")
-    return tuple(dict.fromkeys(written))
+    return tuple(dict.fromkeys(value))
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,8 @@ class MinPassing:
 ALL = MinPassing(share=Fraction(1))
 
 
-def _parse_min_passing(written: object) -> MinPassing:
-    text = str(written).strip()
+def _parse_min_passing(value: object) -> MinPassing:
+    text = str(value).strip()
     if text == "all":
         return ALL
     if re.fullmatch(r"[1-9]\d{0,8}", text):
@@ -61,9 +66,7 @@ def _parse_min_passing(written: object) -> MinPassing:
     percent = re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?)\s*%", text)
     if percent and 0 < Fraction(percent[1]) <= 100:
         return MinPassing(share=Fraction(percent[1]) / 100)
-    raise ValueError(
-        f"{written!r} is not a number of nodes (1 or more), a share such as 90%, or all"
-    )
+    raise ValueError(f"{value!r} is not a number of nodes (1 or more), a share such as 90%, or all")
 
 
 Name = Annotated[str, Parsed(_parse_name, "name")]
@@ -78,9 +81,9 @@ class Limit(Strict):
     where: dict[str, str] = field(default_factory=dict)
     """Labels that a measurement must have for this limit to apply."""
     min: Bound | None = None
-    """The least value that passes."""
+    """The lowest value that passes."""
     max: Bound | None = None
-    """The greatest value that passes."""
+    """The highest value that passes."""
 
     def __post_init__(self) -> None:
         if self.min is None and self.max is None:
@@ -90,41 +93,42 @@ class Limit(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Process(Strict):
-    """How a check's process is started."""
+class ProcessKeys(Strict):
+    """How a check's process is started. A check inherits these keys from its group."""
 
     python: str | None = None
-    """The interpreter on the node, or `built:NAME` for the one that a `build` check made."""
-    env: dict[str, str] = field(default_factory=dict)
-    """Variables to set before that interpreter starts."""
+    """The Python interpreter on the node. On a check, `built:NAME` is the one that the `build`
+    check NAME made."""
+    env: dict[str, str] = field(default_factory=dict, metadata=COMBINED)
+    """Environment variables to set before the interpreter starts."""
 
     def __post_init__(self) -> None:
         if self.python is not None and not self.python.strip():
             raise ValueError("`python` is an empty path")
         if bad := [name for name in self.env if not re.fullmatch(r"[^=\0\s]+", name)]:
-            raise ValueError(f"{bad[0]!r} in `env` is no variable name; write NAME: value")
+            raise ValueError(f"{bad[0]!r} in `env` is not a variable name; write NAME: value")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckKeys(Process):
-    """What every check takes, beside its kind's own options."""
+class CheckKeys(ProcessKeys):
+    """The keys that every check takes, in addition to the options of its kind."""
 
-    check: str
+    kind_name: str = field(metadata={"alias": "check"})
     """The kind, or `my_package.module:MyCheck` for one of your own."""
     name: Name | None = None
-    """Unique on a node. Default: the kind."""
+    """Must be unique within a group. Default: the kind."""
     timeout: Seconds | None = None
-    """How long it may run, not counting any wait for its turn. Default: the kind's."""
+    """How long the check may run. Time spent waiting to start does not count."""
     severity: Literal["fail", "warn"] = "fail"
-    """`warn` turns its failures into warnings. Errors stay errors."""
+    """`warn` turns the check's failures into warnings. Errors stay errors."""
     level: Level | None = None
-    """The level from which it runs. Default: the kind's."""
+    """The lowest level at which the check runs. Default: the level of its kind."""
     needs: tuple[str, ...] = ()
-    """Checks, by name, that must pass or warn first. Otherwise this one is skipped."""
+    """Names of checks that must pass or warn first. Otherwise this check is skipped."""
     limits: dict[str, tuple[Limit, ...]] = field(default_factory=dict)
-    """Bounds on its measurements, by name."""
+    """Limits on the check's measurements, by measurement name."""
     once: bool = False
-    """For shared storage: one node runs it, and the result counts for the whole group."""
+    """For shared storage: one node runs the check, and the result counts for the whole group."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,9 +143,9 @@ class Selector(Strict):
     """A node is selected if it meets every key given."""
 
     labels: dict[str, str] = field(default_factory=dict)
-    """Ray labels that it must have."""
+    """Ray labels that the node must have."""
     nodes: tuple[str, ...] = ("*",)
-    """Names or patterns such as `gpu-*`, of which it must match one."""
+    """Node names, or patterns such as `gpu-*`. The node must match one of them."""
     head: bool | None = None
     """`false` leaves the head node out; `true` selects only it."""
 
@@ -151,32 +155,40 @@ class Selector(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupKeys(Process):
-    """A group of like nodes."""
+class GroupKeys(ProcessKeys):
+    """A group of similar nodes. A group inherits these keys from the top level."""
 
-    select: Selector | None = None
-    """Which nodes belong to it. Default: all."""
+    select: Selector = field(default_factory=Selector)
+    """Which nodes belong to the group. Default: all."""
     expect: Annotated[int | tuple[str, ...], Parsed(_parse_expect, "count or names")] | None = None
     """How many nodes there should be, or their names."""
-    min_passing: Annotated[MinPassing, Parsed(_parse_min_passing, "count or share")] | None = None
-    """How many must pass: a number, a share such as `90%` (rounded up), or `all`, the default."""
-    compare: CompareKeys | None = None
-    """How its nodes are compared with each other and with a baseline."""
-    waivers: tuple[Waiver, ...] = ()
-    """Known failures that only warn, each until its date."""
-    checks: tuple[Any, ...] = ()
-    """The checks to run on each of its nodes."""
+    min_passing: Annotated[MinPassing, Parsed(_parse_min_passing, "count or share")] = ALL
+    """How many nodes must pass: a number, a share such as `90%` (rounded up), or `all`.
+    Default: `all`."""
+    compare: Compare = field(default_factory=Compare, metadata=COMBINED)
+    """How the nodes are compared with each other and with a baseline."""
+    waivers: tuple[Waiver, ...] = field(default=(), metadata=COMBINED)
+    """Known failures that count as warnings until a given date."""
+    checks: tuple[Any, ...] = field(default=(), metadata=COMBINED, repr=False)
+    """The checks to run on each node."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpecKeys(GroupKeys):
-    """The top level."""
+class TopLevelKeys(Strict):
+    """The keys that only the top level takes."""
 
     version: Count = VERSION
-    """The spec format, 1."""
+    """The version of the spec format."""
     name: str | None = None
     """Shown in the verdict. Default: the file's name."""
     max_parallel: Count | None = None
-    """How many nodes may work at once. Default: all."""
-    groups: dict[str, Any] = field(default_factory=dict)
-    """Groups by name. Without any, there is one, called `all`."""
+    """How many nodes may run checks at the same time. Default: all."""
+    group_data: dict[str, Any] = field(
+        default_factory=dict, metadata={"alias": "groups"}, repr=False
+    )
+    """Groups by name. A spec without groups has one group, called `all`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecKeys(TopLevelKeys, GroupKeys):
+    """The top level of a spec."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fleetcheck.checks.base import Check
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.registry import builtin_kind, is_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
 
@@ -27,7 +28,7 @@ def find_kind(name: str, folders: Sequence[Path] = ()) -> type[Check]:
     try:
         members = vars(import_module(module_name))
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {module_name}: {type(error).__name__}: {error}") from None
+        raise UsageError(f"cannot import {module_name}: {describe_error(error)}") from None
     finally:
         sys.path[:] = search_path
     kinds = {key: member for key, member in members.items() if is_kind(member)}
@@ -52,8 +53,8 @@ def _require_usable(kind: type[Check], name: str) -> None:
         raise UsageError(f"{name}: write `kind` without a type, or it becomes an option")
 
 
-def code_to_carry(kind: type[Check]) -> dict[str, str]:
-    """Where a user's kind is, and the modules beside it that are imported, to send to the nodes."""
+def modules_to_ship(kind: type[Check]) -> dict[str, str]:
+    """Where a user's kind is, and the imported modules beside it. These are sent to the nodes."""
     top = kind.__module__.partition(".")[0]
     home = _location(sys.modules[top])
     # An installed package may have compiled parts and dependencies; the node must have its own.

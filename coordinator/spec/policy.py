@@ -1,10 +1,10 @@
-"""The spec's `compare` and `waivers`: what counts against a node, beyond its own checks."""
+"""The spec's `compare` and `waivers`: rules that apply on top of each node's own results."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field
 from datetime import date
 from fnmatch import fnmatchcase
 from typing import Annotated, ClassVar, Literal
@@ -13,63 +13,49 @@ from fleetcheck.checks.base import Check
 from fleetcheck.checks.units import Parsed, parse_ratio
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.report.codes import NOT_WAIVABLE, WAIVABLE
+from fleetcheck.coordinator.spec.inheritance import COMBINED
 
 Rule = Literal["off", "warn", "fail"]
-# Four times the usual noise of a benchmark, and half the loss that must never be missed.
+# Four times the usual noise of a benchmark, and half of the slowdown that must always be caught.
 TOLERANCE = 0.12
 
 
-def parse_tolerance(written: object) -> float:
-    if not 0 < (share := parse_ratio(written)) < 1:
-        raise ValueError(f"{written!r} is not a share between 0 and 100%; write it as in 15%")
+def parse_tolerance(value: object) -> float:
+    if not 0 < (share := parse_ratio(value)) < 1:
+        raise ValueError(f"{value!r} is not a share between 0 and 100%; write it as in 15%")
     return share
 
 
-def _parse_date(written: object) -> date:
+def _parse_date(value: object) -> date:
     try:
-        if re.fullmatch(r"\d{4}-\d\d-\d\d", str(written)):
-            return date.fromisoformat(str(written))
+        if re.fullmatch(r"\d{4}-\d\d-\d\d", str(value)):
+            return date.fromisoformat(str(value))
     except ValueError:
         pass
-    raise ValueError(f"{written!r} is not a date such as 2027-01-31")
+    raise ValueError(f"{value!r} is not a date such as 2027-01-31")
 
 
 class Strict:
+    """Makes pydantic refuse unknown keys."""
+
     __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareKeys(Strict):
+class Compare(Strict):
     """How nodes are compared with each other, and with a baseline."""
 
-    drift: Rule | None = None
-    """For a fact that differs from the majority's. Default: `warn`. Facts that show silent
-    corruption fail unless this is `off`."""
-    outliers: Rule | None = None
-    """For a performance figure that is far worse than on like hardware. Default: `warn`."""
-    regressions: Rule | None = None
-    """For one that is far worse than in `--baseline`. Default: `fail`."""
-    tolerance: Annotated[float, Parsed(parse_tolerance, "share")] | None = None
-    """How much worse a figure may be. Default: 12%."""
-    ignore: tuple[str, ...] = ()
-    """Facts and measurements not to compare, as `CHECK.NAME` or a pattern such as `disk.*`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Compare:
-    """`CompareKeys`, with their defaults applied."""
-
     drift: Rule = "warn"
+    """What to report when a node's fact differs from most of its group. A fact that shows silent
+    corruption always fails, unless this is `off`."""
     outliers: Rule = "warn"
+    """What to report when a node performs far worse than others with the same hardware."""
     regressions: Rule = "fail"
-    tolerance: float = TOLERANCE
-    ignore: tuple[str, ...] = ()
-
-    def under(self, keys: CompareKeys | None) -> Compare:
-        if keys is None:
-            return self
-        given = {f.name: value for f in fields(keys) if (value := getattr(keys, f.name))}
-        return replace(self, **{**given, "ignore": self.ignore + keys.ignore})
+    """What to report when a node performs far worse than in `--baseline`."""
+    tolerance: Annotated[float, Parsed(parse_tolerance, "share")] = TOLERANCE
+    """How much worse a measurement may be, such as `15%`."""
+    ignore: tuple[str, ...] = field(default=(), metadata=COMBINED)
+    """Facts and measurements not to compare, as `CHECK.NAME` or a pattern such as `disk.*`."""
 
     def ignores(self, check: str, name: str) -> bool:
         return any(
@@ -86,11 +72,11 @@ class Waiver(Strict):
     code: str | None = None
     """The finding code that it covers, or a pattern such as `gpu_health.*`."""
     nodes: tuple[str, ...] = ()
-    """Names or patterns. Default: every node."""
+    """Node names or patterns. Default: every node."""
     reason: str
-    """Why; it is shown with the warning."""
+    """Why the failure is accepted. It is shown with the warning."""
     expires: Annotated[date, Parsed(_parse_date, "date")]
-    """The last day on which it holds, in UTC."""
+    """The last day on which the waiver applies, in UTC."""
 
     def __post_init__(self) -> None:
         # An empty variable must not widen a waiver.
@@ -102,14 +88,14 @@ class Waiver(Strict):
             raise ValueError("a waiver needs a `reason`")
 
 
-def waiver_faults(
+def waiver_problems(
     waiver: Waiver, checks: Sequence[tuple[str, type[Check]]]
 ) -> Iterator[tuple[str, str]]:
-    """Each key that makes it match none of these named checks, and why."""
+    """Yield each key of the waiver that matches none of these checks, with a message."""
     kinds = [kind for name, kind in checks if waiver.check in (None, name, kind.kind)]
     if waiver.check and not kinds:
         names = dict.fromkeys(name for name, _ in checks)
-        yield "check", f"`{waiver.check}` is no check here{did_you_mean(waiver.check, names)}"
+        yield "check", f"`{waiver.check}` is not a check here{did_you_mean(waiver.check, names)}"
     elif waiver.code and waiver.code.startswith(NOT_WAIVABLE):
         yield "code", f"`{waiver.code}` means that something was not checked; it cannot be waived"
     # A user's own kind need not declare its codes.
@@ -119,10 +105,10 @@ def waiver_faults(
             yield "code", f"no check here reports `{waiver.code}`{did_you_mean(waiver.code, codes)}"
 
 
-def ignore_faults(keys: CompareKeys, checks: Sequence[tuple[str, type[Check]]]) -> Iterator[str]:
+def ignore_problems(compare: Compare, checks: Sequence[tuple[str, type[Check]]]) -> Iterator[str]:
     names = dict.fromkeys(name for name, _ in checks)
-    for pattern in keys.ignore:
+    for pattern in compare.ignore:
         first = pattern.partition(".")[0]
         if not any(fnmatchcase(n, first) or f"{pattern}.".startswith(f"{n}.") for n in names):
             advice = did_you_mean(first, names)
-            yield f"`ignore` takes CHECK.NAME, and `{first}` is no check here{advice}"
+            yield f"`ignore` takes CHECK.NAME, and `{first}` is not a check here{advice}"

@@ -13,7 +13,7 @@ _REFERENCE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL | re.ASCII)
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
     """Raises ValueError, naming every variable that is unset. Values are never expanded again."""
-    pieces, faults, at = [], [], 0
+    pieces, errors, at = [], [], 0
     while opening := _OPENING.search(text, at):
         pieces.append(text[at : opening.start()])
         at = opening.end()
@@ -24,10 +24,10 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
         try:
             pieces.append(_value(text[at:end], variables))
         except ValueError as error:
-            faults.append(str(error))
+            errors.append(str(error))
         at = end + 1
-    if faults:
-        raise ValueError("; ".join(faults))
+    if errors:
+        raise ValueError("; ".join(errors))
     return "".join(pieces) + text[at:]
 
 

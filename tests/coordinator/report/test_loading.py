@@ -104,5 +104,5 @@ def test_each_command_exits_2_on_a_bad_report(tmp_path, command):
 
 
 def test_a_report_without_results_is_no_baseline(tmp_path):
-    with pytest.raises(UsageError, match="holds no results"):
+    with pytest.raises(UsageError, match="has no results"):
         make_plan(load_spec(write_spec(tmp_path, COMMAND)), Filters(), blank())

@@ -19,6 +19,7 @@ def test_only_keeps_the_needs_of_needs():
     assert [entry.name for entry in group.entries] == ["checkpoint", "model", "tokenizer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", Level)
 def test_narrowing_early_changes_neither_the_plan_nor_its_refusal(level):
     whole = default_spec("/model", level)

@@ -1,11 +1,14 @@
 import contextlib
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck import UsageError, load_spec
+from fleetcheck import Level, UsageError, load_spec
 from fleetcheck.coordinator.spec.variables import expand
 from tests.support.needs import ROOT
 
@@ -85,18 +88,96 @@ def test_values_stay_as_they_were_typed(load):
     )
 
 
+def test_compare_is_inherited_key_by_key_even_where_a_group_sets_a_default(load):
+    waiver = "[{check: paths, reason: %s, expires: 2030-01-01}]"
+    own, plain = load(f"""{PATHS}
+compare: {{drift: fail, outliers: off, ignore: paths.a}}
+waivers: {waiver % "top"}
+min_passing: 1
+groups:
+  own:
+    compare: {{drift: warn, ignore: paths.b}}
+    waivers: {waiver % "own"}
+    min_passing: all
+  plain:
+""").groups
+    assert (own.compare.drift, own.compare.outliers, plain.compare.drift) == ("warn", "off", "fail")
+    assert (own.compare.ignore, plain.compare.ignore) == (("paths.a", "paths.b"), ("paths.a",))
+    assert [waiver.reason for waiver in own.waivers] == ["top", "own"]
+    assert (own.min_passing.of(5), plain.min_passing.of(5)) == (5, 1)
+
+
 @pytest.mark.parametrize(
-    "saved",
+    ("encoding", "start", "newline"),
     [
-        FULL.encode("utf-8-sig"),
-        FULL.encode("utf-16"),
-        FULL.replace("\n", "\r\n"),
-        f"---\n{FULL}---\n",
+        ("utf-8-sig", "", "\n"),
+        ("utf-8-sig", "\ufeff", "\n"),
+        ("utf-16", "", "\r\n"),
+        ("utf-16-be", "\ufeff", "\n"),
+        ("utf-8", "", "\r\n"),
+        ("utf-8", "", "\r\r\n"),
+        ("utf-8", "", "\r"),
     ],
-    ids=["bom", "utf-16", "crlf", "markers"],
 )
-def test_how_it_was_saved_changes_nothing(load, saved):
-    assert load(saved) == load(FULL)
+def test_how_it_was_saved_changes_nothing(load, encoding, start, newline):
+    text = FULL + "    checks:\n      - check: command\n        run: >\n          é\n          b\n"
+    assert load((start + text.replace("\n", newline)).encode(encoding)) == load(text)
+
+
+def test_document_markers_change_nothing(load):
+    assert load(f"---\n{FULL}---\n") == load(FULL)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/specs/*.yaml")), ids=lambda p: p.name)
+def test_the_shipped_specs_load_the_same_from_a_file_and_from_a_mapping(path):
+    variables = {"MODEL_PATH": "/models/m"}
+    from_file = load_spec(path, variables=variables).groups
+    from_mapping = load_spec(yaml.safe_load(path.read_text()), variables=variables).groups
+    assert from_file
+    assert [replace(g, checks=()) for g in from_mapping] == [
+        replace(g, checks=()) for g in from_file
+    ]
+
+
+def test_a_mapping_takes_python_values_and_expands_variables():
+    paths = {"check": "paths", "writable": (Path("/tmp"), "${DIR}"), "min_free": 2**30}
+    keys = {"timeout": 1.5, "once": True, "level": Level.DEEP, "limits": {"free": {"min": 1e16}}}
+    document = {
+        "version": 1,
+        "expect": {"b", "a"},
+        "env": {"N": 0, "KEY": "${MY_TOKEN}"},
+        "compare": {"drift": False, "tolerance": 0.2},
+        "waivers": [{"check": "paths", "reason": "r", "expires": date(2030, 1, 31)}],
+        "checks": [paths | keys],
+    }
+    spec = load_spec(document, variables={"DIR": "/d", "MY_TOKEN": "hunter2!"})
+    ((group,), (entry,)) = spec.groups, spec.groups[0].entries
+    assert (entry.check.writable, entry.check.min_free) == ((Path("/tmp"), Path("/d")), 2**30)
+    assert (entry.timeout, entry.once, entry.level) == (1.5, True, Level.DEEP)
+    assert (entry.env, spec.secrets) == ({"N": "0", "KEY": "hunter2!"}, ("hunter2!",))
+    assert (entry.limits["free"][0].min.value, group.expect) == (1e16, ("a", "b"))
+    assert (group.compare.drift, group.compare.tolerance) == ("off", 0.2)
+    assert group.waivers[0].expires == date(2030, 1, 31)
+    assert paths["writable"][1] == "${DIR}"
+
+
+def test_problems_in_a_mapping_name_their_key():
+    checks = [{"check": "command", "run": b"x"}, {"check": "command", "run": "x", "timout": 1}]
+    with pytest.raises(UsageError) as error:
+        load_spec({"checks": checks})
+    assert str(error.value).replace("the spec: ", "").split("\n") == [
+        "checks[0].run: cannot use a value of type bytes; write text or a number",
+        "checks[1].timout: unknown key `timout`; did you mean `timeout`?",
+        "checks[1]: the check at checks[0] is already called `command`; give one of them a `name`",
+    ]
+
+
+def test_what_cannot_be_a_spec_is_refused():
+    endless = {}
+    endless["groups"] = endless
+    for value, said in ((endless, "too deeply"), ({}, "no checks"), ([], "a path or a mapping")):
+        with pytest.raises(UsageError, match=said):
+            load_spec(value)
 
 
 def test_anchors_and_merges_work(load):
@@ -131,7 +212,7 @@ checks:
         "10: the variable MISSING is not set; set it, or write ${MISSING:-default}",
         "11: `run` is already set on line 10",
         "12: `severity` cannot be 'warning'; did you mean `warn`?",
-        "13: `command` needs `path`, which is no check here; did you mean `paths`?",
+        "13: `command` needs `path`, which is not a check here; did you mean `paths`?",
         "14: `needs` form a cycle: a -> b -> a",
         "15: `names` is required",
     ]
@@ -164,7 +245,10 @@ checks:
             f"{PATHS}  - {{check: paths, writable: /a}}\n",
             "3: the check on line 2 is already called",
         ),
-        (f"{PATHS}  - {{check: command, run: x, name: ../up}}\n", "3: `name`: '../up' is no name"),
+        (
+            f"{PATHS}  - {{check: command, run: x, name: ../up}}\n",
+            "3: `name`: '../up' is not",
+        ),
         (f"{PATHS}  - {{check: command, run: x, needs: command}}\n", "cycle: command -> command"),
         (f"{PATHS}  - {{check: command, run: x, limits: {{a: {{}}}}}}\n", "3: a limit needs `min`"),
         (
@@ -183,6 +267,7 @@ checks:
         (f"{PATHS}---\n{PATHS}", "4: a second document"),
         ("checks: &a [*a]\n", "expand without end"),
         ("checks: " + "[" * 5000, "cannot be read as YAML"),
+        ("name: é\nenv: {}\n\0".encode("utf-16"), "3: contains the control character"),
         (b"name: caf\xe9\n", "1: this is not UTF-8"),
         (
             "checks:\n- {check: imports, names: os}\n- {check: command, run: x, needs: imports}\n",
@@ -196,6 +281,7 @@ def test_one_mistake_gives_one_clear_problem(problems, content, said):
     assert said in problem
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_a_mangled_spec_loads_or_is_refused(load, data):
     pieces = st.sampled_from(
@@ -212,11 +298,6 @@ def test_a_mangled_spec_loads_or_is_refused(load, data):
 @given(st.text("${}:-A", max_size=12))
 def test_a_variables_value_is_never_expanded_again(value):
     assert expand("<${A}>", {"A": value}) == f"<{value}>"
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/specs/*.yaml")), ids=lambda p: p.name)
-def test_the_shipped_specs_are_valid(path):
-    assert load_spec(path, variables={"MODEL_PATH": "/models/m"}).groups
 
 
 def test_a_module_that_exits_as_it_is_imported_is_a_problem(tmp_path, problems):
