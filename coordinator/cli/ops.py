@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-_MOST = (1 << 31) - 1
+_MAX_INT32 = (1 << 31) - 1
 
 
 def ops(
@@ -34,18 +35,20 @@ def ops(
     context: Annotated[
         int,
         typer.Option(
-            metavar="N", min=0, max=_MOST, help="Tokens in the cache; 0 is the model's own."
+            metavar="N", min=0, max=_MAX_INT32, help="Tokens in the cache; 0 is the model's own."
         ),
     ] = 0,
     ubatch: Annotated[
         int,
         typer.Option(
-            metavar="N", min=1, max=_MOST, help="Tokens in one step of prompt processing."
+            metavar="N", min=1, max=_MAX_INT32, help="Tokens in one step of prompt processing."
         ),
     ] = 512,
     parallel: Annotated[
         int,
-        typer.Option(metavar="N", min=1, max=_MOST, help="Sequences that generate side by side."),
+        typer.Option(
+            metavar="N", min=1, max=_MAX_INT32, help="Sequences that generate at the same time."
+        ),
     ] = 1,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the code in a model's local folder.")
@@ -53,11 +56,18 @@ def ops(
 ) -> None:
     """Export the unique operations of a model's graphs, without loading its weights."""
     from fleetcheck.checks.serving.graph_ops.records import Settings
-    from fleetcheck.coordinator.commands.ops.exporting import Order, describe, export_operations
+    from fleetcheck.coordinator.commands.ops.exporting import (
+        ExportOptions,
+        describe,
+        export_operations,
+    )
     from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 
+    # Otherwise huggingface_hub makes requests of its own, to describe the caller to the hub.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     require_writable(out)
     settings = Settings(context, ubatch, parallel)
-    export, text = export_operations(Order(model, out, settings, llama_cpp, trust_remote_code))
+    options = ExportOptions(model, out, settings, llama_cpp, trust_remote_code)
+    export, text = export_operations(options)
     write_atomically(out, text)
     print(describe(export, out), file=sys.stderr if out == STDOUT else sys.stdout)

@@ -35,7 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._answer(401)
         elif path in (f"/api/models/{REPO}", f"/api/models/{REPO}/revision/v1"):
-            listing = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
+            listing = {"id": REPO, "private": False, "downloads": 0, "likes": 0, "tags": []}
+            listing |= {"sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
             self._answer(200, json.dumps(listing).encode())
         elif path.startswith(prefix := f"/{REPO}/resolve/{COMMIT}/"):
             # As the real hub does, it sends the client to another host for the bytes.

@@ -1,4 +1,4 @@
-"""From a model's name to the text of its file of operations."""
+"""Finds a model and exports its operations as text."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TRUE = ("1", "ON", "YES", "TRUE")
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportOptions:
     model: str
     out: str
     settings: Settings
@@ -40,38 +40,38 @@ class Order:
         return self.out.lower().endswith(".json")
 
 
-def export_operations(order: Order) -> tuple[Export, str]:
+def export_operations(options: ExportOptions) -> tuple[Export, str]:
     """Raises UsageError, or UnreachableError if the hub does not answer."""
-    if not order.model:
+    if not options.model:
         raise UsageError("the model's path is empty")
     try:
         with tempfile.TemporaryDirectory(prefix="fleetcheck-ops-") as scratch:
-            source = _find(order, Path(scratch))
+            source = _find(options, Path(scratch))
             if isinstance(source, GgufModel):
-                return _from_gguf(source, order)
-            return _from_config(source, order, Path(scratch))
+                return _from_gguf(source, options)
+            return _from_config(source, options, Path(scratch))
     except FindingError as error:
         raise UsageError(f"{error}\nfix: {error.finding.hint}") from error
     except NotApplicableError as error:
         raise UsageError(str(error)) from error
     except ModuleNotFoundError as error:
-        raise UsageError(f"{order.model} needs {error.name}, which is not installed") from error
+        raise UsageError(f"{options.model} needs {error.name}, which is not installed") from error
 
 
-def _find(order: Order, scratch: Path) -> GgufModel | TransformersModel:
-    local = os.path.lexists(os.path.expanduser(order.model))
+def _find(options: ExportOptions, scratch: Path) -> GgufModel | TransformersModel:
+    local = os.path.lexists(os.path.expanduser(options.model))
     offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in _TRUE
-    hub_id = parse_hub_id(order.model)
+    hub_id = parse_hub_id(options.model)
     # Only OWNER/NAME goes to the hub, so that a mistyped file name stays on this machine.
     if hub_id and "/" in hub_id.repo and not (local or offline):
         from fleetcheck.coordinator.commands.ops.hub import fetch_description
 
-        return fetch_description(*hub_id, scratch, prefer_gguf=not order.portable)
-    source = identify_source(order.model)
+        return fetch_description(*hub_id, scratch, prefer_gguf=not options.portable)
+    source = identify_source(options.model)
     if not isinstance(source, (GgufModel, TransformersModel)):
-        raise UsageError(f"{order.model} is neither a GGUF nor a transformers folder")
-    if os.path.realpath(order.out) in map(os.path.realpath, _inputs(source)):
-        raise UsageError(f"--out would overwrite {order.out}, which is part of the model")
+        raise UsageError(f"{options.model} is neither a GGUF nor a transformers folder")
+    if os.path.realpath(options.out) in map(os.path.realpath, _inputs(source)):
+        raise UsageError(f"--out would overwrite {options.out}, which is part of the model")
     return source
 
 
@@ -81,16 +81,18 @@ def _inputs(source: GgufModel | TransformersModel) -> list[Path]:
     return [source.folder / "config.json", *source.folder.glob("*.safetensors*")]
 
 
-def _from_gguf(source: GgufModel, order: Order) -> tuple[Export, str]:
-    request = Request(source.path, order.settings, overrides=without_vocabulary(source.metadata))
-    export, numbering = export_gguf(find_install(order.llama_cpp), request)
-    return export, write_portable(export) if order.portable else write_text(export, numbering)
+def _from_gguf(source: GgufModel, options: ExportOptions) -> tuple[Export, str]:
+    request = Request(source.path, options.settings, overrides=without_vocabulary(source.metadata))
+    export, numbering = export_gguf(find_install(options.llama_cpp), request)
+    return export, write_portable(export) if options.portable else write_text(export, numbering)
 
 
-def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tuple[Export, str]:
+def _from_config(
+    source: TransformersModel, options: ExportOptions, scratch: Path
+) -> tuple[Export, str]:
     # Both are read at import. Building a model would otherwise look kernels up on the hub.
     env = {**HUB_OFFLINE_ENV, "HF_MODULES_CACHE": str(scratch / "modules")}
-    with Worker(_trace_job, source, order, env=env) as worker:
+    with Worker(_trace_job, source, options, env=env) as worker:
         try:
             export: Export = worker.receive()
         except WorkerLostError as lost:
@@ -98,11 +100,11 @@ def _from_config(source: TransformersModel, order: Order, scratch: Path) -> tupl
     return export, write_portable(export)
 
 
-def _trace_job(source: TransformersModel, order: Order) -> Iterator[Export]:
+def _trace_job(source: TransformersModel, options: ExportOptions) -> Iterator[Export]:
     from fleetcheck.checks.serving.graph_ops.aten.trace import trace_model
 
     yield trace_model(
-        source.folder, source.name, order.settings, trust_remote_code=order.trust_remote_code
+        source.folder, source.name, options.settings, trust_remote_code=options.trust_remote_code
     )
 
 
@@ -119,6 +121,6 @@ def describe(export: Export, out: str) -> str:
         *(f"left out: {caveat}" for caveat in export.caveats),
     ]
     as_json = export.backend == "torch" and not out.lower().endswith(".json")
-    form = ", as JSON: llama.cpp's format has no room for torch's operations" if as_json else ""
+    form = ", as JSON: llama.cpp's format cannot express torch's operations" if as_json else ""
     lines.append(f"wrote {counted(len(export.operations), 'unique operation')} to {out}{form}")
     return "\n".join(map(printable, lines))

@@ -1,12 +1,11 @@
 import os
 import subprocess
 
-# It reads the variables that are set below as it is imported, and other tests need the real ones.
-import huggingface_hub.constants  # noqa: F401
 import pytest
+from huggingface_hub import constants
 
 from fleetcheck.checks.serving.graph_ops.records import Settings
-from fleetcheck.coordinator.commands.ops.exporting import Order, export_operations
+from fleetcheck.coordinator.commands.ops.exporting import ExportOptions, export_operations
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from tests.support import llama_cpp
 from tests.support.hub_server import COMMIT, REPO, serving_hub
@@ -20,6 +19,9 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_ENDPOINT", served.endpoint)
         monkeypatch.setenv("HF_TOKEN", "hf_test")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        # huggingface_hub read the environment when it was imported.
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("no_proxy", "*")
         yield served
 
@@ -32,9 +34,10 @@ def model(tmp_path_factory):
 
 
 def export(name, out="ops.txt"):
-    return export_operations(Order(str(name), out, Settings(ubatch=8), llama_cpp.prefix()))
+    return export_operations(ExportOptions(str(name), out, Settings(ubatch=8), llama_cpp.prefix()))
 
 
+@pytest.mark.slow
 def test_the_default_quantization_is_exported_from_its_header_alone(hub, model):
     others = ["mmproj-Q4_K_M.gguf", "tiny-UD-Q4_K_M.gguf", "tiny-Q4_K_S.gguf", "config.json"]
     hub.files = {**dict.fromkeys(others), model.name: model}
@@ -66,10 +69,11 @@ def test_a_server_that_ignores_ranges_still_works(hub, tmp_path):
     assert export(REPO) == export(model)
 
 
+@pytest.mark.slow
 def test_a_transformers_model_needs_only_its_config(hub, tmp_path):
     config = write_config(tmp_path / "model") / "config.json"
     hub.files = {"config.json": config, "model.safetensors": None, "tiny-Q4_K_M.gguf": None}
-    exported, _ = export_operations(Order(REPO, "ops.json", Settings()))
+    exported, _ = export_operations(ExportOptions(REPO, "ops.json", Settings()))
     assert (exported.backend, exported.model, list(hub.sent)) == ("torch", REPO, ["config.json"])
 
 

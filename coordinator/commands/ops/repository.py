@@ -1,0 +1,131 @@
+"""Lists a hub repository and reads byte ranges of its files, through huggingface_hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from http.client import responses
+from typing import Any
+
+from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub.utils import HFValidationError, build_hf_headers, get_session
+
+from fleetcheck.coordinator.errors import UnreachableError, UsageError
+
+_TIMEOUT_SECONDS = 30
+_CHUNK_BYTES = 1 << 14
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-[0-9]+/([0-9]{1,19})")
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some bytes of a file, and the size of the whole file."""
+
+    data: bytes
+    file_size: int
+
+
+class Repository:
+    """One revision of a repository, at HF_ENDPOINT or the public hub."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._revision = name, revision
+        self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+    def list_files(self) -> list[str]:
+        """Also pins the commit, so that every later range comes from the same files."""
+        with self._explaining_errors(self.name):
+            api = HfApi(endpoint=self._endpoint)
+            info = api.model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+        if info.siblings is None:
+            raise UnreachableError(f"the hub gave no list of files for {self.name}")
+        self._revision = info.sha or self._revision
+        return [file.rfilename for file in info.siblings]
+
+    def fetch(self, file: str, start: int, count: int) -> Part:
+        """Up to `count` bytes from `start`.
+
+        HfFileSystem is not used: from a mirror that ignores ranges, it downloads the whole file.
+        """
+        url = hf_hub_url(self.name, file, revision=self._revision, endpoint=self._endpoint)
+        headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        what = f"{file} in {self.name}"
+        with self._explaining_errors(what), _stream(url, headers) as (response, chunks):
+            if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return Part(b"", start)
+            response.raise_for_status()
+            first, size = _extent(response)
+            data = _read(chunks, start - first, count) if first <= start else b""
+        if size is None and len(data) < count:
+            size = start + len(data)
+        if size is None or len(data) != min(count, size - start):
+            raise UnreachableError(f"the hub did not send the bytes of {file} that were asked for")
+        return Part(data, size)
+
+    @contextmanager
+    def _explaining_errors(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except HFValidationError as error:
+            raise UsageError(f"{self.name} is neither a path here nor a hub id: {error}") from error
+        # The error classes depend on which HTTP library this release of huggingface_hub uses.
+        except Exception as error:
+            raise self._explain(error, what) from error
+
+    def _explain(self, error: BaseException, what: str) -> Exception:
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        answer = f"the hub answers {status} {responses.get(status, '')}".rstrip()
+        if status in _REFUSALS:
+            return UsageError(
+                f"{what} is not a path here, and {answer}\n"
+                "fix: correct the name; for a private or gated model, set HF_TOKEN"
+            )
+        if status:
+            return UnreachableError(f"{answer} for {what}")
+        if isinstance(error, (json.JSONDecodeError, LookupError, TypeError)):
+            return UnreachableError(f"the hub's answer for {what} cannot be read")
+        # The outer errors repeat the address, which may contain a password or a signature.
+        while cause := error.__cause__ or error.__context__:
+            error = cause
+        return UnreachableError(
+            f"{self.name} is not a path here, and the hub cannot be reached: {error}\n"
+            "fix: check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to use the local cache"
+        )
+
+
+@contextmanager
+def _stream(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """A response and its body. The session drops the token on a redirect to another host."""
+    session = get_session()
+    options = {"headers": build_hf_headers() | headers, "timeout": _TIMEOUT_SECONDS}
+    # The session is from httpx since huggingface_hub 1.0, and from requests before that.
+    if callable(session.stream):
+        with session.stream("GET", url, **options) as response:
+            yield response, response.iter_bytes(_CHUNK_BYTES)
+    else:
+        with session.get(url, stream=True, **options) as response:
+            yield response, response.iter_content(_CHUNK_BYTES)
+
+
+def _read(chunks: Iterator[bytes], skip: int, count: int) -> bytes:
+    body = bytearray()
+    for chunk in chunks:
+        body += chunk
+        if len(body) > skip + count:
+            break
+    return bytes(body[skip : skip + count])
+
+
+def _extent(response: Any) -> tuple[int, int | None]:
+    """Where in the file the body starts, and the file's size if the server gives it."""
+    if match := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "")):
+        return int(match[1]), int(match[2])
+    length = response.headers.get("Content-Length", "")
+    whole = response.status_code == HTTPStatus.OK and length.isdecimal()
+    return 0, int(length) if whole else None
