@@ -30,5 +30,5 @@ def edited(files, name="config.json", **changes):
     return files | {name: to_json({k: v for k, v in settings.items() if v is not None})}
 
 
-def said(observed):
+def messages(observed):
     return "\n".join(f"{f.subject}: {f.message}" for f in observed.findings)

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ Weights = dict[str, torch.Tensor]
 
 def noise(name: str, *shape: int) -> Floats:
     """Draw small Gaussian weights, seeded by the tensor's name."""
+    return _noise(name, shape).copy()
+
+
+@lru_cache(maxsize=128)
+def _noise(name: str, shape: tuple[int, ...]) -> Floats:
     seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "little")
     return np.random.RandomState(seed).normal(0.0, 0.02, shape).astype(np.float32)
 
@@ -82,6 +88,11 @@ def tokenizer_files(size: int = VOCAB) -> Files:
 
 def llama_config(**changes: object) -> bytes:
     """Render config.json for the base model, then apply `changes`."""
+    return to_json(json.loads(_base_config()) | changes)
+
+
+@lru_cache
+def _base_config() -> str:
     settings: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": VOCAB,
@@ -97,7 +108,7 @@ def llama_config(**changes: object) -> bytes:
         "eos_token_id": 1,
         "dtype": "bfloat16",
     }
-    return to_json(json.loads(LlamaConfig(**settings).to_json_string()) | changes)
+    return LlamaConfig(**settings).to_json_string()
 
 
 def llama_weights(
@@ -131,7 +142,7 @@ def pack(weights: Weights) -> bytes:
 
 
 def split_weights(weights: Weights, count: int = len(SHARDS)) -> list[Weights]:
-    """Deal tensors into consecutive groups of about equal number."""
+    """Split tensors into consecutive groups of about equal number."""
     items = list(weights.items())
     step = math.ceil(len(items) / count)
     return [dict(items[at : at + step]) for at in range(0, len(items), step)]

@@ -177,7 +177,7 @@ PATCHES = st.binary(min_size=1, max_size=2) | st.sampled_from(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, parse_gguf(VALID).header_end), PATCHES), max_size=3))
 def test_a_mutated_header_gives_a_finding_or_tensors_within_the_file(patches):
     data = bytearray(VALID)

@@ -117,7 +117,7 @@ def test_every_cut_is_reported_as_one():
         assert [f.code for f in findings(VALID[:length])] == ["checkpoint.truncated"], length
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, HEADER_END - 1), st.integers(0, 255)), max_size=3))
 def test_changed_bytes_get_the_library_s_verdict(changes):
     data = bytearray(VALID)

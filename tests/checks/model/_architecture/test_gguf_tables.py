@@ -1,4 +1,4 @@
-"""The table of needed tensors is held against llama.cpp's own loader."""
+"""The table of needed tensors is compared with llama.cpp's own loader."""
 
 import subprocess
 
@@ -16,6 +16,8 @@ from tests.support.checkpoints.llama import FFN, VOCAB, noise
 from tests.support.checkpoints.raw import parse_gguf
 from tests.support.checkpoints.trees import without
 from tests.support.llama_cpp import program
+
+pytestmark = pytest.mark.slow
 
 
 def describer(arch, dropped=None):
@@ -35,7 +37,7 @@ def describer(arch, dropped=None):
     return describe
 
 
-def tabled_tensors(arch):
+def known_tensors(arch):
     model = Hyperparameters(parse_gguf(gguf_files({}, describer(arch), arch)[GGUF_FILE]).metadata)
     shapes = {
         name: [size or (FFN if name.startswith("blk") else VOCAB) for size in shape]
@@ -54,18 +56,18 @@ def verdicts(folder, arch, tensors, dropped=None):
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHITECTURES)
 def test_what_the_table_lists_is_enough_for_llama_cpp(tmp_path, arch):
-    assert verdicts(tmp_path, arch, tabled_tensors(arch)) == (True, True)
+    assert verdicts(tmp_path, arch, known_tensors(arch)) == (True, True)
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "qwen3moe"])
 def test_llama_cpp_needs_all_that_the_table_lists(tmp_path, arch):
-    tensors = tabled_tensors(arch)
+    tensors = known_tensors(arch)
     for name in [name for name in tensors if not name.startswith("blk.1.")]:
         assert verdicts(tmp_path, arch, without(tensors, name)) == (False, False), name
 
 
 def test_llama_cpp_needs_every_key_that_is_asked_for(tmp_path):
-    tensors = tabled_tensors("llama")
+    tensors = known_tensors("llama")
     whole = parse_gguf(gguf_files({}, describer("llama"))[GGUF_FILE])
     for key in needed_keys(Hyperparameters(whole.metadata)):
         assert verdicts(tmp_path, "llama", tensors, key) == (False, False), key

@@ -8,7 +8,7 @@ import torch
 
 from fleetcheck.checks.model.checkpoint.check import Checkpoint
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, encode, gguf_files
-from tests.support.checkpoints.judging import check_files, edited, said
+from tests.support.checkpoints.judging import check_files, edited, messages
 from tests.support.checkpoints.llama import INDEX, SHARDS, noise, pack, sharded
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
 from tests.support.needs import SMOL_LM, hub_model
@@ -54,6 +54,7 @@ def test_it_describes_a_gguf(tmp_path):
     assert (seen.facts["architecture"], seen.facts["types"]) == ("flux", {"F32": 1, "Q8_0": 3})
 
 
+@pytest.mark.slow
 def test_a_real_model_passes_by_its_hub_id():
     snapshot = hub_model()
     seen = observe(Checkpoint(path=SMOL_LM))
@@ -142,7 +143,7 @@ DAMAGED = {
 def test_damaged_layouts_fail(tmp_path, words):
     seen = check_files(tmp_path, DAMAGED[words])
     assert seen.status == "fail"
-    assert words in said(seen)
+    assert words in messages(seen)
 
 
 def test_a_tensor_that_the_index_leaves_out_warns(tmp_path):
@@ -154,7 +155,7 @@ def test_a_tensor_that_the_index_leaves_out_warns(tmp_path):
 @pytest.mark.parametrize(
     ("files", "entry"), [(SPLIT, PARTS[2]), (SHARDED, SHARDS[1]), (SHARDED, INDEX)]
 )
-def test_one_part_stands_for_its_whole_set(tmp_path, files, entry):
+def test_one_part_selects_its_whole_set(tmp_path, files, entry):
     seen = check_files(tmp_path, files, entry)
     assert (seen.status, seen.facts["tensors"]) == ("pass", 3)
 
@@ -171,7 +172,7 @@ def test_a_pickle_passes_with_its_tensors_not_checked(tmp_path):
 
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "model.safetensors")
-    assert "is a pipe" in said(check_files(tmp_path, {}))
+    assert "is a pipe" in messages(check_files(tmp_path, {}))
 
 
 def test_it_imports_no_library(tmp_path):

@@ -17,7 +17,7 @@ from tests.support.checkpoints.ggufs import (
     gguf_files,
     gguf_tensors,
 )
-from tests.support.checkpoints.judging import check_files, said
+from tests.support.checkpoints.judging import check_files, messages
 from tests.support.checkpoints.llama import FFN, HIDDEN, LAYERS, VOCAB, llama_weights, noise
 from tests.support.checkpoints.raw import parse_gguf
 from tests.support.checkpoints.trees import without
@@ -86,7 +86,7 @@ def test_a_tied_head_and_absent_prediction_blocks_pass(tmp_path):
 def test_hyperparameters_that_disagree_with_the_tensors_fail(tmp_path, settings, words):
     seen = judge(tmp_path, llama(), **settings)
     assert seen.status == "fail"
-    assert words in said(seen)
+    assert words in messages(seen)
 
 
 def test_experts_take_the_place_of_the_feed_forward_layer(tmp_path):
@@ -95,7 +95,7 @@ def test_experts_take_the_place_of_the_feed_forward_layer(tmp_path):
     assert [f.subject for f in seen.findings] == ["blk.2.ffn_up_exps.weight"]
 
 
-def test_an_unknown_architecture_s_blocks_are_held_against_each_other(tmp_path):
+def test_an_unknown_architecture_s_blocks_are_compared_with_each_other(tmp_path):
     special = without(llama(), "blk.0.attn_norm.weight") | {"blk.2.extra.weight": filled(4)}
     seen = judge(tmp_path, special, "novel")
     assert seen.status == "pass"
@@ -112,7 +112,7 @@ def test_any_language_model_needs_its_two_ends_unless_it_is_a_draft(tmp_path, go
     assert judge(tmp_path, without(llama(), gone), "eagle3").findings == []
 
 
-def test_an_unknown_architecture_s_shapes_are_held_against_each_other(tmp_path):
+def test_an_unknown_architecture_s_shapes_are_compared_with_each_other(tmp_path):
     odd = judge(tmp_path, llama() | {"blk.1.ffn_up.weight": filled(64, HIDDEN)}, "novel")
     assert odd.finding("checkpoint.wrong_shape").subject == "blk.1.ffn_up.weight"
     wide_first = llama() | {"blk.0.ffn_up.weight": filled(64, HIDDEN)}

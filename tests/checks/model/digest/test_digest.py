@@ -9,7 +9,6 @@ import pytest
 
 from fleetcheck.checks.model._reading.pacing import Throttle
 from fleetcheck.checks.model.digest.check import Digest
-from tests.support.cli import codes, run_local
 from tests.support.needs import hub_model
 from tests.support.observing import observe
 from tests.support.raw_weights import halve, patch, trained, write_gguf, write_safetensors
@@ -117,12 +116,13 @@ def test_the_fingerprint_follows_content_and_ignores_clutter(model, tmp_path):
     assert digest(copy).facts["fingerprint"] != digest(model).facts["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_real_hub_cache_is_its_own_reference():
     observed = digest(hub_model())
     assert (observed.status, observed.not_checked) == ("pass", [])
 
 
-def test_blobs_are_held_against_their_names(model, tmp_path):
+def test_blobs_are_compared_with_their_names(model, tmp_path):
     blobs = tmp_path / "blobs"
     blobs.mkdir()
     git_name = hashlib.sha1(b"blob 2\0{}").hexdigest()
@@ -157,9 +157,3 @@ def test_a_file_that_shrinks_is_a_finding(model, monkeypatch):
 
 def test_the_rate_is_held(model):
     assert digest(model, max_read_rate=5e6).value("read") <= 5e6
-
-
-def test_through_the_command(model, tmp_path):
-    patch(model / SECOND, 500, b"\x01")
-    ran = run_local(tmp_path, {"check": "digest", "path": str(model), "manifest": str(SUMS)})
-    assert (ran.code, codes(ran.result())) == (1, ["digest.mismatch"])

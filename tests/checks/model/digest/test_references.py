@@ -29,19 +29,20 @@ def test_tolerates_comments_capitals_and_windows_line_ends():
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "words"),
     [
         ("", "lists none"),
         (f"{DIGEST}  a\n{DIGEST[:32]}  b", "line 2 should be a SHA-256"),
         (f"{DIGEST}  a\n{'0' * 64}  a", "second, different digest"),
     ],
 )
-def test_says_what_is_wrong(text, said):
-    with pytest.raises(ValueError, match=said):
+def test_says_what_is_wrong(text, words):
+    with pytest.raises(ValueError, match=words):
         parse_manifest(text)
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join))
+@pytest.mark.slow
 def test_any_text_gives_digests_or_a_value_error(tail):
     try:
         digests = parse_manifest(f"{DIGEST}  first{tail}")

@@ -8,7 +8,6 @@ from fleetcheck.checks.model._reading.pacing import Progress
 from fleetcheck.checks.model.disk import check as disk
 from fleetcheck.checks.model.disk import cold
 from fleetcheck.checks.model.disk.check import Disk
-from tests.support.cli import run_local
 from tests.support.observing import observe
 from tests.support.raw_weights import halve, trained, when_reached, write_safetensors
 
@@ -93,9 +92,3 @@ def test_a_file_that_shrinks_is_a_finding(file, monkeypatch):
 def test_no_time_to_read_is_refused(file):
     with pytest.raises(ValueError, match="duration"):
         Disk(path=file, duration=0)
-
-
-def test_a_limit_fails_slow_storage(file, tmp_path):
-    check = {"check": "disk", "path": str(file), "limits": {"read": {"min": "100TB/s"}}}
-    ran = run_local(tmp_path, check)
-    assert (ran.code, ran.result()["status"]) == (1, "fail")

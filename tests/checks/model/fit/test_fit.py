@@ -117,6 +117,7 @@ def test_an_abridged_config_is_filled_in_by_its_class(judge):
     assert "(10 layers x 4 KV heads x 512 values x 1,024 tokens + 2 layers" in seen.summary
 
 
+@pytest.mark.slow
 def test_a_real_model(judge):
     seen = judge(8, path=hub_model())
     assert (seen.value("weights"), seen.value("kv_cache")) == (2 * 134_515_008, 180 << 20)

@@ -23,6 +23,7 @@ TOKENS = 12
         ("Gemma2ForCausalLM", GROUPED | {"head_dim": 8, "sliding_window": 5}),
     ],
 )
+@pytest.mark.slow
 def test_it_predicts_the_cache_that_transformers_really_keeps(name, settings):
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**settings)).eval()

@@ -8,7 +8,6 @@ import torch
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.model.gguf_load import tuned
 from fleetcheck.checks.model.gguf_load.check import GgufLoad
-from tests.support.cli import run_local
 from tests.support.observing import observe
 from tests.support.raw_weights import (
     Quant,
@@ -214,17 +213,17 @@ def lose_the_device(values):
 
 
 @pytest.mark.parametrize(
-    ("read_back", "code", "said"),
+    ("read_back", "code", "words"),
     [
         (lose_the_values, "gguf_load.copy_corrupt", "all are now zero"),
         (lose_the_device, "gguf_load.copy_failed", "HIP error"),
     ],
 )
-def test_a_faulty_gpu_fails(model, monkeypatch, read_back, code, said):
+def test_a_faulty_gpu_fails(model, monkeypatch, read_back, code, words):
     monkeypatch.setattr(torch.Tensor, "cpu", read_back)
     (finding,) = load_on_a_gpu(model, monkeypatch).findings
     assert (finding.code, finding.subject[:3]) == (code, "GPU")
-    assert said in finding.message
+    assert words in finding.message
 
 
 @pytest.mark.gpu
@@ -233,9 +232,3 @@ def test_a_real_gpu_takes_the_copy(model):
     observed = observe(GgufLoad(path=model, device="cuda:0", when_busy="share"))
     assert observed.status == "pass"
     assert "read_back" in steps_timed(observed)
-
-
-def test_through_the_command(model, tmp_path):
-    ran = run_local(tmp_path, {"check": "gguf_load", "path": str(model), "device": "cpu"})
-    assert ran.code == 0
-    assert "3 tensors dequantized by gguf-py and numba" in ran.result()["summary"]

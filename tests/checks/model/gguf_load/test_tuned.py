@@ -7,6 +7,8 @@ from fleetcheck.checks.model.gguf_load import tuned
 from tests.support import llama_cpp
 from tests.support.raw_weights import Quant, random_blocks, trained
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("numba")
 
 TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]

@@ -9,7 +9,7 @@ from fleetcheck.checks.lib.formats.config import version_faults
 from fleetcheck.checks.model.model import loading
 from tests.support.checkpoints.diffusion import diffusers_pipeline
 from tests.support.checkpoints.ggufs import video_gguf
-from tests.support.checkpoints.judging import check_model, edited, said
+from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import (
     CONFIG,
     EMBED,
@@ -45,6 +45,7 @@ def base():
         ("facebook/dinov2-small", "dinov2"),
     ],
 )
+@pytest.mark.slow
 def test_real_models_pass(repo, model_type):
     seen = check_model(hub_model(repo), model_type=model_type)
     assert (seen.findings, seen.not_checked) == ([], [])
@@ -52,6 +53,7 @@ def test_real_models_pass(repo, model_type):
     assert ("vocabulary" in seen.facts) == (model_type != "dinov2")
 
 
+@pytest.mark.slow
 def test_a_real_model_fails_once_its_config_unties_the_head(tmp_path):
     files = {path.name: Symlink(str(path)) for path in hub_model().iterdir()}
     files = edited(files | {CONFIG: (hub_model() / CONFIG).read_bytes()}, tie_word_embeddings=False)
@@ -79,10 +81,10 @@ def test_another_model_type_fails(tmp_path):
         ({"attention_bias": True}, "missing_tensor", "model.layers.0.self_attn.q_proj.bias"),
     ],
 )
-def test_a_config_that_does_not_suit_fails(tmp_path, changes, code, words):
+def test_a_config_that_does_not_match_fails(tmp_path, changes, code, words):
     seen = check_model(tmp_path, edited(base(), **changes))
     assert (seen.status, set(seen.codes)) == ("fail", {f"model.{code}"})
-    assert words in said(seen)
+    assert words in messages(seen)
 
 
 @pytest.mark.parametrize("name", [CONFIG, "generation_config.json"])
@@ -208,7 +210,7 @@ def test_a_pipeline_s_text_encoder_is_checked_in_full(tmp_path):
     assert check_model(tmp_path, files).findings == []
     path = tmp_path / "text_encoder" / CONFIG
     path.write_text(json.dumps(json.loads(path.read_text()) | {"vocab_size": 100}))
-    assert "(in text_encoder/model.safetensors)" in said(check_model(tmp_path))
+    assert "(in text_encoder/model.safetensors)" in messages(check_model(tmp_path))
 
 
 def test_an_adapter_needs_both_halves_at_its_rank(tmp_path):
@@ -239,6 +241,7 @@ class OwnForCausalLM(LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_the_checkpoint_s_code_runs_only_when_it_is_trusted(tmp_path):
     mark = tmp_path / "ran"
     files = checkpoint(
@@ -297,7 +300,7 @@ def test_settings_that_make_no_model_fail(tmp_path, settings):
 @pytest.mark.parametrize("name", [CONFIG, INDEX])
 def test_json_that_would_take_gigabytes_is_not_parsed(tmp_path, name):
     seen = check_model(tmp_path, base() | {name: b'{"a": [' + b"[]," * 2_000_000 + b"[]]}"})
-    assert f"{name}: has more than 4,000,000 commas and brackets" in said(seen)
+    assert f"{name}: has more than 4,000,000 commas and brackets" in messages(seen)
 
 
 def test_a_lora_adapter_without_its_matrices_fails(tmp_path):
@@ -305,8 +308,10 @@ def test_a_lora_adapter_without_its_matrices_fails(tmp_path):
         "adapter_config.json": to_json({"peft_type": "LORA", "r": 8}),
         "adapter_model.safetensors": pack({"score.weight": torch.ones(2, 2)}),
     }
-    assert "holds no LoRA matrix" in said(check_model(tmp_path, files))
+    assert "holds no LoRA matrix" in messages(check_model(tmp_path, files))
 
 
 def test_an_absurd_count_for_one_stage_is_refused(tmp_path):
-    assert "the limit is 4,096" in said(check_model(tmp_path, edited(base(), depths=[2, 10**9])))
+    assert "the limit is 4,096" in messages(
+        check_model(tmp_path, edited(base(), depths=[2, 10**9]))
+    )

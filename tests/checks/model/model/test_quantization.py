@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.model.model.quantization import without_quantization
 from tests.support.checkpoints import quantized as q
-from tests.support.checkpoints.judging import check_model, said
+from tests.support.checkpoints.judging import check_model, messages
 from tests.support.checkpoints.llama import FFN, checkpoint, llama_weights
 from tests.support.checkpoints.trees import without
 
@@ -58,8 +58,9 @@ def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme
     seen = judge(tmp_path, scheme, quantized(scheme) | {scale: torch.ones(3, 5)})
     assert seen.finding("model.quantization").subject == scale
     wider = judge(tmp_path, scheme, intermediate_size=2 * FFN)
-    assert f"{LAYER}.weight: unpacks to [512, 256], but the config gives it [1024, 256]" in said(
-        wider
+    assert (
+        f"{LAYER}.weight: unpacks to [512, 256], but the config gives it [1024, 256]"
+        in messages(wider)
     )
 
 
@@ -73,7 +74,7 @@ def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme
         ("gptq", q.GPTQ_CONFIG, "g_idx", "warn"),
     ],
 )
-def test_a_companion_that_like_layers_have_is_missed(tmp_path, scheme, config, part, status):
+def test_a_companion_that_similar_layers_have_is_required(tmp_path, scheme, config, part, status):
     assert judge(tmp_path, scheme, quantization_config=config).findings == []
     weights = without(quantized(scheme), f"{LAYER}.{part}")
     seen = judge(tmp_path, scheme, weights, quantization_config=config)
@@ -87,7 +88,7 @@ def test_compressed_tensors_must_hold_what_its_config_promises(tmp_path):
     dense = done | {"format": "dense"}
     assert judge(tmp_path, "int4", llama_weights(), quantization_config=dense).findings == []
     ordered = q.compressed_config("pack-quantized", num_bits=4, actorder="group")
-    assert f"{LAYER}.weight_g_idx" in said(judge(tmp_path, "int4", quantization_config=ordered))
+    assert f"{LAYER}.weight_g_idx" in messages(judge(tmp_path, "int4", quantization_config=ordered))
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "gptq"])
@@ -117,7 +118,7 @@ def test_an_unknown_method_is_not_checked_but_plain_tensors_still_are(tmp_path):
     assert seen.findings == []
     assert "its method (novel) needs" in seen.not_checked[0].reason
     gone = "model.layers.1.input_layernorm.weight"
-    assert gone in said(check_model(tmp_path, checkpoint(without(weights, gone), **novel)))
+    assert gone in messages(check_model(tmp_path, checkpoint(without(weights, gone), **novel)))
 
 
 def test_mxfp4_experts_need_their_scales():

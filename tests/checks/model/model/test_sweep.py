@@ -5,10 +5,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints.judging import check_model, edited, said
+from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import CONFIG, tokenizer_files
 from tests.support.checkpoints.quantized import FP8_CONFIG
 from tests.support.checkpoints.trees import without, write_tree
+
+pytestmark = pytest.mark.slow
 
 TEXT = {
     "vocab_size": 600,
@@ -91,11 +93,11 @@ def test_a_saved_model_passes_until_a_tensor_goes_or_changes_shape(tmp_path, nam
 
     # The last matrices of the second layer; in a mixture of experts, an expert's.
     matrices = sorted(key for key in weights if ".1." in key and weights[key].ndim > 1)
-    victim = next((key for key in matrices if ".experts.1." in key), matrices[-1])
-    gone = judged(tmp_path, without(weights, victim))
-    assert [f.subject for f in gone.findings] == [victim], said(gone)
-    grown = judged(tmp_path, weights | {victim: torch.cat([weights[victim]] * 2)})
-    assert [(f.code, f.subject) for f in grown.findings] == [("model.wrong_shape", victim)]
+    target = next((key for key in matrices if ".experts.1." in key), matrices[-1])
+    gone = judged(tmp_path, without(weights, target))
+    assert [f.subject for f in gone.findings] == [target], messages(gone)
+    grown = judged(tmp_path, weights | {target: torch.cat([weights[target]] * 2)})
+    assert [(f.code, f.subject) for f in grown.findings] == [("model.wrong_shape", target)]
 
 
 @pytest.mark.parametrize("name", ["MixtralForCausalLM", "LlavaForConditionalGeneration"])
@@ -114,7 +116,7 @@ def test_experts_that_are_absent_or_misnumbered_are_named(tmp_path):
     misnumbered = {key.replace(f"{bank}2.", f"{bank}7."): t for key, t in weights.items()}
     assert [f.subject for f in judged(tmp_path, misnumbered).findings] == [f"{bank}2"]
     no_up = {key: t for key, t in weights.items() if not (bank in key and "up_proj" in key)}
-    assert bank in said(judged(tmp_path, no_up))
+    assert bank in messages(judged(tmp_path, no_up))
 
 
 def test_fp8_experts_pass_until_one_lacks_its_scale(tmp_path):
@@ -137,4 +139,4 @@ def test_packed_experts_are_counted_though_their_shapes_are_hidden(tmp_path):
     write_tree(tmp_path, edited(config, quantization_config={"quant_method": "novel"}))
     assert judged(tmp_path, weights).findings == []
     fewer = {key: t for key, t in weights.items() if ".experts.3." not in key}
-    assert "holds 3 experts" in said(judged(tmp_path, fewer))
+    assert "holds 3 experts" in messages(judged(tmp_path, fewer))

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 
 from fleetcheck.checks.lib.formats.config import Part
 from fleetcheck.checks.model.model.tokenizer_files import missing_merges
-from tests.support.checkpoints.judging import check_model, edited, said
+from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import TOKENIZER, checkpoint, llama_weights, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without, write_tree
 from tests.support.needs import SMOL_LM, hub_model
@@ -47,7 +47,7 @@ def with_added(token, special):
 def test_the_damaged_file_is_named(tmp_path, name, content, words):
     seen = check_model(tmp_path, base() | {name: content})
     assert seen.status == "fail"
-    assert f"{name}: {words}" in said(seen)
+    assert f"{name}: {words}" in messages(seen)
 
 
 @pytest.mark.parametrize(
@@ -76,25 +76,31 @@ def test_the_older_pair_of_files_passes_only_whole(tmp_path):
     }
     files = edited(files, SETTINGS, tokenizer_class="GPT2Tokenizer", unk_token="</s>")
     assert check_model(tmp_path / "whole", files).findings == []
-    assert "merges.txt: is empty" in said(check_model(tmp_path / "a", files | {"merges.txt": b""}))
+    assert "merges.txt: is empty" in messages(
+        check_model(tmp_path / "a", files | {"merges.txt": b""})
+    )
     lines = merges.splitlines(keepends=True)
     for kept, status in ((100, "fail"), (len(lines) - 2, "warn")):
         cut = check_model(tmp_path / "b", files | {"merges.txt": "".join(lines[:kept]).encode()})
         assert cut.status == status
-        assert f"merges.txt: ends after {kept} lines" in said(cut)
+        assert f"merges.txt: ends after {kept} lines" in messages(cut)
     for gone in ("merges.txt", "vocab.json"):
-        assert f"{gone}: does not exist" in said(check_model(tmp_path / gone, without(files, gone)))
+        assert f"{gone}: does not exist" in messages(
+            check_model(tmp_path / gone, without(files, gone))
+        )
 
 
 @pytest.mark.parametrize("repo", [SMOL_LM, "distilbert/distilgpt2", "openai/whisper-tiny"])
+@pytest.mark.slow
 def test_real_merges_make_all_of_their_tokens(repo):
     assert list(missing_merges(Part(hub_model(repo)), "")) == []
 
 
+@pytest.mark.slow
 def test_a_real_model_with_a_far_smaller_tokenizer_warns(tmp_path):
     seen = check_model(hub_model(), tokenizer=write_tree(tmp_path, tokenizer_files()))
     assert seen.status == "warn"
-    assert "has 512 tokens for an embedding of 49,152 rows" in said(seen)
+    assert "has 512 tokens for an embedding of 49,152 rows" in messages(seen)
 
 
 @pytest.mark.parametrize(
@@ -111,4 +117,4 @@ def test_a_token_beyond_the_embedding_fails_if_it_would_be_used(
 ):
     seen = check_model(tmp_path, edited(with_added("<new>", special), SETTINGS, **settings))
     assert seen.status == status
-    assert "'<new>' the id 512, but the embedding has 512 rows" in said(seen)
+    assert "'<new>' the id 512, but the embedding has 512 rows" in messages(seen)

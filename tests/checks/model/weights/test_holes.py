@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.model.weights.check import Weights
@@ -91,7 +91,7 @@ def test_zeros_that_may_be_meant_are_reported_as_not_checked(tmp_path, case, nam
     assert name in part.reason
 
 
-VICTIMS = {
+DAMAGED_TENSORS = {
     "BF16": lambda: bf16(MATRIX),
     "F32": lambda: MATRIX.astype("f4"),
     "FP8": lambda: ("F8_E4M3", random_blocks(Quant.I8, 512, 512)),
@@ -105,9 +105,9 @@ VICTIMS = {
 
 
 @pytest.mark.parametrize("nbytes", [PAGE, 16 * PAGE])
-@pytest.mark.parametrize("case", VICTIMS)
+@pytest.mark.parametrize("case", DAMAGED_TENSORS)
 def test_a_hole_inside_one_tensor_is_named(tmp_path, case, nbytes):
-    path = model(tmp_path, {UP: VICTIMS[case](), HEAD: MATRIX}, 1320)
+    path = model(tmp_path, {UP: DAMAGED_TENSORS[case](), HEAD: MATRIX}, 1320)
     patch(path, 5 * PAGE, bytes(nbytes))
 
     finding = scan(path).finding("weights.hole")
@@ -182,8 +182,8 @@ def test_rows_are_those_of_a_ggufs_original_shape(tmp_path):
     assert scan(path).findings == []
 
 
-@settings(max_examples=150)
 @given(page=st.integers(1, 180), pages=st.integers(1, 70), start=st.integers(50, 500))
+@pytest.mark.slow
 def test_any_unwritten_pages_are_noticed(tmp_path, page, pages, start):
     tensors = {"q.weight": MATRIX, "q.bias": np.zeros(256, "f2"), UP: MATRIX, "k.weight": MATRIX}
     path = model(tmp_path, tensors, 8 * start + 8)
@@ -191,13 +191,13 @@ def test_any_unwritten_pages_are_noticed(tmp_path, page, pages, start):
     assert scan(path).codes == ["weights.hole"]
 
 
-@settings(max_examples=150)
 @given(
     columns=st.integers(16, 3000),
     used=st.integers(1, 47),
     share=st.sampled_from([0, 0.5, 0.9]),
     start=st.integers(50, 600),
 )
+@pytest.mark.slow
 def test_any_padded_vocabulary_passes(tmp_path, columns, used, share, start):
     table = zeroed(sparse(trained(48, columns), share), np.s_[used:])
     table[0, 0] = 1

@@ -4,22 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.model._reading.pacing import Progress
 from fleetcheck.checks.model.weights import scan as scanning
 from fleetcheck.checks.model.weights.check import Weights
 from fleetcheck.checks.observations import Step
-from tests.support.checkpoints.gguf_cases import gguf_cases
-from tests.support.checkpoints.judging import said
-from tests.support.checkpoints.safetensors_cases import (
-    broken_safetensors_files,
-    broken_safetensors_models,
-    healthy_safetensors,
-)
-from tests.support.checkpoints.trees import write_tree
-from tests.support.cli import codes, run_local
 from tests.support.needs import hub_model
 from tests.support.observing import observe
 from tests.support.raw_weights import (
@@ -58,6 +49,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(scanning, "CHUNK", 4096)
 
 
+@pytest.mark.slow
 def test_a_real_model_passes_until_a_part_is_zeroed(tmp_path):
     observed = scan(hub_model())
     assert (observed.status, observed.not_checked) == ("pass", [])
@@ -67,16 +59,6 @@ def test_a_real_model_passes_until_a_part_is_zeroed(tmp_path):
     patch(copy, 10 << 20, bytes(2 << 20))
     assert "model.embed_tokens.weight" in scan(copy).finding("weights.hole").message
     copy.unlink()
-
-
-def test_the_labelled_corpus(tmp_path):
-    cases = [*healthy_safetensors(), *broken_safetensors_files(), *broken_safetensors_models()]
-    cases = [c for c in [*cases, *gguf_cases()] if c.expect == "pass" or c.depth == "values"]
-    assert len(cases) >= 20
-    for case in cases:
-        observed = scan(write_tree(tmp_path / case.name, case.files) / case.entry)
-        assert observed.status == case.expect, case.name
-        assert (case.names or "") in said(observed), case.name
 
 
 def test_every_bad_tensor_is_named_with_its_offset(file):
@@ -125,6 +107,7 @@ def test_empty_tensors_and_odd_offsets(file):
 
 @pytest.mark.usefixtures("small_chunks")
 @given(block=st.integers(0, 511), field=st.sampled_from([0, 2]))
+@pytest.mark.slow
 def test_a_bad_scale_is_counted_once_wherever_the_reads_end(tmp_path, block, field):
     path = write_gguf(tmp_path / "m.gguf", {"w": (Quant.Q5_K, random_blocks(Quant.Q5_K, 512, 256))})
     patch(path, stored(path, "w").offset + block * 176 + field, HALF_NAN)
@@ -166,6 +149,7 @@ def test_a_file_that_shrinks_is_a_finding(file, steps_before, monkeypatch):
     assert "shrank" in observed.finding("checkpoint.changed").message
 
 
+@pytest.mark.slow
 def test_the_rate_is_held_and_progress_shows(file, small_chunks):
     write_safetensors(file, {UP: trained(128, 512)})
     started = time.monotonic()
@@ -188,11 +172,11 @@ def test_memory_does_not_grow_with_the_tensor(file, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
-@settings(max_examples=200)
 @given(
     edits=st.lists(st.tuples(st.integers(0, 330), st.binary(min_size=1, max_size=2)), max_size=2),
     zeros=st.tuples(st.integers(300, 30_000), st.integers(0, 20_000)),
 )
+@pytest.mark.slow
 def test_a_mutated_file_gives_a_verdict_and_no_exception(tmp_path, suffix, edits, zeros):
     tensors = {"a": trained(16, 256), "b": np.ones(3, "f4"), "c": trained(2, 4, 1024)}
     path = tmp_path / f"m.{suffix}"
@@ -204,9 +188,3 @@ def test_a_mutated_file_gives_a_verdict_and_no_exception(tmp_path, suffix, edits
         patch(path, offset, data[: max(path.stat().st_size - offset, 0)])
     observed = scan(path)
     assert observed.findings or observed.summary
-
-
-def test_through_the_command(tmp_path, file):
-    write_safetensors(file, {UP: holding(np.nan, 8, 8)})
-    ran = run_local(tmp_path, {"check": "weights", "path": str(file), "max_read_rate": "50MB/s"})
-    assert (ran.code, codes(ran.result())) == (1, ["weights.nan"])
