@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from fleetcheck.checks.base import Host
 from fleetcheck.checks.gpu._workloads.matmul import (
+    LACKS_TYPE,
     Dtype,
     lacks_type,
     precision_of,
     require_matrix,
     sized_matmul,
+    unsupported,
 )
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
@@ -22,14 +24,7 @@ from fleetcheck.checks.lib.devices.workload import (
     require_positive,
     wrong_result,
 )
-from fleetcheck.checks.observations import (
-    Finding,
-    Measurement,
-    NotChecked,
-    Observation,
-    Step,
-    Summary,
-)
+from fleetcheck.checks.observations import Measurement, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Seconds, Unit, show
 
 _DEFAULT_DTYPES: tuple[Dtype, ...] = ("fp32", "fp16", "bf16")
@@ -82,7 +77,7 @@ class Gemm(ComputingCheck):
     def _each_type(self, device: Device) -> Iterator[Observation]:
         for dtype in dict.fromkeys(self.dtypes or _DEFAULT_DTYPES):
             if lacks_type(device, dtype):
-                yield self._unsupported(device, dtype, "the device does not support it")
+                yield self._unsupported(device, dtype, LACKS_TYPE)
                 continue
             yield Step(f"multiply {dtype} matrices on {device.subject}")
             try:
@@ -107,10 +102,4 @@ class Gemm(ComputingCheck):
     def _unsupported(self, device: Device, dtype: Dtype, why: str) -> Observation:
         if not self.dtypes:
             return NotChecked(device.subject, f"{dtype}: {why}")
-        return Finding(
-            "gemm.unsupported",
-            severity="error",
-            subject=device.subject,
-            message=f"{dtype} was asked for, but {why}",
-            hint=f"leave {dtype} out of `dtypes`",
-        )
+        return unsupported("gemm.unsupported", device, dtype, why, f"leave {dtype} out of `dtypes`")

@@ -13,7 +13,7 @@ from fleetcheck.checks.base import Check, Host, Level
 from fleetcheck.checks.lib.programs import MAX_STDOUT_BYTES, Finished, describe_exit, run_program
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
 
-_MAX_SHOWN_LENGTH = 120
+_MAX_SHOWN = 120
 _SHELL_CANNOT_START = (126, 127)
 _JSON_FORMAT = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
 
@@ -46,11 +46,7 @@ class Command(Check):
         else:
             argv, text = list(self.command), shlex.join(self.command)
         # Cut between words, because half of a secret would not be redacted.
-        shown = (
-            text
-            if len(text) <= _MAX_SHOWN_LENGTH
-            else f"{text[:_MAX_SHOWN_LENGTH].rpartition(' ')[0]} ..."
-        )
+        shown = text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN].rpartition(' ')[0]} ..."
         yield Step(f"run {shown}")
         try:
             finished = run_program(argv, on_output=_echo)
@@ -116,8 +112,7 @@ def _parse(document: Any) -> list[Observation]:
 def _measurement(given: Any) -> Measurement:
     if not isinstance(given, dict) or not {"name", "value", "unit"} <= given.keys():
         raise ValueError("each measurement needs a name, a value and a unit")
-    if not isinstance(given.get("labels", {}), dict) or not isinstance(
-        given.get("hardware", ""), str
-    ):
+    labels, hardware = given.get("labels", {}), given.get("hardware", "")
+    if not isinstance(labels, dict) or not isinstance(hardware, str):
         raise ValueError("a measurement's `labels` must be an object, and its `hardware` text")
     return Measurement(**given)

@@ -57,9 +57,7 @@ class ReadingCheck(Check):
         for device in found.withheld:
             yield NotChecked(f"GPU {device.address}", "not given to this container or job")
         for device in found.passed_through:
-            yield NotChecked(
-                f"GPU {device.address}", f"reserved for a virtual machine by {device.driver}"
-            )
+            yield NotChecked(f"GPU {device.address}", f"reserved for a VM by {device.driver}")
         faults = list(_faults(found))
         yield from faults
         if not found.gpus and not faults:

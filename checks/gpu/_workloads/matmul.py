@@ -12,6 +12,7 @@ from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.timing import seconds_of
 from fleetcheck.checks.lib.devices.workload import copy_to, describe_wrong
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
+from fleetcheck.checks.observations import Finding
 
 Dtype = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 
@@ -23,6 +24,7 @@ _TYPES: dict[Dtype, tuple[str, float]] = {
     "bf16": ("bfloat16", 2**-5),
     "fp8": ("float8_e4m3fn", 2**-4),
 }
+LACKS_TYPE = "the device does not support it"
 _CHECKSUM_TOLERANCE = 2**-10
 _MIN_SIZE, _MAX_CPU_SIZE, _MAX_GPU_SIZE = 256, 1024, 8192
 _MAX_CALL_SECONDS = 0.25
@@ -83,12 +85,9 @@ class Matmul:
         drift = torch.mv(reference, signs) - torch.mv(left, torch.mv(right.t(), signs))
         # Written so that a NaN counts as wrong.
         if rows := int((~(drift.abs() <= _CHECKSUM_TOLERANCE * self.size)).count_nonzero()):
-            zeros = not found.count_nonzero()
-            return (
-                f"all {found.numel():,} values are zero"
-                if zeros
-                else f"{rows:,} of {self.size:,} rows are wrong"
-            )
+            if not found.count_nonzero():
+                return f"all {found.numel():,} values are zero"
+            return f"{rows:,} of {self.size:,} rows are wrong"
         allowed = reference.abs().add_(math.sqrt(self.size)).mul_(self._tolerance)
         return describe_wrong(found, ~(reference.sub_(found).abs_() <= allowed))
 
@@ -133,6 +132,11 @@ def lacks_type(device: Device, dtype: Dtype) -> bool:
         return dtype == "tf32" and not (device.gpu and device.gpu.arch == "gfx942")
     first = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}.get(dtype, (0, 0))
     return bool(torch.cuda.get_device_capability(device.name) < first)
+
+
+def unsupported(code: str, device: Device, dtype: Dtype, why: str, hint: str) -> Finding:
+    message = f"{dtype} was asked for, but {why}"
+    return Finding(code, severity="error", subject=device.subject, message=message, hint=hint)
 
 
 def require_matrix(size: int | None) -> None:

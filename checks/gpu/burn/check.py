@@ -14,11 +14,13 @@ from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.health_rules import hardware_slowdown, thermal_slowdown
 from fleetcheck.checks.gpu._state.watching import watching
 from fleetcheck.checks.gpu._workloads.matmul import (
+    LACKS_TYPE,
     Dtype,
     lacks_type,
     precision_of,
     require_matrix,
     sized_matmul,
+    unsupported,
 )
 from fleetcheck.checks.gpu.burn.sustained import Load, decay
 from fleetcheck.checks.lib.devices.errors import failure
@@ -105,13 +107,7 @@ class Burn(ComputingCheck):
 
     def _prepare(self, loads: list[Load], dtype: Dtype, device: Device) -> Iterator[Observation]:
         if lacks_type(device, dtype):
-            yield Finding(
-                "burn.unsupported",
-                severity="error",
-                subject=device.subject,
-                message=f"{dtype} was asked for, but the device does not support it",
-                hint="set another `dtype`",
-            )
+            yield unsupported("burn.unsupported", device, dtype, LACKS_TYPE, "set another `dtype`")
             return
         yield Step(f"verify a first product on {device.subject}")
         load = Load(sized_matmul(device, dtype, self.size), self.duration)

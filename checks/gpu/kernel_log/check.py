@@ -145,11 +145,8 @@ class KernelLog(Check):
         # The ring buffer numbers its records from 0, and overwrites the oldest.
         elif self.path == KMSG and scan.first_line.split(",")[1:2] != ["0"]:
             first = parse_stamp(scan.first_line, now)
-            if (
-                first
-                and first.since_boot
-                and (covered := now - boot - first.seconds) < self._window
-            ):
+            covered = now - boot - first.seconds if first and first.since_boot else self._window
+            if covered < self._window:
                 yield NotChecked(str(self.path), f"it covers only the last {_span(covered)}")
 
     def _severity(self, fault: Fault) -> FaultSeverity:

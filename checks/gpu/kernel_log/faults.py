@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Final, Literal
 
 from fleetcheck.checks.lib.hardware.pci import parse_address
 
@@ -62,33 +62,29 @@ _XID = re.compile(r"\b(S?)Xid \([^)]{0,40}\): ([0-9]{1,5})\b")
 _NONFATAL = re.compile(r"\bnon-?fatal\b", re.IGNORECASE)
 _FATAL = re.compile(r"\bfatal\b", re.IGNORECASE)
 _AMDGPU = re.compile(r"amdgpu|kfd|VRAM is lost")
-# The first match is used. Columns: pattern, code, severity, what happened, hint.
-_AMDGPU_LINES: tuple[tuple[str, str, FaultSeverity, str, str], ...] = (
-    (r"device lost from bus", "fallen_off_bus", "fail", "fell off the bus", _POWER_CYCLE_HINT),
-    (r"Fatal error during GPU init", "init_failed", "fail", "did not start", _POWER_CYCLE_HINT),
-    (
-        r"timeout, but soft recovered",
-        "amdgpu_timeout",
-        "warn",
-        "a job was cancelled",
-        _PROGRAM_HINT,
-    ),
-    (r"\bring \S+ timeout", "amdgpu_timeout", "fail", "ring timeout", _RESET_HINT),
+_FALLEN_OFF: Final = ("fallen_off_bus", "fail", "fell off the bus")
+_INIT_FAILED: Final = ("init_failed", "fail", "did not start")
+# The first match is used. Columns: pattern, code, severity, what happened.
+_AMDGPU_LINES: tuple[tuple[str, str, FaultSeverity, str], ...] = (
+    (r"device lost from bus", *_FALLEN_OFF),
+    (r"Fatal error during GPU init", *_INIT_FAILED),
+    (r"timeout, but soft recovered", "amdgpu_timeout", "warn", "a job was cancelled"),
+    (r"\bring \S+ timeout", "amdgpu_timeout", "fail", "ring timeout"),
     (
         r"(?i)failed to evict (process )?queue|preemption (failed|time ?out)|MES failed to respond",
-        *("amdgpu_timeout", "fail", "its queues did not respond", _RESET_HINT),
+        *("amdgpu_timeout", "fail", "its queues did not respond"),
     ),
     (
         r"GPU reset(\(\d+\))? (begin|failed|succeeded)"
         r"|GPU Recovery Failed|device wedged|VRAM is lost",
-        *("amdgpu_reset", "fail", "GPU reset", _RESET_HINT),
+        *("amdgpu_reset", "fail", "GPU reset"),
     ),
     (
         r"(?<![0-9])[1-9][0-9]* (new )?uncorrectable hardware error"
         r"|uncorrectable hardware error ?\(",
-        *("amdgpu_uncorrectable", "fail", "uncorrectable hardware error", _RESET_HINT),
+        *("amdgpu_uncorrectable", "fail", "uncorrectable hardware error"),
     ),
-    (r"\] (no-retry |retry )?page fault", "amdgpu_page_fault", "warn", "page fault", _PROGRAM_HINT),
+    (r"\] (no-retry |retry )?page fault", "amdgpu_page_fault", "warn", "page fault"),
 )
 
 
@@ -116,30 +112,33 @@ def classify(line: str) -> Fault | None:
         judge = _switch_xid if xid[1] else _gpu_xid
         return judge(int(xid[2]), line[xid.end() :], address)
     if "fallen off the bus" in line:
-        return Fault(
-            "kernel_log.fallen_off_bus", "fail", address, "fell off the bus", _POWER_CYCLE_HINT
-        )
+        return _fault(address, *_FALLEN_OFF)
     if "NVRM" in line and "RmInitAdapter failed" in line:
-        return Fault("kernel_log.init_failed", "fail", address, "did not start", _POWER_CYCLE_HINT)
+        return _fault(address, *_INIT_FAILED)
     if _AMDGPU.search(line):
-        for pattern, code, severity, what, hint in _AMDGPU_LINES:
+        for pattern, code, severity, what in _AMDGPU_LINES:
             if re.search(pattern, line):
-                return Fault(f"kernel_log.{code}", severity, address, what, hint)
+                return _fault(address, code, severity, what)
     return None
 
 
+def _fault(address: str, code: str, severity: FaultSeverity, what: str) -> Fault:
+    usual = _PROGRAM_HINT if severity == "warn" else _RESET_HINT
+    hint = _POWER_CYCLE_HINT if code in ("fallen_off_bus", "init_failed") else usual
+    return Fault(f"kernel_log.{code}", severity, address, what, hint)
+
+
 def _gpu_xid(xid: int, detail: str, address: str) -> Fault:
-    def fault(
-        severity: FaultSeverity, what: str, hint: str = _RESET_HINT, code: str = "xid"
-    ) -> Fault:
-        return Fault(f"kernel_log.{code}", severity, address, f"Xid {xid} ({what})", hint, xid)
+    def fault(severity: FaultSeverity, what: str, hint: str = "", code: str = "xid") -> Fault:
+        found = _fault(address, code, severity, f"Xid {xid} ({what})")
+        return replace(found, hint=hint or found.hint, xid=xid)
 
     if xid == _XID_FALLEN_OFF:
-        return fault("fail", "fell off the bus", _POWER_CYCLE_HINT, "fallen_off_bus")
+        return fault("fail", "fell off the bus", code="fallen_off_bus")
     if xid in _RESET_XIDS:
         return fault("fail", _RESET_XIDS[xid])
     if xid in _PROGRAM_XIDS:
-        return fault("warn", _PROGRAM_XIDS[xid], _PROGRAM_HINT)
+        return fault("warn", _PROGRAM_XIDS[xid])
     if xid in _INFO_XIDS:
         return fault("ignore", _INFO_XIDS[xid], "`gpu_health` has the memory's state")
     if xid in _NVLINK_XIDS and _NONFATAL.search(detail):

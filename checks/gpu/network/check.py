@@ -88,9 +88,8 @@ class Network(AllReduceCheck):
         # torch's own socket would listen on every interface, and its port would be known late.
         with _listen(host.address) as listener:
             address, port = listener.getsockname()[:2]
-            yield Fact(
-                "rendezvous", f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-            )
+            bracketed = f"[{address}]" if ":" in address else address
+            yield Fact("rendezvous", f"{bracketed}:{port}")
             store = {"address": address, "port": port, "listener": listener.fileno()}
             return (yield from self._all_reduce(host, device, store, address))
 

@@ -98,10 +98,11 @@ def _is_name(name: str) -> bool:
 def _judge(name: str, wanted: str | None, found: Lookup | None) -> Iterator[Finding]:
     requirement = f"{name}{_specifier(wanted)}"
     install = shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    reinstall = f"{install} --force-reinstall --no-deps"
     if found is None or found.imported is None:
         left = f"; only its metadata is left in {found.hidden[0].location}" if found else ""
         message = f"is not installed for {sys.executable}{left}"
-        hint = f"{install} --force-reinstall --no-deps" if found else install
+        hint = reinstall if found else install
         yield Finding("packages.missing", subject=name, message=message, hint=hint)
         return
     copy = found.imported
@@ -121,9 +122,8 @@ def _judge(name: str, wanted: str | None, found: Lookup | None) -> Iterator[Find
         yield Finding("packages.overwritten", subject=name, message=message, hint=hint)
     elif copy.installed and not copy.version:
         message = f"its metadata in {copy.location} has no version, as after a broken install"
-        hint = f"{install} --force-reinstall --no-deps"
         yield Finding(
-            "packages.ambiguous", severity="error", subject=name, message=message, hint=hint
+            "packages.ambiguous", severity="error", subject=name, message=message, hint=reinstall
         )
     elif found.ambiguous:
         fits = [_allows(wanted, each.version) for each in (copy, *found.hidden)]

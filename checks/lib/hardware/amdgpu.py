@@ -52,11 +52,8 @@ class _Node:
 
 def arch_name(target_version: int) -> str | None:
     """Write 100103 as gfx1013, and 90010 as gfx90a."""
-    major, minor, stepping = (
-        target_version // 10000,
-        target_version // 100 % 100,
-        target_version % 100,
-    )
+    major, rest = divmod(target_version, 10000)
+    minor, stepping = divmod(rest, 100)
     return f"gfx{major}{minor:x}{stepping:x}" if major > 0 else None
 
 

@@ -39,7 +39,8 @@ def test_bus_bandwidth_is_that_of_nccl_tests():
 
 
 @pytest.mark.slow
-def test_an_odd_number_of_ranks():
+def test_an_odd_number_of_ranks(monkeypatch):
+    rank_faults.fork_ranks(monkeypatch)
     seen = run(cpu_ranks=3)
     assert seen.status == "pass"
     assert seen.value("bus_bandwidth", ranks="3") > 0

@@ -33,6 +33,7 @@ def meet(scratch, first, second):
 
 @pytest.mark.slow
 def test_a_pair_agrees_on_the_work_though_their_sizes_differ(tmp_path):
+    """These ranks are not forked: each is a new interpreter, as in production."""
     both = meet(tmp_path, side(), side(size=1 << 17, duration=0.2))
     assert [seen.status for seen in both] == ["pass", "pass"]
     assert all(seen.value("bus_bandwidth") > 0 for seen in both)
