@@ -22,10 +22,10 @@ from pathlib import Path
 
 import ray
 
-HEARTBEAT_SECONDS = 1.0
-# An agent that nobody has polled for this long is cut off, and ends its checks.
-LEASE_SECONDS = 30.0
-_RESERVATION_PATIENCE = 5.0
+_HEARTBEAT_SECONDS = 1.0
+# An agent that is not polled for this long has lost its coordinator, so it stops its checks.
+_LEASE_SECONDS = 30.0
+_RESERVATION_TIMEOUT_SECONDS = 5.0
 # Ray sets the first to 1, which spoils CPU benchmarks; older releases blank the others.
 _OVERWRITTEN_BY_RAY = (
     "OMP_NUM_THREADS",
@@ -47,7 +47,7 @@ def _import_fleetcheck(package: Path) -> None:
 
 
 def _node_environment() -> dict[str, str]:
-    """This worker's environment, less what Ray did to it."""
+    """This worker's environment, without Ray's changes."""
     env = dict(os.environ)
     original = dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
     with contextlib.suppress(OSError):
@@ -59,21 +59,21 @@ def _node_environment() -> dict[str, str]:
             env[name] = original[name]
         elif env.get(name) == ("1" if name == "OMP_NUM_THREADS" else ""):
             del env[name]
-    rays_own = os.path.dirname(ray.__file__) + os.sep
+    ray_folder = os.path.dirname(ray.__file__) + os.sep
     entries = env.pop("PYTHONPATH", "").split(os.pathsep)
-    if kept := [entry for entry in entries if entry and not entry.startswith(rays_own)]:
+    if kept := [entry for entry in entries if entry and not entry.startswith(ray_folder)]:
         env["PYTHONPATH"] = os.pathsep.join(kept)
     return env
 
 
 class AgentActor:
-    """Arguments and replies are pickled by hand, as their classes arrive only with `code`."""
+    """Arguments and replies are bytes, because Ray cannot unpickle them until `code` loads."""
 
     def __init__(self, code: bytes, settings: bytes, reservation: str, gpus: float) -> None:
         self._reservation, self._gpus = reservation, gpus
         self._node_id = ray.get_runtime_context().get_node_id()
         folder = Path(tempfile.mkdtemp(prefix="fleetcheck-run-"))
-        # No check's name, and so no check's scratch folder, starts with a dot.
+        # A check's name cannot start with a dot, so this is never a check's scratch folder.
         unpacked = folder / ".code"
         zipfile.ZipFile(io.BytesIO(code)).extractall(unpacked)
         _import_fleetcheck(unpacked / "fleetcheck")
@@ -97,13 +97,13 @@ class AgentActor:
     def poll(self) -> bytes:
         """The next events. An empty reply is the heartbeat."""
         self._last_polled = time.monotonic()
-        return pickle.dumps(self._agent.drain(HEARTBEAT_SECONDS))
+        return pickle.dumps(self._agent.drain(_HEARTBEAT_SECONDS))
 
     def close(self) -> None:
         self._agent.close()
 
     def _watch_lease(self) -> None:
-        while time.monotonic() - self._last_polled < LEASE_SECONDS:
+        while time.monotonic() - self._last_polled < _LEASE_SECONDS:
             time.sleep(1)
         self._agent.close()
         os._exit(1)
@@ -120,7 +120,7 @@ class AgentActor:
         )
         with contextlib.ExitStack() as stack:
             stack.callback(ray.util.remove_placement_group, group)
-            taken = not group.wait(_RESERVATION_PATIENCE)
+            taken = not group.wait(_RESERVATION_TIMEOUT_SECONDS)
             if taken:
                 # The autoscaler would read a pending group as demand.
                 stack.close()

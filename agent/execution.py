@@ -15,29 +15,31 @@ from functools import cache
 from pathlib import Path
 
 from fleetcheck.agent import wire
-from fleetcheck.agent.guarded import Guarded
+from fleetcheck.agent.guarded import GuardedProcess
 from fleetcheck.agent.lock import machine_lock
+from fleetcheck.agent.os_text import from_os, variables_from_os
 from fleetcheck.agent.protocol import BUILT_PREFIX, Settings, Task
 from fleetcheck.agent.secrets import redactor, secret_values
 from fleetcheck.checks.lib.programs import describe_exit, last_lines
+from fleetcheck.checks.lib.text import describe_error
 from fleetcheck.checks.observations import Finding, FindingError, Measurement, Observation, Step
 from fleetcheck.checks.units import Unit, show
 
-# Entered around a check that uses a GPU. Gives whether other work has taken any of the node's.
+# Reserves the node's GPUs during a check. Yields True if other work already holds any of them.
 ReserveGpus = Callable[[], contextlib.AbstractContextManager[bool]]
 
 _MAIN = Path(__file__).with_name("main.py")
-# Another audit's benchmark is waited for this long, or for the check's timeout if that is longer.
-LOCK_PATIENCE = 900.0
-# A monitor must not go blind, or raise an alarm, for as long as someone's burn-in runs.
-LIGHT_PATIENCE = 30.0
-_LOCK_RETRY = 0.02
+# How long to wait for another audit's benchmark. A check with a longer timeout waits that long.
+LOCK_TIMEOUT_SECONDS = 900.0
+# A quick check then runs without the lock, so that a monitor keeps reporting during a benchmark.
+QUICK_LOCK_TIMEOUT_SECONDS = 30.0
+_LOCK_RETRY_SECONDS = 0.02
 # These would show the agent's packages to another interpreter.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV")
 
 
-class _GoAhead(Exception):  # noqa: N818
-    """Ends the wait for the lock without it."""
+class _LockSkippedError(Exception):
+    """Stops waiting for the lock. The check runs without it."""
 
 
 def _error(code: str, message: str, hint: str) -> Finding:
@@ -66,7 +68,7 @@ class Execution:
         self._reserve_gpus = reserve_gpus
         self._emit = emit
         self._cancelled = threading.Event()
-        self._process: Guarded | None = None
+        self._process: GuardedProcess | None = None
         self._waiting_since: float | None = None
 
     def cancel(self) -> None:
@@ -75,27 +77,27 @@ class Execution:
             self._process.stop()
 
     def run(self) -> float:
-        """Emit all that is observed, any failure to run included. Returns the seconds it ran."""
+        """Emit every observation, including a failure to run. Returns the seconds it ran."""
         task = self.task
         try:
             with contextlib.ExitStack() as stack:
                 lock = stack.enter_context(contextlib.ExitStack())
                 held = []
                 if not task.partner_holds_lock:
-                    with contextlib.suppress(_GoAhead):
+                    with contextlib.suppress(_LockSkippedError):
                         held.append(lock.enter_context(machine_lock(task.alone, self._await_lock)))
-                # After the lock, so that another audit's reservation is not taken for a user's.
+                # After the lock, or another audit's reservation would look like a user's job.
                 gpus_taken = task.uses_gpu and stack.enter_context(self._reserve_gpus())
                 started = time.monotonic()
                 process, redact = self._spawn(held, gpus_taken)
-                # The guard has its own hold on the lock, which ends even if this agent freezes.
+                # The guard now holds the lock, and releases it even if this agent freezes.
                 lock.close()
                 self._supervise(process, redact)
                 return time.monotonic() - started
         except FindingError as error:
             self._emit(error.finding)
         except Exception as error:
-            message = f"the agent could not run it: {type(error).__name__}: {error}"
+            message = f"the agent could not run it: {describe_error(error)}"
             self._emit(_error("check.not_started", message, "check the node's /tmp and limits"))
         return 0.0
 
@@ -105,22 +107,24 @@ class Execution:
         waited = time.monotonic() - self._waiting_since
         if waited > 0.5:
             self._emit(Step("wait for another audit on this machine"))
-        if self.task.light and waited > LIGHT_PATIENCE:
-            raise _GoAhead
-        if self._cancelled.wait(_LOCK_RETRY) or waited > max(LOCK_PATIENCE, self.task.timeout):
+        if self.task.light and waited > QUICK_LOCK_TIMEOUT_SECONDS:
+            raise _LockSkippedError
+        if self._cancelled.wait(_LOCK_RETRY_SECONDS) or waited > max(
+            LOCK_TIMEOUT_SECONDS, self.task.timeout
+        ):
             message = f"another audit held this machine for {show(waited, Unit.SECONDS)}"
-            raise FindingError(_error("check.locked_out", message, "run again when it is over"))
+            raise FindingError(_error("check.locked_out", message, "run again after it ends"))
 
     def _python(self) -> str:
         python = self.task.python or sys.executable
         if python.startswith(BUILT_PREFIX):
             return str(self._workspace / python.removeprefix(BUILT_PREFIX) / "bin/python")
-        # Links are left as they are: resolving one loses its virtual environment.
+        # Do not resolve links: the interpreter would lose its virtual environment.
         return os.path.expanduser(python)
 
     def _environment(self, python: str) -> dict[str, str]:
         inherited = self._settings.environment
-        env = dict(os.environ if inherited is None else inherited)
+        env = variables_from_os(os.environ if inherited is None else inherited)
         env.pop("RAY_AUTH_TOKEN", None)
         if self.task.python:
             for name in _INTERPRETER_VARIABLES:
@@ -130,7 +134,7 @@ class Execution:
         return env | dict(self.task.env)
 
     def _write_job(self, gpus_taken: bool) -> Path:
-        scratch = self._workspace / self.task.name
+        scratch = self._workspace / os.fsdecode(self.task.name.encode())
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         settings = self._settings
@@ -140,7 +144,7 @@ class Execution:
             "user_modules": dict(settings.user_modules) if self.task.users_kind else {},
             "host": {
                 "name": settings.node,
-                "scratch": str(scratch),
+                "scratch": from_os(str(scratch)),
                 "address": settings.address,
                 "gpus_taken": gpus_taken,
                 "role": dict(self.task.role),
@@ -150,12 +154,14 @@ class Execution:
         path.write_bytes(pickle.dumps(job, protocol=4))
         return path
 
-    def _spawn(self, held: list[int], gpus_taken: bool) -> tuple[Guarded, Callable[[str], str]]:
+    def _spawn(
+        self, held: list[int], gpus_taken: bool
+    ) -> tuple[GuardedProcess, Callable[[str], str]]:
         python = self._python()
         env = self._environment(python)
         secrets = secret_values(os.environ) | secret_values(env)
         redact = redactor(secrets.union(self._settings.secrets))
-        self._process = process = Guarded(
+        self._process = process = GuardedProcess(
             # UTF-8 mode, so that an ASCII locale changes nothing.
             [python, "-X", "utf8", "-u", str(_MAIN), str(self._write_job(gpus_taken))],
             env=env,
@@ -167,45 +173,49 @@ class Execution:
             process.stop()
         return process, redact
 
-    def _supervise(self, process: Guarded, redact: Callable[[str], str]) -> None:
+    def _supervise(self, process: GuardedProcess, redact: Callable[[str], str]) -> None:
         step, done = "start", False
         for line in process.lines():
             if line == wire.DONE:
                 done = True
                 process.stop()
             elif not done:
-                seen = wire.decode(line, redact)
-                if isinstance(seen, Step):
-                    step = seen.text
-                elif isinstance(seen, Measurement) and seen.better and not seen.hardware:
-                    seen = replace(seen, hardware=_processor())
-                self._emit(seen)
+                observed = wire.decode(line, redact)
+                if isinstance(observed, Step):
+                    step = observed.text
+                elif (
+                    isinstance(observed, Measurement) and observed.better and not observed.hardware
+                ):
+                    observed = replace(observed, hardware=_processor())
+                self._emit(observed)
         if not done:
             failure = self._explain(process, step)
             self._emit(replace(failure, message=redact(failure.message)))
-        if process.ending.stuck:
+        if process.exit_status.stuck:
             self._emit(
                 Finding(
                     "check.unkillable",
                     severity="warn",
-                    subject=f"process {', '.join(map(str, process.ending.stuck))}",
-                    message="is still there after SIGKILL",
-                    hint="it waits in the kernel, on a mount or a GPU driver; see `dmesg`",
+                    subject=f"process {', '.join(map(str, process.exit_status.stuck))}",
+                    message="is still running after SIGKILL",
+                    hint="it is stuck in the kernel, usually on a mount or a GPU driver; see `dmesg`",
                 )
             )
 
-    def _explain(self, process: Guarded, step: str) -> Finding:
+    def _explain(self, process: GuardedProcess, step: str) -> Finding:
         tail = last_lines(process.output_tail)
         where = f"{step}\n{tail}".rstrip()
-        if process.ending.timed_out:
+        if process.exit_status.timed_out:
             return _error(
                 "check.timeout",
                 f"no result in {show(self.task.timeout, Unit.SECONDS)}; stuck at: {where}",
-                "look at what that step waits for, or raise this check's `timeout`",
+                "find out what that step waits for, or raise this check's `timeout`",
             )
-        code = process.ending.code
+        code = process.exit_status.code
         if step == "start" and tail.startswith(("cannot start ", "checks need Python")):
-            return _error("check.bad_interpreter", tail, "set `python:` to one that this node has")
+            return _error(
+                "check.bad_interpreter", tail, "set `python:` to an interpreter on this node"
+            )
         how = "was stopped" if code is None else describe_exit(code)
         hint = (
             "the kernel kills a process when memory runs out; see `dmesg`"

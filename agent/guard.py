@@ -1,8 +1,8 @@
-"""A script that runs one command and sees to it that nothing it started lives on.
+"""A script that runs one command and leaves none of its processes behind.
 
-It ends the command and all its descendants when the command exits, when its time is up, or when
-stdin closes, which the agent's death does too. It then writes how things ended to stdout. It needs
-nothing more from the agent, so a deadline holds even while the agent is frozen.
+It kills the command and all its descendants when the command exits, when the timeout passes, or
+when stdin closes. Stdin also closes if the agent dies. It then writes the exit status to stdout.
+It needs nothing more from the agent, so the timeout works even while the agent is frozen.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ import time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# A process that outlasts SIGKILL by this long is stuck in the kernel.
-KILL_PATIENCE = 10.0
+# A process that still runs this long after SIGKILL is stuck in the kernel.
+_KILL_TIMEOUT_SECONDS = 10.0
 
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _become(argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, output: int) -> None:
+def _exec_command(argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, output: int) -> None:
     os.setpgid(0, 0)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -60,13 +60,13 @@ def _reap(codes: dict[int, int]) -> bool:
     return True
 
 
-def _end_all(codes: dict[int, int]) -> list[int]:
-    """Kill every descendant, and return those that would not die."""
-    give_up = time.monotonic() + KILL_PATIENCE
+def _kill_descendants(codes: dict[int, int]) -> list[int]:
+    """Kill every descendant, and return those that are still running."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     pause = 0.001
     while _reap(codes):
         left = _descendants()
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             return left
         for pid in left:
             with contextlib.suppress(OSError):
@@ -81,10 +81,10 @@ def main() -> None:
     if os.fork():
         os.wait()
         os._exit(0)
-    order = marshal.load(sys.stdin.buffer)
-    for descriptor in (order["output"], *order["held"]):
+    request = marshal.load(sys.stdin.buffer)
+    for descriptor in (request["output"], *request["held"]):
         os.set_inheritable(descriptor, False)
-    # Orphans come to us, even those that left the session to become daemons.
+    # Adopt orphaned processes, even those that left the session to become daemons.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake)
@@ -93,21 +93,21 @@ def main() -> None:
 
     if not (command := os.fork()):
         try:
-            _become(order["argv"], order["env"], order["cwd"], order["output"])
+            _exec_command(request["argv"], request["env"], request["cwd"], request["output"])
         finally:
             os._exit(127)
 
     codes: dict[int, int] = {}
-    deadline = time.monotonic() + order["timeout"]
+    deadline = time.monotonic() + request["timeout"]
     while _reap(codes) and command not in codes and (left := deadline - time.monotonic()) > 0:
         ready = select.select([0, woken], [], [], min(left, 3600))[0]
         if 0 in ready or (ready and signal.SIGTERM in os.read(woken, 4096)):
             break
     code = codes.get(command)
     timed_out = code is None and time.monotonic() >= deadline
-    ending = {"code": code, "timed_out": timed_out, "stuck": _end_all(codes)}
+    exit_status = {"code": code, "timed_out": timed_out, "stuck": _kill_descendants(codes)}
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, marshal.dumps(ending))
+        os.write(1, marshal.dumps(exit_status))
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""The agent's end of a guarded process: starts the guard and reads what comes out."""
+"""Starts a command under guard.py, and reads its output."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from pathlib import Path
 from fleetcheck.checks.lib.programs import TAIL_BYTES
 
 _GUARD = Path(__file__).with_name("guard.py")
-_CHUNK = 1 << 16
-# How long past the deadline the guard may take to report, which covers its wait for a kill.
-_GUARD_GRACE = 30.0
+_CHUNK_BYTES = 1 << 16
+# How long after the timeout the guard may take to report. This includes its wait after SIGKILL.
+_GUARD_GRACE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     # None unless the command ended by itself.
     code: int | None = None
     timed_out: bool = False
@@ -34,7 +34,7 @@ def _encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-class Guarded:
+class GuardedProcess:
     """Runs `argv` with one more argument: the number of a descriptor to write lines to."""
 
     def __init__(
@@ -47,12 +47,12 @@ class Guarded:
         held: Sequence[int] = (),
     ) -> None:
         """The guard keeps the descriptors in `held` open for as long as any process lives."""
-        self.ending = Ending()
+        self.exit_status = ExitStatus()
         self.output_tail = b""
-        self._give_up = time.monotonic() + timeout + _GUARD_GRACE
+        self._deadline = time.monotonic() + timeout + _GUARD_GRACE_SECONDS
         self._lines, lines_end = os.pipe()
         self._output, output_end = os.pipe()
-        order = {
+        request = {
             "argv": [_encoded(word) for word in (*argv, str(lines_end))],
             "env": {_encoded(name): _encoded(value) for name, value in env.items()},
             "cwd": _encoded(cwd),
@@ -78,15 +78,15 @@ class Guarded:
             os.close(output_end)
         assert self._guard.stdin
         assert self._guard.stdout
-        self._lifeline, self._report = self._guard.stdin, self._guard.stdout
+        self._stdin, self._report = self._guard.stdin, self._guard.stdout
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write(marshal.dumps(order))
-            self._lifeline.flush()
+            self._stdin.write(marshal.dumps(request))
+            self._stdin.flush()
 
     def stop(self) -> None:
-        """Have the guard end everything now. Safe from any thread."""
+        """Tell the guard to kill every process now. Safe from any thread."""
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.close()
+            self._stdin.close()
 
     def lines(self) -> Iterator[bytes]:
         """Yield each line as it is written, until the guard has cleaned up."""
@@ -101,17 +101,17 @@ class Guarded:
                 self._guard.wait(1)
 
     def _read(self) -> Iterator[bytes]:
-        partial, over = b"", False
+        partial, guard_done = b"", False
         with selectors.DefaultSelector() as selector:
             for descriptor in (self._lines, self._output, self._report.fileno()):
                 selector.register(descriptor, selectors.EVENT_READ)
-            while time.monotonic() < self._give_up:
+            while time.monotonic() < self._deadline:
                 # A stuck process keeps its pipes open, so only drain them once the guard is done.
-                ready = selector.select(0 if over else 1)
-                if over and not ready:
+                ready = selector.select(0 if guard_done else 1)
+                if guard_done and not ready:
                     return
                 for key, _ in ready:
-                    chunk = os.read(key.fd, _CHUNK)
+                    chunk = os.read(key.fd, _CHUNK_BYTES)
                     if not chunk:
                         selector.unregister(key.fd)
                     if key.fd == self._lines:
@@ -119,7 +119,9 @@ class Guarded:
                         yield from whole
                     elif key.fd == self._output:
                         self.output_tail = (self.output_tail + chunk)[-TAIL_BYTES:]
-                    elif not over:
-                        over = True
-                        self.ending = Ending(**marshal.loads(chunk)) if chunk else Ending()
-        self.ending = Ending(timed_out=True)
+                    elif not guard_done:
+                        guard_done = True
+                        self.exit_status = (
+                            ExitStatus(**marshal.loads(chunk)) if chunk else ExitStatus()
+                        )
+        self.exit_status = ExitStatus(timed_out=True)

@@ -1,4 +1,4 @@
-"""The lock that keeps a benchmark alone on its machine, whichever audit or user it belongs to."""
+"""The lock that lets a benchmark run alone on its machine, across all audits and users."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _open(name: str) -> int:
     usual = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     path = Path(os.environ.get(LOCK_DIR_VARIABLE) or usual, name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Linux can refuse O_CREAT on another user's file in /tmp, so create and open apart.
+    # Linux can refuse O_CREAT on another user's file in /tmp, so create and open separately.
     with contextlib.suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)
         os.fchmod(created, 0o444)
@@ -39,7 +39,7 @@ def machine_lock(alone: bool, wait: Callable[[], None]) -> Iterator[int]:
     with contextlib.ExitStack() as stack:
         lock = _open("fleetcheck.lock")
         stack.callback(os.close, lock)
-        # Everyone queues at this gate first, so a run of short checks cannot starve a benchmark.
+        # Every check takes this lock first, so that many short checks cannot starve a benchmark.
         gate = _open("fleetcheck.gate")
         try:
             _take(gate, fcntl.LOCK_EX, wait)

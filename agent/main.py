@@ -1,14 +1,14 @@
 """The script that a check's interpreter starts: `python main.py JOB_FILE DESCRIPTOR`.
 
-It imports fleetcheck from beside itself without adding to `sys.path`, so the check sees its own
-interpreter's packages and none of the agent's.
+It imports fleetcheck by its file path and adds nothing to `sys.path`. The check therefore sees its
+own interpreter's packages and none of the agent's.
 """
 
 import os
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 
-# Old interpreters must get this far to say why they cannot go on.
+# The lines above must also work in old interpreters, so that they reach this message.
 if sys.version_info[:2] < (3, 10):  # noqa: UP036
     sys.exit("checks need Python 3.10 or newer; this is " + sys.version.split()[0])
 

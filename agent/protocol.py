@@ -19,13 +19,13 @@ BUILT_PREFIX = "built:"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What holds for every check that one agent runs."""
+    """Settings for every check that one agent runs."""
 
     node: str = ""
     address: str = "127.0.0.1"
     # The coordinator's working folder; checks start there if the node has it too.
     cwd: str
-    # Where this node has the libraries that travel with the code, and the user's own kinds.
+    # Where this node has the vendored libraries, and the user's own kinds.
     libraries: Mapping[str, str] = field(default_factory=dict)
     user_modules: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
@@ -39,14 +39,14 @@ class Task:
 
     id: int
     name: str
-    # From `pack_check`. Only the check's own process opens it, as that imports the kind.
+    # From `pack_check`. Only the check's own process unpickles it, because that imports the kind.
     check: bytes
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     python: str | None = None
     alone: bool = False
     uses_gpu: bool = False
-    # Light enough to go ahead beside another audit's benchmark, if that takes long.
+    # It may run at the same time as another audit's benchmark, if that takes long.
     light: bool = False
     # Only a user's own kind sees the user's modules.
     users_kind: bool = False
@@ -63,7 +63,7 @@ class Observed:
 
 @dataclass(frozen=True)
 class Finished:
-    """The task is over and its processes are gone. Any failure was observed before this."""
+    """The task and its processes have ended. Any failure was sent before this event."""
 
     task: int
     seconds: float

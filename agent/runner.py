@@ -13,14 +13,14 @@ from fleetcheck.agent.protocol import Event, Finished, Observed, Settings, Task
 from fleetcheck.agent.workspace import Workspace
 from fleetcheck.checks.observations import Step
 
-SIDE_BY_SIDE = 8
+_MAX_PARALLEL_CHECKS = 8
 # Ray hands a reply under 100 KB straight to the caller; a larger one is lost with its node.
-_BATCH_BYTES = 50_000
-_STEP_DELAY = 0.2
-_CLOSE_PATIENCE = 3.0
+_MAX_BATCH_BYTES = 50_000
+_STEP_DELAY_SECONDS = 0.2
+_CLOSE_TIMEOUT_SECONDS = 3.0
 
 
-def _nothing_to_reserve() -> contextlib.AbstractContextManager[bool]:
+def _no_reservation() -> contextlib.AbstractContextManager[bool]:
     return contextlib.nullcontext(False)
 
 
@@ -29,13 +29,13 @@ def _is_step(event: Event) -> bool:
 
 
 class Agent:
-    """Runs passive checks side by side and benchmarks alone. Safe to call from any thread."""
+    """Runs passive checks in parallel and benchmarks alone. Safe to call from any thread."""
 
     def __init__(
         self,
         settings: Settings,
         workspace: Workspace,
-        reserve_gpus: ReserveGpus = _nothing_to_reserve,
+        reserve_gpus: ReserveGpus = _no_reservation,
     ) -> None:
         self._settings = settings
         self._workspace = workspace
@@ -51,17 +51,19 @@ class Agent:
             self._queued += tasks
             # Passive checks first: they are quick, and should not wait behind a burn-in.
             self._queued.sort(key=lambda task: task.alone)
-            self._start_what_may_run()
+            self._start_queued()
 
     def drain(self, wait: float) -> list[Event]:
         """Take the next events. Waits up to `wait` seconds for the first."""
         with self._changed:
             if self._changed.wait_for(lambda: self._events, wait):
-                # Steps can come by the thousand, so they alone cause only a few replies a second.
-                self._changed.wait_for(lambda: not all(map(_is_step, self._events)), _STEP_DELAY)
+                # A check can send thousands of steps. Delay replies that hold only steps.
+                self._changed.wait_for(
+                    lambda: not all(map(_is_step, self._events)), _STEP_DELAY_SECONDS
+                )
             batch: list[Event] = []
             size = 0
-            while self._events and size < _BATCH_BYTES:
+            while self._events and size < _MAX_BATCH_BYTES:
                 batch.append(self._events.popleft())
                 size += len(pickle.dumps(batch[-1]))
             return batch
@@ -74,17 +76,17 @@ class Agent:
             self._closed = True
             for execution in self._running:
                 execution.cancel()
-            self._changed.wait_for(lambda: not self._running, _CLOSE_PATIENCE)
+            self._changed.wait_for(lambda: not self._running, _CLOSE_TIMEOUT_SECONDS)
         self._workspace.remove()
 
-    def _start_what_may_run(self) -> None:
+    def _start_queued(self) -> None:
         while self._queued and not self._closed and self._has_room_for(self._queued[0]):
             self._start(self._queued.pop(0))
 
     def _has_room_for(self, task: Task) -> bool:
         if task.alone or any(execution.task.alone for execution in self._running):
             return not self._running
-        return len(self._running) < SIDE_BY_SIDE
+        return len(self._running) < _MAX_PARALLEL_CHECKS
 
     def _start(self, task: Task) -> None:
         execution = Execution(
@@ -92,7 +94,7 @@ class Agent:
             self._settings,
             self._workspace.folder,
             self._reserve_gpus,
-            lambda seen: self._emit(Observed(task.id, seen)),
+            lambda observed: self._emit(Observed(task.id, observed)),
         )
         self._running.add(execution)
         threading.Thread(target=self._run, args=(execution,), daemon=True).start()
@@ -102,11 +104,11 @@ class Agent:
         with self._changed:
             self._running.remove(execution)
             self._emit(Finished(execution.task.id, seconds))
-            self._start_what_may_run()
+            self._start_queued()
 
     def _emit(self, event: Event) -> None:
         with self._changed:
-            # Only a task's latest step matters, so a flood of them takes no room.
+            # Only a task's latest step matters, so drop the earlier one.
             if _is_step(event):
                 stale = (e for e in self._events if e.task == event.task and _is_step(e))
                 if earlier := next(stale, None):

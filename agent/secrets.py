@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-# Whole words only: TOKENIZERS_PARALLELISM and MAX_TOKENS are no secrets, nor is TOKEN_PATH.
+# Whole words only: TOKENIZERS_PARALLELISM, MAX_TOKENS and TOKEN_PATH are not secrets.
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(^|_|API)KEY|(^|_)PASS)"
     r"(?![A-Z])(?!.*_(PATH|FILE|DIR)$)",
     re.IGNORECASE,
 )
 # Replacing `1` or `true` would garble a report and hide nothing.
-_SHORTEST = 6
+_MIN_SECRET_LENGTH = 6
 REDACTED = "[redacted]"
 
 
@@ -20,7 +20,7 @@ def secret_values(variables: Mapping[str, str]) -> set[str]:
     return {
         value
         for name, value in variables.items()
-        if len(value) >= _SHORTEST and _SECRET_NAME.search(name)
+        if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name)
     }
 
 

@@ -22,7 +22,7 @@ DONE = b"done"
 MAX_TEXT = 6_000
 MAX_FACT = 30_000
 MAX_FINDINGS_PER_CODE = 200
-_MOST = {Fact: 1_000, Measurement: 10_000, NotChecked: 200}
+_MAX_COUNTS = {Fact: 1_000, Measurement: 10_000, NotChecked: 200}
 _TYPES = {kind.__name__: kind for kind in get_args(Observation)}
 
 
@@ -37,28 +37,30 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _clipped(text: str) -> str:
+def _truncated(text: str) -> str:
     if len(text) <= MAX_TEXT:
         return text
     return f"{text[: MAX_TEXT // 2]} [...] {text[-MAX_TEXT // 2 :]}"
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     # numpy and torch scalars have `tolist`; paths and versions read well as text.
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def encode(seen: Observation) -> bytes:
-    fields = dict(vars(seen))
-    if isinstance(seen, Fact):
+def encode(observed: Observation) -> bytes:
+    fields = dict(vars(observed))
+    if isinstance(observed, Fact):
         # NaN is not JSON, and would differ from itself on every node.
-        fields["value"] = json.loads(json.dumps(seen.value, default=_plain), parse_constant=str)
+        fields["value"] = json.loads(
+            json.dumps(observed.value, default=_to_json_value), parse_constant=str
+        )
         if len(json.dumps(fields)) > MAX_FACT:
             reason = f"its value is over {MAX_FACT:,} bytes, so it was not recorded"
-            return encode(NotChecked(f"fact {seen.name}", reason))
+            return encode(NotChecked(f"fact {observed.name}", reason))
     else:
-        fields = map_text(json.loads(json.dumps(fields, default=_plain)), _clipped)
-    return json.dumps([type(seen).__name__, fields]).encode()
+        fields = map_text(json.loads(json.dumps(fields, default=_to_json_value)), _truncated)
+    return json.dumps([type(observed).__name__, fields]).encode()
 
 
 def decode(line: bytes, redact: Callable[[str], str] = str) -> Observation:
@@ -69,28 +71,30 @@ def decode(line: bytes, redact: Callable[[str], str] = str) -> Observation:
         return redact(text.encode("utf-8", "backslashreplace").decode())
 
     fixed = {"code", "severity", "unit", "better", "name"}
-    seen: Observation = _TYPES[name](
+    observed: Observation = _TYPES[name](
         **{key: item if key in fixed else map_text(item, cleaned) for key, item in fields.items()}
     )
-    return seen
+    return observed
 
 
-class Allowance:
-    """Keeps a flood of observations from swamping the report, without hiding a failure."""
+class ObservationLimiter:
+    """Limits the number of observations in a report, without hiding a failure."""
 
     def __init__(self) -> None:
         self._counts: Counter[object] = Counter()
         self._first_dropped: dict[object, Finding] = {}
 
-    def admits(self, seen: Observation) -> bool:
-        if isinstance(seen, (Step, Summary)):
+    def accepts(self, observed: Observation) -> bool:
+        if isinstance(observed, (Step, Summary)):
             return True
-        key = (seen.code, seen.severity) if isinstance(seen, Finding) else type(seen)
+        key = (
+            (observed.code, observed.severity) if isinstance(observed, Finding) else type(observed)
+        )
         self._counts[key] += 1
-        if self._counts[key] <= _MOST.get(type(seen), MAX_FINDINGS_PER_CODE):
+        if self._counts[key] <= _MAX_COUNTS.get(type(observed), MAX_FINDINGS_PER_CODE):
             return True
-        if isinstance(seen, Finding):
-            self._first_dropped.setdefault(key, seen)
+        if isinstance(observed, Finding):
+            self._first_dropped.setdefault(key, observed)
         return False
 
     def overflow(self) -> Iterator[Observation]:
@@ -98,15 +102,15 @@ class Allowance:
         for key, first in self._first_dropped.items():
             more = self._counts[key] - MAX_FINDINGS_PER_CODE
             yield replace(first, message=f"{first.message} (the first of {more:,} more like it)")
-        for kind, most in _MOST.items():
-            if (count := self._counts[kind]) <= most:
+        for kind, limit in _MAX_COUNTS.items():
+            if (count := self._counts[kind]) <= limit:
                 continue
             if kind is NotChecked:
-                yield NotChecked(f"{count - most:,} more", "too many to list")
+                yield NotChecked(f"{count - limit:,} more", "too many to list")
             else:
                 yield Finding(
                     "check.too_much_output",
                     severity="error",
-                    message=f"reported {count:,} {kind.__name__.lower()}s; {most:,} are kept",
+                    message=f"reported {count:,} {kind.__name__.lower()}s; {limit:,} are kept",
                     hint="report fewer, or split the check",
                 )

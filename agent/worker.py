@@ -23,18 +23,18 @@ def work(job_file: str, descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
     job = pickle.loads(Path(job_file).read_bytes())
-    allowance = wire.Allowance()
+    limiter = wire.ObservationLimiter()
     with open(descriptor, "wb") as agent:
 
         def send(line: bytes) -> None:
             agent.write(line + b"\n")
             agent.flush()
 
-        for seen in _observations(job):
-            if allowance.admits(seen):
-                send(wire.encode(seen))
-        for seen in allowance.overflow():
-            send(wire.encode(seen))
+        for observed in _observations(job):
+            if limiter.accepts(observed):
+                send(wire.encode(observed))
+        for observed in limiter.overflow():
+            send(wire.encode(observed))
         send(wire.DONE)
     # Some GPU runtimes hang in their exit handlers.
     os._exit(0)
@@ -46,11 +46,11 @@ def _observations(job: dict[str, Any]) -> Iterator[Observation]:
         vendored.set_locations(job["libraries"])
         sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
-        for seen in run_check(pickle.loads(job["check"]), host):
-            if not isinstance(seen, Observation):
-                raise TypeError(f"a check must yield observations, not {type(seen).__name__}")
-            step = seen.text if isinstance(seen, Step) else step
-            yield seen
+        for observed in run_check(pickle.loads(job["check"]), host):
+            if not isinstance(observed, Observation):
+                raise TypeError(f"a check must yield observations, not {type(observed).__name__}")
+            step = observed.text if isinstance(observed, Step) else step
+            yield observed
     except ModuleNotFoundError as error:
         library = (error.name or "").partition(".")[0]
         yield Finding(

@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 
 PREFIX = "fleetcheck-run-"
-# A new folder is not locked yet.
-_YOUNG_SECONDS = 60
+# A folder newer than this may not be locked yet.
+_MIN_AGE_SECONDS = 60
 
 
 class Workspace:
-    """Its owner holds a lock on it, so a later run can tell and remove what a killed one left."""
+    """Its owner holds a lock on it. A later run removes unlocked ones, which killed runs left."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or Path(tempfile.mkdtemp(prefix=PREFIX))
@@ -36,7 +36,7 @@ def _remove_if_abandoned(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         status = os.fstat(descriptor)
-        if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _YOUNG_SECONDS:
+        if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _MIN_AGE_SECONDS:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder, ignore_errors=True)
     finally:

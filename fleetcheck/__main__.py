@@ -9,19 +9,18 @@ import traceback
 
 
 def main() -> None:
-    # Under an ASCII locale Python cannot open or print a name with an accent in it.
-    if sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode:
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    # Python sets it to None if it was closed, and `print` would then write to stdout instead.
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        from fleetcheck.coordinator.cli.app import main as run_command
+        from fleetcheck.coordinator.cli.app import main as run_cli
     except (ImportError, KeyboardInterrupt):
         # Exit 1 would say that the fleet failed.
         traceback.print_exc(limit=0)
         sys.exit(3)
-    run_command()
+    run_cli()
 
 
 if __name__ == "__main__":

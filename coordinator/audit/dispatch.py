@@ -13,6 +13,7 @@ from fleetcheck.agent.protocol import Finished, Observed, Task, pack_check
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding, Observation, Step
 from fleetcheck.coordinator.fleet.base import Fleet, Lost
+from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.spec.model import Entry
 
@@ -102,6 +103,8 @@ class Dispatcher:
             # The two sides of a pair must run together.
             if not full or node in self._sent or jobs[0].task.role:
                 self._sent.setdefault(node, {}).update((job.task.id, job) for job in jobs)
+                for job in jobs:
+                    log.debug("%s  %s  started", node, job.entry.name)
                 self._fleet.submit(node, [job.task for job in self._unsent.pop(node)])
 
     def _take(self, node: str, event: Observed | Finished | Lost) -> None:

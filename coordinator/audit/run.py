@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -18,7 +18,8 @@ from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.dispatch import Dispatcher
 from fleetcheck.coordinator.audit.rounds import Rounds, Watcher
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
-from fleetcheck.coordinator.fleet.base import Fleet, LocalFleet
+from fleetcheck.coordinator.fleet.base import Fleet
+from fleetcheck.coordinator.fleet.connect import connect
 from fleetcheck.coordinator.fleet.shipping import library_locations
 from fleetcheck.coordinator.judge.comparison import Comparison, Results
 from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
@@ -57,8 +58,11 @@ def audit(
     stop = stop or threading.Event()
     report = blank_report(plan, target)
     try:
-        with contextlib.closing(_reach(plan, target, stop)) as fleet:
+        fleet = _reach(plan, target, stop)
+        try:
             report = _run(plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via))
+        finally:
+            fleet.close(keep_log=report.verdict == "error" and sys.exc_info()[0] is not UsageError)
     except UsageError:
         raise
     except UnreachableError as error:
@@ -108,11 +112,7 @@ def _reach(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
         user_modules=plan.spec.user_modules,
         secrets=plan.spec.secrets,
     )
-    if target.local:
-        return LocalFleet(settings)
-    from fleetcheck.coordinator.fleet.cluster.connect import connect
-
-    return connect(target.address, settings, stop)
+    return connect(target.address, target.local, settings, stop)
 
 
 def _run(

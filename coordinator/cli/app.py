@@ -1,25 +1,29 @@
-"""The commands, and the exit code for anything that escapes them."""
+"""The commands, and the exit code for an exception in one of them."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import traceback
 from importlib import import_module
-from typing import Annotated
+from itertools import takewhile
+from typing import Annotated, cast
 
 import typer
+from typer import Option
+from typer.core import TyperGroup
 
 from fleetcheck import __version__
-from fleetcheck.checks.lib.text import printable
+from fleetcheck.coordinator.cli.help import Command
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
-from fleetcheck.coordinator.log import log
+from fleetcheck.coordinator.log import log, log_error, log_lines, log_to_stderr, set_json
 from fleetcheck.coordinator.report.model import EXIT_CODES
 
 BAD_INPUT = 2
 _INTERRUPTED_IN_TYPER = 130
-# Each is the function of its name in the module of its name.
+# The command NAME is the function NAME in cli/NAME.py.
 COMMANDS = ("run", "validate", "checks", "init", "report", "diff", "serve", "submit", "ops")
 
 
@@ -29,48 +33,80 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _set_verbose(asked: bool) -> None:
+    if asked:
+        log.setLevel(logging.DEBUG)
+
+
+def _set_log_format(name: str | None) -> None:
+    if name not in (None, "text", "json"):
+        raise UsageError(f"--log-format takes text or json, not {name}")
+    if name:
+        set_json(name == "json")
+
+
+_VERSION = Option("--version", callback=_print_version, help="Print the version.")
+# Every command takes these two as well. Their callbacks do the work, so no command receives them.
+_VERBOSE = Option(
+    "--verbose",
+    "-v",
+    callback=_set_verbose,
+    expose_value=False,
+    help="Also log the connection, the nodes, and the start and end of each check.",
+)
+_LOG_FORMAT = Option(
+    "--log-format",
+    metavar="text|json",
+    callback=_set_log_format,
+    expose_value=False,
+    help="The format of the log on stderr. Default: text.",
+)
+
+
 def _top(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, _VERSION] = False,
+    verbose: Annotated[bool, _VERBOSE] = False,
+    log_format: Annotated[str | None, _LOG_FORMAT] = None,
 ) -> None:
     """Will this model serve correctly on these nodes? If not: which node, what, and what to do."""
 
 
-def _build(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+def _build(arguments: list[str]) -> TyperGroup:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
     app.callback()(_top)
     # Importing only the command that was asked for keeps the start quick.
-    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
-        app.command(name)(getattr(import_module(f"fleetcheck.coordinator.cli.{name}"), name))
-    return app
+    asked = [word for word in takewhile("--help".__ne__, arguments) if word in COMMANDS]
+    for name in asked[:1] or COMMANDS:
+        function = getattr(import_module(f"{__package__}.{name}"), name)
+        app.command(name, cls=Command, short_help=function.__doc__)(function)
+    group = cast(TyperGroup, typer.main.get_command(app))
+    for command in group.commands.values():
+        command.params += [option for option in group.params if not option.expose_value]
+    return group
 
 
-def _complain(error: Exception) -> None:
-    for line in str(error).split("\n"):
-        log(f"error: {printable(line)}")
-
-
-def _exit_code() -> int:
+def run_command(arguments: list[str]) -> int:
+    """Returns the exit code."""
+    log_to_stderr()
     try:
-        _build(sys.argv[1:])(prog_name="fleetcheck")
+        _build(arguments)(arguments, prog_name="fleetcheck")
     except SystemExit as ending:
         code = int(ending.code or 0)
         return EXIT_CODES["error"] if code == _INTERRUPTED_IN_TYPER else code
     except UsageError as error:
-        _complain(error)
+        log_error(str(error))
         return BAD_INPUT
     except (UnreachableError, OSError) as error:
-        _complain(error)
+        log_error(str(error))
     except Exception:
         # Python's own exit code would be 1, which here means that the fleet failed.
-        log(traceback.format_exc())
+        log_lines(logging.ERROR, traceback.format_exc().rstrip())
     return EXIT_CODES["error"]
 
 
 def main() -> None:
-    code = _exit_code()
-    # Left to the interpreter, flushing into a closed pipe would turn the code into 120.
+    code = run_command(sys.argv[1:])
+    # If Python flushed into a closed pipe as it exits, it would change the code to 120.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

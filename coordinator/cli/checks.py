@@ -2,60 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
-import shutil
-import textwrap
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from fleetcheck.checks.base import Check, Level
-from fleetcheck.checks.registry import builtin_kind, kind_names
-from fleetcheck.coordinator.spec import catalog
-from fleetcheck.coordinator.spec.declarations import keys_of, purpose
-from fleetcheck.coordinator.spec.keys import CheckKeys
-from fleetcheck.coordinator.spec.kinds import find_kind
+from fleetcheck.coordinator.commands.checks import describe_kind, list_kinds
+
+Kind = Annotated[str | None, Argument(metavar="KIND", help="The kind to describe.")]
 
 
-def checks(kind: Annotated[str | None, Argument(metavar="[KIND]")] = None) -> None:
+def checks(kind: Kind = None) -> None:
     """List the kinds of check, or one kind's options, facts, measurements and finding codes."""
     if kind:
-        _describe(find_kind(kind, [Path.cwd()]))
-        return
-    kinds = [builtin_kind(name) for name in kind_names()]
-    for level in Level:
-        rows = {kind.kind: purpose(kind) for kind in kinds if kind.level is level}
-        _section(f"Level {level.value}", rows)
-    print("`fleetcheck checks KIND` describes one.")
-
-
-def _describe(kind: type[Check]) -> None:
-    alone = ", runs alone" if kind.benchmark else ""
-    print(f"{kind.kind} (level {kind.level.value}{alone})\n\n{inspect.getdoc(kind)}\n")
-    rows = {}
-    for option in catalog.options(kind):
-        default = (
-            option.default if option.default in ("", "required") else f"default {option.default}"
-        )
-        rows[option.name] = f"{option.doc} ({'; '.join(filter(None, [option.type, default]))})"
-    for heading, section in {"Options": rows, **catalog.declarations(kind)}.items():
-        _section(heading, section)
-    print(
-        f"Every check also takes: {', '.join(key for key in keys_of(CheckKeys) if key != 'check')}."
-    )
-
-
-def _section(heading: str, rows: Mapping[str, str]) -> None:
-    if not rows:
-        return
-    print(heading)
-    width = max(map(len, rows)) + 4
-    columns = max(min(shutil.get_terminal_size((100, 24)).columns, 120), width + 30)
-    for name, text in rows.items():
-        first = f"  {name}".ljust(width)
-        print(
-            textwrap.fill(text or "-", columns, initial_indent=first, subsequent_indent=" " * width)
-        )
-    print()
+        describe_kind(kind)
+    else:
+        list_kinds()

@@ -15,11 +15,11 @@ from fleetcheck.coordinator.spec.policy import TOLERANCE, parse_tolerance
 
 def diff(
     old: Annotated[str, Argument(metavar="OLD", help="A saved report, or - for stdin.")],
-    new: Annotated[str, Argument(metavar="NEW", help="A later one.")],
+    new: Annotated[str, Argument(metavar="NEW", help="A later report.")],
     tolerance: Annotated[
-        str, Option("--tolerance", metavar="SHARE", help="Show measurements that moved more.")
+        str, Option("--tolerance", metavar="SHARE", help="Hide smaller changes in measurements.")
     ] = f"{TOLERANCE:.0%}",
-    everything: Annotated[bool, Option("--all", help="Shorten no list.")] = False,
+    everything: Annotated[bool, Option("--all", help="Show long lists in full.")] = False,
     exit_code: Annotated[bool, Option("--exit-code", help="Exit 1 if anything changed.")] = False,
 ) -> None:
     """Show what changed between two saved reports: nodes, statuses, facts, measurements."""

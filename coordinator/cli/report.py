@@ -16,6 +16,6 @@ def report(
     file: Annotated[str, Argument(metavar="FILE", help="A saved report, or - for stdin.")],
     **outputs: str | None,
 ) -> None:
-    """Render a saved report in any form. Exits as its run did, or 2 if it cannot be read."""
+    """Write a saved report in any format. Exits with its run's code, or 2 if it is unreadable."""
     saved = load_report(file)
-    raise Exit(Delivery(outputs, [options.as_input(file)]).deliver(saved))
+    raise Exit(Delivery(outputs, [file]).deliver(saved))

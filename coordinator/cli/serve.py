@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -10,27 +10,23 @@ from typer import Option
 from fleetcheck.checks.units import parse_seconds
 from fleetcheck.coordinator.audit.run import Target
 from fleetcheck.coordinator.cli import options
-from fleetcheck.coordinator.commands.serve.loop import Monitor
-from fleetcheck.coordinator.commands.serve.server import serving
-from fleetcheck.coordinator.commands.signals import stop_on
+from fleetcheck.coordinator.commands.planning import load_plan
+from fleetcheck.coordinator.commands.serve.command import run_monitor
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.fleet.cluster.address import choose_address
-from fleetcheck.coordinator.log import log
-from fleetcheck.coordinator.plan import Plan
 
-Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve; 0.0.0.0 for everyone.")]
+Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to listen. 0.0.0.0 is public.")]
 Every = Annotated[str, Option(metavar="TIME", help="From the start of one round to the next.")]
 Remember = Annotated[
-    str, Option(metavar="TIME", help="How long a node that vanished undrained shows as missing.")
+    str, Option(metavar="TIME", help="How long a node that left without a drain is missing.")
 ]
 LevelCap = Annotated[
     str, Option("--level", metavar="quick|standard|deep", help="Skip checks above this level.")
 ]
 
 
-def _seconds(flag: str, written: str) -> float:
+def _seconds(flag: str, text: str) -> float:
     try:
-        return parse_seconds(written)
+        return parse_seconds(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
 
@@ -51,17 +47,7 @@ def serve(
 ) -> None:
     """Repeat the audit; serve /metrics, /report.json, /healthz and /. SIGHUP reloads the spec."""
 
-    def load() -> Plan:
-        return options.plan_from(spec, model, level, only, nodes, max_parallel, baseline=baseline)
-
     if not (interval := _seconds("--every", every)):
         raise UsageError("--every must be above zero")
-    target = Target(address, local)
-    if not local:
-        # Chosen once: if that cluster stops, later rounds must not fall back to this machine.
-        target = Target(choose_address(address))
-    monitor = Monitor(load, target, interval, _seconds("--remember", remember))
-    signal.signal(signal.SIGHUP, lambda *_: setattr(monitor, "reload_wanted", True))
-    with stop_on(signal.SIGINT, signal.SIGTERM) as stop, serving(listen, monitor.pages) as url:
-        log(f"serving on {url}")
-        monitor.run(stop)
+    load = partial(load_plan, spec, model, level, only, nodes, max_parallel, baseline)
+    run_monitor(load, Target(address, local), listen, interval, _seconds("--remember", remember))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 from fleetcheck.coordinator.report.model import EXIT_CODES
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 @contextlib.contextmanager
 def stop_on(*numbers: signal.Signals) -> Iterator[threading.Event]:
@@ -21,7 +23,7 @@ def stop_on(*numbers: signal.Signals) -> Iterator[threading.Event]:
             os._exit(EXIT_CODES["error"])
         stop.set()
 
-    # Under nohup, a hang-up is to be ignored.
+    # Under nohup, SIGHUP must stay ignored.
     wanted = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     previous = {number: signal.signal(number, handle) for number in wanted}
     try:

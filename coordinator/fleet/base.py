@@ -1,15 +1,12 @@
-"""What the coordinator needs from a set of nodes, and the one-machine fleet behind `--local`."""
+"""What the coordinator needs from a set of nodes."""
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from fleetcheck.agent.protocol import Event, Settings, Task
-from fleetcheck.agent.runner import Agent
-from fleetcheck.agent.workspace import Workspace
+from fleetcheck.agent.protocol import Event, Task
 
 POLL_SECONDS = 0.2
 EMBEDDED_VIA = "embedded Ray"
@@ -22,7 +19,7 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     head: bool = False
     alive: bool = True
-    # Dead because it was taken out on purpose.
+    # It was removed from the cluster on purpose.
     drained: bool = False
 
 
@@ -33,7 +30,7 @@ class Lost:
     reason: str
 
 
-News = list[tuple[str, Event | Lost]]
+Updates = list[tuple[str, Event | Lost]]
 
 
 class Fleet(Protocol):
@@ -42,29 +39,10 @@ class Fleet(Protocol):
     nodes: Sequence[Node]
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:
-        """Hand tasks to a node's agent, which is started on first use."""
+        """Send tasks to a node's agent, which is started on first use."""
 
-    def poll(self) -> News:
+    def poll(self) -> Updates:
         """What has happened since the last call, by node name. Waits at most POLL_SECONDS."""
 
-    def close(self) -> None:
-        """End every agent and all that it started."""
-
-
-class LocalFleet:
-    """This machine, without Ray."""
-
-    def __init__(self, settings: Settings) -> None:
-        name = socket.gethostname()
-        self.via = "this machine, no Ray"
-        self.nodes: Sequence[Node] = [Node(name=name, hostname=name, head=True)]
-        self._agent = Agent(replace(settings, node=name), Workspace())
-
-    def submit(self, node: str, tasks: Sequence[Task]) -> None:
-        self._agent.submit(tasks)
-
-    def poll(self) -> News:
-        return [(self.nodes[0].name, event) for event in self._agent.drain(POLL_SECONDS)]
-
-    def close(self) -> None:
-        self._agent.close()
+    def close(self, keep_log: bool = False) -> None:
+        """Stop every agent and its processes. `keep_log` saves Ray's driver log, if any."""

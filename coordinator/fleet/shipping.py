@@ -1,4 +1,4 @@
-"""Finds and packs the code that travels to the nodes."""
+"""Finds and packs the code that is sent to the nodes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def package_files(parts: Iterable[str]) -> Iterator[tuple[Path, Path]]:
 
 
 def pack(settings: Settings) -> tuple[bytes, Settings]:
-    """Zip what an agent needs. The settings come back with locations inside that zip."""
+    """Zip what an agent needs. The returned settings name locations inside that zip."""
     files = list(package_files(["__init__.py", "agent", "checks"]))
 
     def include(folder: str, locations: Mapping[str, str]) -> dict[str, str]:

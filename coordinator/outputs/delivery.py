@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.garbage import gc_paused
-from fleetcheck.coordinator.log import log
+from fleetcheck.coordinator.log import is_json, log_error, log_lines
 from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.table import OUTPUTS
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.report.model import EXIT_CODES, Report
+from fleetcheck.coordinator.report.text import plain_text
 
 
 class Delivery:
     def __init__(
-        self, destinations: Mapping[str, str | None], inputs: Iterable[Path | None] = ()
+        self, destinations: Mapping[str, str | None], inputs: Iterable[str | None] = ()
     ) -> None:
         """`destinations` has a path or URL for each output's name.
 
@@ -41,9 +42,14 @@ class Delivery:
         failures = list(self._write_all(report))
         # A closed pipe, as after `| head -1`, does not change the exit code.
         with contextlib.suppress(OSError):
-            print_verdict(report, sys.stderr if STDOUT in self._paths.values() else sys.stdout)
+            if STDOUT not in self._paths.values():
+                print_verdict(report, sys.stdout)
+            elif is_json():
+                log_lines(logging.INFO, plain_text(report))
+            else:
+                print_verdict(report, sys.stderr)
         for failure in failures:
-            log(f"error: {failure}")
+            log_error(failure)
         return EXIT_CODES["error"] if failures else report.exit_code
 
     def _write_all(self, report: Report) -> Iterator[str]:

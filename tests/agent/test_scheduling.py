@@ -55,8 +55,8 @@ def test_a_run_removes_what_a_killed_one_left_but_not_a_live_ones(tmp_path):
 
 
 def test_behind_a_long_benchmark_quick_checks_go_ahead_and_others_give_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(execution, "LIGHT_PATIENCE", 0.1)
-    monkeypatch.setattr(execution, "LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr(execution, "QUICK_LOCK_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(execution, "LOCK_TIMEOUT_SECONDS", 0.1)
     heavy = {"check": "imports", "names": ["os"], "timeout": "1s"}
     spec = fleetcheck.load_spec(write_spec(tmp_path, {"check": "command", "run": "true"}, heavy))
     with machine_lock(alone=True, wait=lambda: None):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from fleetcheck.coordinator.fleet.cluster.driven_fleet import loopback_environment
+from fleetcheck.coordinator.fleet.cluster.driver_fleet import loopback_environment
 from tests.support.cli import fleetcheck, write_spec
 
 RAY = (sys.executable, "-m", "ray.scripts.scripts")

@@ -12,15 +12,16 @@ from typing import Any
 
 import yaml
 
+from fleetcheck.agent.os_text import variables_from_os
 from fleetcheck.agent.secrets import secret_values
 from fleetcheck.checks.lib.text import printable, some
-from fleetcheck.coordinator.commands.init.survey import Question, Traits, result_of, traits_of
+from fleetcheck.coordinator.commands.init.survey import Survey, Traits, result_of, traits_of
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
 
 _PLAIN = re.compile(
     r"(?!(null|true|false|yes|no|on|off|y|n)$)([a-z]|\d+(x-|GiB))[\w.-]*", re.I | re.A
 )
-_WIDTH = 92
+_MAX_WIDTH = 92
 _PREAMBLE = """\
 # Written by `fleetcheck init` on {day}. It stops passing once a node changes or leaves.
 # `fleetcheck checks KIND` lists a kind's options, and `fleetcheck validate` checks your edits.
@@ -31,7 +32,7 @@ name: fleet
 # Within a group, nodes are also compared with each other. Each rule is off, warn or fail.
 compare: {{drift: warn, outliers: warn, tolerance: 12%}}
 
-# A known failure can be let off with a warning until a date:
+# A waiver turns a known failure into a warning until a date:
 # waivers:
 #   - {{check: gpu_health, nodes: [NODE], reason: card on order, expires: {day}}}
 
@@ -41,8 +42,8 @@ groups:"""
 @dataclass(frozen=True)
 class Draft:
     text: str
-    # What the user should know of it.
-    remarks: tuple[str, ...]
+    # Shown to the user after the spec is written.
+    notes: tuple[str, ...]
     # The survey's results for the checks that it keeps. Any failure among them is a real fault.
     kept: tuple[NodeReport, ...]
 
@@ -53,20 +54,22 @@ class _Group:
     traits: Traits
     nodes: Sequence[NodeReport]
     # How it differs from a larger group of the same hardware.
-    unlike: str
+    differences: str
 
     def results(self, check: str) -> list[Result]:
         return [result_of(node, check) for node in self.nodes]
 
 
 def _scalar(value: object) -> str:
-    """YAML that a spec reads back as this value, with a secret left to its variable."""
+    """YAML that a spec reads back as this value. A secret is written as its `${VARIABLE}`."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(_scalar, value))}]"
     if isinstance(value, int):
         return str(value)
     text = _escaped(str(value))
-    for name, secret in sorted(os.environ.items(), key=lambda pair: -len(pair[1])):
+    for name, secret in sorted(
+        variables_from_os(os.environ).items(), key=lambda pair: -len(pair[1])
+    ):
         if secret in text and name.isidentifier() and secret_values({name: secret}):
             text = text.replace(secret, f"${{{name}}}")
     return _quoted(text)
@@ -85,7 +88,7 @@ def _quoted(text: str) -> str:
 def _wrapped(opening: str, values: Iterable[str]) -> Iterator[str]:
     line = f"{opening}["
     for text in map(_quoted, map(_escaped, values)):
-        if len(line) + len(text) > _WIDTH:
+        if len(line) + len(text) > _MAX_WIDTH:
             yield line.rstrip()
             line = " " * 8
         line += f"{text}, "
@@ -98,22 +101,24 @@ def _entry(kind: str, options: Mapping[str, Any]) -> str:
 
 
 def _groups(nodes: Iterable[NodeReport]) -> Iterator[_Group]:
-    """Nodes of one hardware are split where they differ, so that each one's state is pinned."""
-    alike: dict[Traits, list[NodeReport]] = {}
+    """Nodes with the same hardware but different software get separate groups."""
+    by_traits: dict[Traits, list[NodeReport]] = {}
     for node in nodes:
-        alike.setdefault(traits_of(node), []).append(node)
+        by_traits.setdefault(traits_of(node), []).append(node)
     largest: dict[str, Traits] = {}
     seen: Counter[str] = Counter()
     for traits, members in sorted(
-        alike.items(), key=lambda pair: (pair[0].hardware, -len(pair[1]))
+        by_traits.items(), key=lambda pair: (pair[0].hardware, -len(pair[1]))
     ):
         hardware = traits.hardware
         seen[hardware] += 1
         name = hardware if seen[hardware] == 1 else f"{hardware}.{seen[hardware]}"
-        yield _Group(name, traits, members, _unlike(traits, largest.setdefault(hardware, traits)))
+        yield _Group(
+            name, traits, members, _differences(traits, largest.setdefault(hardware, traits))
+        )
 
 
-def _unlike(own: Traits, usual: Traits) -> str:
+def _differences(own: Traits, usual: Traits) -> str:
     mine, theirs = (dict((*(t.gpus or ()), *t.versions)) for t in (own, usual))
     return "; ".join(
         f"{key} {mine.get(key, 'absent')}, not {theirs.get(key, 'absent')}"
@@ -122,7 +127,7 @@ def _unlike(own: Traits, usual: Traits) -> str:
     )
 
 
-def _agreed(results: Iterable[Result], fact: str) -> dict[str, Any]:
+def _common_fact(results: Iterable[Result], fact: str) -> dict[str, Any]:
     values = {result.facts.get(fact) for result in results}
     return {fact: values.pop()} if len(values) == 1 and all(values) else {}
 
@@ -132,26 +137,26 @@ def _lacks_model(results: Iterable[Result]) -> bool:
 
 
 class _Writer:
-    def __init__(self, question: Question, report: Report) -> None:
-        self._question, self._report = question, report
+    def __init__(self, survey: Survey, report: Report) -> None:
+        self._survey, self._report = survey, report
         self._groups = list(_groups(report.nodes))
-        self.remarks: list[str] = []
+        self.notes: list[str] = []
         # By node, the checks that the spec runs on it.
         self.active: dict[str, set[str]] = {node.name: set() for node in report.nodes}
 
     def lines(self) -> Iterator[str]:
-        python = self._question.python
+        python = self._survey.python
         example = "# python: /opt/vllm/bin/python  # the serving interpreter; see `init --python`"
         yield _PREAMBLE.format(
             day=self._report.started[:10],
             python=example if python is None else f"python: {_scalar(python)}",
         )
         for number, group in enumerate(self._groups, 1):
-            if group.unlike:
+            if group.differences:
                 names = some([node.name for node in group.nodes], 4)
-                unlike = f"differs from {group.traits.hardware}: {group.unlike}"
-                self.remarks.append(f"group {group.name} ({names}) {unlike}")
-                yield f"  # Same hardware, but it {printable(unlike)}."
+                differences = f"differs from {group.traits.hardware}: {group.differences}"
+                self.notes.append(f"group {group.name} ({names}) {differences}")
+                yield f"  # Same hardware, but it {printable(differences)}."
             yield f"  {_scalar(group.name)}:"
             yield from (f"    {line}" for line in self._members(group, f"nodes{number}"))
             yield "    checks:"
@@ -161,7 +166,7 @@ class _Writer:
     def _members(self, group: _Group, anchor: str) -> Iterator[str]:
         names = [node.name for node in group.nodes]
         patterns = [glob.escape(name) for name in names]
-        yield f"# If names change, as pods' do, use `expect: {len(names)}` and select by labels."
+        yield f"# If names change (as for pods), use `expect: {len(names)}` and select by labels."
         if patterns != names:
             yield f"expect: {len(names)}"
             yield "select:"
@@ -184,11 +189,11 @@ class _Writer:
         later: list[tuple[str, dict[str, Any]]] = [("compute", {})]
         if group.traits.gpus is not None:
             later += [(kind, {"needs": ("compute",)}) for kind in ("gemm", "memory", "transfer")]
-        if (model := self._question.model) is not None:
+        if (model := self._survey.model) is not None:
             yield from self._model(group, model)
             reading: dict[str, Any] = {"path": model, "needs": ("checkpoint",)}
             later += [("weights", reading), ("digest", reading)]
-        yield "# These load the node, so `init` did not try them. Turn on those that you want."
+        yield "# These put load on the node, so `init` did not try them. Uncomment those you want."
         yield from (f"# {_entry(kind, options)}" for kind, options in later)
 
     def _model(self, group: _Group, model: str) -> Iterator[str]:
@@ -199,9 +204,11 @@ class _Writer:
         if _lacks_model(results) and elsewhere and has_gpus and group.traits.gpus is None:
             yield from self._left_out(group, "checkpoint", path, "these nodes lack the model")
             return
-        yield from self._surveyed(group, "checkpoint", path | _agreed(results, "shards"))
+        yield from self._surveyed(group, "checkpoint", path | _common_fact(results, "shards"))
         if "checkpoint" in self.active[group.nodes[0].name]:
-            options = _agreed(group.results("model"), "model_type") | {"needs": ("checkpoint",)}
+            options = _common_fact(group.results("model"), "model_type") | {
+                "needs": ("checkpoint",)
+            }
             yield from self._surveyed(group, "model", path | options)
 
     def _surveyed(self, group: _Group, kind: str, options: Mapping[str, Any]) -> Iterator[str]:
@@ -219,8 +226,8 @@ class _Writer:
     def _left_out(
         self, group: _Group, kind: str, options: Mapping[str, Any], why: str
     ) -> Iterator[str]:
-        self.remarks.append(f"group {group.name}: `{kind}` is commented out, as {why}")
-        yield f"# Left out, as {printable(why)}"
+        self.notes.append(f"group {group.name}: `{kind}` is commented out because {why}")
+        yield f"# Left out because {printable(why)}"
         yield f"# {_entry(kind, options)}"
 
     def _keep(self, group: _Group, kind: str) -> None:
@@ -228,26 +235,26 @@ class _Writer:
             self.active[node.name].add(kind)
 
 
-def _without_absences(packages: Result) -> Result:
-    """The survey asks for every package that it knows; the spec, for those that are there."""
+def _without_missing(packages: Result) -> Result:
+    """The survey asks for every known package, but the spec requires only the installed ones."""
     findings = tuple(f for f in packages.findings if f.code != "packages.missing")
     return replace(packages, findings=findings)
 
 
-def draft(question: Question, report: Report) -> Draft:
-    writer = _Writer(question, report)
+def draft(survey: Survey, report: Report) -> Draft:
+    writer = _Writer(survey, report)
     text = "\n".join(writer.lines())
     found = {name for node in report.nodes for name, _ in traits_of(node).versions}
-    writer.remarks += [f"no node has {name}" for name in question.packages if name not in found]
+    writer.notes += [f"no node has {name}" for name in survey.packages if name not in found]
     kept = tuple(
         replace(
             node,
             results=tuple(
-                _without_absences(result) if result.name == "packages" else result
+                _without_missing(result) if result.name == "packages" else result
                 for result in node.results
                 if result.name in writer.active[node.name]
             ),
         )
         for node in report.nodes
     )
-    return Draft(text, tuple(writer.remarks), kept)
+    return Draft(text, tuple(writer.notes), kept)

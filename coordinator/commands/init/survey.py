@@ -1,14 +1,17 @@
-"""The checks that `init` runs, and what it learns of each node from them."""
+"""The checks that `init` runs, and what it learns about each node from them."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fleetcheck.agent.os_text import from_os
 from fleetcheck.checks.lib.vendored import import_vendored
+from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
@@ -35,17 +38,29 @@ SERVING_PACKAGES = (
     "bitsandbytes",
 )
 # Without these, a node cannot be placed in a group.
-_ESSENTIAL = ("packages", "gpus")
+_REQUIRED_CHECKS = ("packages", "gpus")
 _GIB = 1 << 30
 
 
 @dataclass(frozen=True)
-class Question:
-    """What the caller wants in the spec."""
+class Survey:
+    """What to look for on each node."""
 
     model: str | None = None
     python: str | None = None
     packages: tuple[str, ...] = ()
+
+    @classmethod
+    def from_arguments(cls, model: str | None, python: str | None, packages: list[str]) -> Survey:
+        for flag, value in (("--model", model), ("--python", python)):
+            if value is not None and not value.strip():
+                raise UsageError(f"{flag} is empty")
+        if model is not None and os.path.lexists(model):
+            model = os.path.abspath(model)
+        if python is not None and os.sep in python and not python.startswith("~"):
+            python = os.path.abspath(python)
+        names = tuple(name.strip() for text in packages for name in text.split(","))
+        return cls(model and from_os(model), python and from_os(python), names)
 
     def spec(self) -> Spec:
         checks: list[dict[str, Any]] = [
@@ -65,9 +80,9 @@ class Question:
 
 @dataclass(frozen=True)
 class Traits:
-    """What is pinned, and so what the nodes of one group have in common."""
+    """What the spec pins. Nodes with the same traits form one group."""
 
-    # As `8x-h100`.
+    # For example `8x-h100`.
     hardware: str
     # The options of the `gpus` check; None for a node without GPUs.
     gpus: tuple[tuple[str, Any], ...] | None
@@ -79,11 +94,11 @@ def result_of(node: NodeReport, name: str) -> Result:
 
 
 def unsurveyed(report: Report) -> list[str]:
-    """The nodes of which too little is known."""
+    """The nodes that reported too little to be placed in a group."""
     return [
         node.name
         for node in report.nodes
-        if node.findings or not all(_is_usable(result_of(node, name)) for name in _ESSENTIAL)
+        if node.findings or not all(_is_usable(result_of(node, name)) for name in _REQUIRED_CHECKS)
     ]
 
 
@@ -96,18 +111,18 @@ def traits_of(node: NodeReport) -> Traits:
     gpus, versions = result_of(node, "gpus"), tuple(_versions(result_of(node, "packages")))
     if gpus.status == "skip":
         return Traits("cpu", None, versions)
-    serving = _serving(gpus)
+    serving = _selected_gpus(gpus)
     if not serving:
         return Traits("gpus-out-of-order", (), versions)
-    names = Counter(_short(gpu["name"]) for gpu in serving)
+    names = Counter(_short_name(gpu["name"]) for gpu in serving)
     hardware = "-".join(f"{count}x-{name}" for name, count in sorted(names.items()))
     return Traits(hardware, tuple(_pins(gpus, serving)), versions)
 
 
 def _versions(packages: Result) -> Iterator[tuple[str, str]]:
-    doubtful = {f.subject for f in packages.findings if f.code != "packages.missing"}
+    uncertain = {f.subject for f in packages.findings if f.code != "packages.missing"}
     for name, version in packages.facts.get("versions", {}).items():
-        yield name, version if name not in doubtful and _is_version(version) else "*"
+        yield name, version if name not in uncertain and _is_version(version) else "*"
 
 
 def _is_version(text: str) -> bool:
@@ -122,8 +137,8 @@ def _count(gpus: Result) -> int:
     return next((int(m.value) for m in gpus.measurements if m.name == "count"), 0)
 
 
-def _serving(gpus: Result) -> list[dict[str, Any]]:
-    """The GPUs that the check's options apply to. In doubt, one built into the CPU is included."""
+def _selected_gpus(gpus: Result) -> list[dict[str, Any]]:
+    """The GPUs that the check's options apply to. If unsure, include integrated GPUs."""
     every = list(gpus.facts.get("gpus", ()))
     nvidia = [gpu for gpu in every if gpu["vendor"] == "nvidia"]
     return nvidia if len(nvidia) == _count(gpus) else every
@@ -138,15 +153,15 @@ def _pins(gpus: Result, serving: Sequence[dict[str, Any]]) -> Iterator[tuple[str
         yield "model", serving[0]["name"]
     if None not in all_of("arch"):
         yield "arch", tuple(sorted(all_of("arch")))
-    # A little less, since a driver's update can keep some more for itself.
-    if None not in all_of("memory_bytes") and (least := min(all_of("memory_bytes")) * 0.98 // _GIB):
-        yield "min_memory", f"{least:.0f}GiB"
+    # 2% less, because a newer driver can reserve more memory for itself.
+    if None not in all_of("memory_bytes") and (gib := min(all_of("memory_bytes")) * 0.98 // _GIB):
+        yield "min_memory", f"{gib:.0f}GiB"
     driver = re.match(r"[0-9]+(\.[0-9]+)*", gpus.facts.get("driver") or "")
     if driver and len(all_of("vendor")) == 1:
         yield "driver", driver[0]
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     words = re.findall(r"[a-z0-9]+", name.lower())
     makers = ("nvidia", "amd", "geforce", "instinct", "tesla")
     return "-".join([word for word in words if word not in makers][:4]) or "gpu"

@@ -1,4 +1,4 @@
-"""Remembers the nodes of earlier rounds, so that one that vanishes is missed."""
+"""Remembers the nodes of earlier rounds, so that one that disappears is reported missing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class NodeMemory:
             if now - (now if since is None else since) < self._remember
         }
 
-    def note(self, report: Report, now: float) -> None:
+    def update(self, report: Report, now: float) -> None:
         # A round that never reached the cluster says nothing about who has left.
         if not report.groups:
             return

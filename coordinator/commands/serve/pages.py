@@ -12,9 +12,9 @@ from fleetcheck.coordinator.outputs import html, metrics
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report
 
-# A result is withdrawn at this many intervals (or rounds, if those take longer) without a new one.
-STALE_AFTER_ROUNDS = 3
-STALE_AFTER_AT_LEAST = 180.0
+# A result expires after this many intervals (or rounds, if those take longer) without a new one.
+_STALE_AFTER_ROUNDS = 3
+_MIN_STALE_SECONDS = 180.0
 _STALE = Code.RUN_STALE.finding(
     "the latest round is overdue, so the last results are withdrawn",
     hint="the monitor's log says what the round is waiting for",
@@ -40,7 +40,7 @@ class Pages:
         self._every = every
         # Replaced as a whole, so a reader never mixes two rounds.
         self._latest: tuple[Rendered, Rendered, float] | None = None
-        self._own = CollectorRegistry()
+        self._registry = CollectorRegistry()
         self._gauge("interval_seconds", "How often a round starts.").set(every)
         self._gauge("start_timestamp_seconds", "When the monitor started.").set(time.time())
         self.reload_success = self._gauge(
@@ -49,12 +49,12 @@ class Pages:
         self.reload_success.set(1)
 
     def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(f"fleetcheck_monitor_{name}", text, registry=self._own)
+        return Gauge(f"fleetcheck_monitor_{name}", text, registry=self._registry)
 
     def publish(self, report: Report) -> None:
         withdrawn = failed(replace(report, groups=(), nodes=(), findings=()), _STALE)
-        life = max(STALE_AFTER_ROUNDS * max(self._every, report.seconds), STALE_AFTER_AT_LEAST)
-        self._latest = Rendered.of(report), Rendered.of(withdrawn), time.monotonic() + life
+        ttl = max(_STALE_AFTER_ROUNDS * max(self._every, report.seconds), _MIN_STALE_SECONDS)
+        self._latest = Rendered.of(report), Rendered.of(withdrawn), time.monotonic() + ttl
 
     def current(self) -> Rendered | None:
         """None until the first round has ended."""
@@ -65,4 +65,4 @@ class Pages:
 
     def metrics(self) -> bytes:
         current = self.current()
-        return generate_latest(self._own) + (current.metrics if current else b"")
+        return generate_latest(self._registry) + (current.metrics if current else b"")

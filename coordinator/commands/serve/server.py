@@ -44,7 +44,7 @@ def _respond(pages: Pages, path: str) -> tuple[HTTPStatus, str, bytes]:
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
-    # A client that stalls must not hold a thread for good.
+    # A client that stalls must not hold a thread forever.
     timeout = 30
 
     def do_GET(self) -> None:
@@ -62,12 +62,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def handle(self) -> None:
-        # A scraper that hangs up early is no news.
+        # A scraper that disconnects early is not an error.
         with contextlib.suppress(ConnectionError):
             super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Every scrape would be a line."""
+        """Do not log each scrape."""
 
 
 # Not http.server's own class, which looks its address up in DNS as it starts.
@@ -84,7 +84,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 @contextlib.contextmanager
 def serving(listen: str, pages: Pages) -> Iterator[str]:
-    """Serve in the background, and give the URL."""
+    """Serve in the background, and yield the URL."""
     host, port = parse_listen(listen)
     try:
         server = _Server(host, port, pages)

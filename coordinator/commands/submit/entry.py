@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -10,9 +11,10 @@ from pathlib import Path
 
 from fleetcheck.coordinator.audit.run import Target, audit
 from fleetcheck.coordinator.commands.signals import stop_on
-from fleetcheck.coordinator.commands.submit.log_format import to_line
-from fleetcheck.coordinator.commands.submit.order import LIBRARIES, read_order
+from fleetcheck.coordinator.commands.submit.job_folder import LIBRARIES, read_plan
+from fleetcheck.coordinator.commands.submit.job_log import to_line
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.log import log, log_to_stderr
 from fleetcheck.coordinator.outputs.progress import LogProgress
 from fleetcheck.coordinator.report.text import plain_text
 
@@ -27,14 +29,17 @@ def _keep_working_folder_on_the_head() -> None:
 
 
 def main() -> int:
+    log_to_stderr()
+    if "--verbose" in sys.argv:
+        log.setLevel(logging.DEBUG)
     _keep_working_folder_on_the_head()
     sys.path.append(str(Path.cwd() / LIBRARIES))
     with stop_on(signal.SIGINT, signal.SIGTERM) as stop:
         try:
             # Ray tells a job its cluster; `auto` makes sure that it never audits an embedded one.
-            report = audit(read_order(Path.cwd()), Target("auto"), LogProgress(sys.stdout), stop)
+            report = audit(read_plan(Path.cwd()), Target("auto"), LogProgress(), stop)
         except UsageError as error:
-            print(to_line("refusal", str(error)), flush=True)
+            print(to_line("usage-error", str(error)), flush=True)
             return 2
         # The verdict is for whoever reads the job's log in Ray's dashboard.
         print(plain_text(report) + to_line("report", report.to_json()), flush=True)

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 
-# Ray's own word for "start a new one".
+# The address that tells Ray to start a new cluster.
 EMBEDDED = "local"
 _CLIENT_PORT = 10001
-# For one try, and for trying again.
-_PATIENCE = 5.0
+# The limit for one attempt, and also the time during which new attempts start.
+_TIMEOUT_SECONDS = 5.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\x04"
 
@@ -23,19 +23,19 @@ class _NotGrpcError(ConnectionError):
     pass
 
 
-def _marker_file() -> Path:
+def _address_file() -> Path:
     """Where `ray start` records its cluster's address, until `ray stop` removes it."""
     root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     return Path(root, "ray", "ray_current_cluster")
 
 
-def _running_here() -> str | None:
+def _recorded_address() -> str | None:
     try:
-        return _marker_file().read_text().strip() or None
+        return _address_file().read_text().strip() or None
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise UnreachableError(f"cannot read {_marker_file()}: {error.strerror}") from None
+        raise UnreachableError(f"cannot read {_address_file()}: {error.strerror}") from None
 
 
 def choose_address(given: str | None) -> str:
@@ -44,8 +44,8 @@ def choose_address(given: str | None) -> str:
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS", "auto") or "auto"
     if address == "auto":
-        return _running_here() or "auto"
-    address = address or _running_here() or EMBEDDED
+        return _recorded_address() or "auto"
+    address = address or _recorded_address() or EMBEDDED
     if address not in ("auto", EMBEDDED):
         _endpoint(address)
     return address
@@ -67,7 +67,7 @@ def _endpoint(address: str) -> tuple[str, int]:
     raise UsageError(f"cannot read the address {address!r}: write HOST:PORT or ray://HOST:PORT")
 
 
-def ask(host: str, port: int, timeout: float) -> None:
+def probe(host: str, port: int, timeout: float) -> None:
     """Raise OSError unless a live gRPC server is there.
 
     The kernel accepts connections for a frozen process too, so wait for its first frame.
@@ -75,7 +75,7 @@ def ask(host: str, port: int, timeout: float) -> None:
     with socket.create_connection((host, port), timeout) as connection:
         connection.sendall(_HTTP2_PREFACE)
         if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
-            # A live TLS server refuses plain text, and that is answer enough.
+            # A live TLS server refuses plain text, which shows that it is running.
             try:
                 connection.recv(1)
             except ConnectionResetError:
@@ -84,18 +84,18 @@ def ask(host: str, port: int, timeout: float) -> None:
             raise _NotGrpcError("what listens there is not a Ray head")
 
 
-def require_answer(address: str) -> bool:
+def require_reachable(address: str) -> bool:
     """Raise UnreachableError within seconds, where Ray would retry for minutes.
 
-    Returns whether Ray is known to be there, rather than only something that listens.
+    Returns True if Ray itself answered, and False if it may have been only a proxy.
     """
     if address in ("auto", EMBEDDED):
         return address == EMBEDDED
     host, port = _endpoint(address)
-    last_try = time.monotonic() + _PATIENCE
+    last_try = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
-            ask(host, port, _PATIENCE)
+            probe(host, port, _TIMEOUT_SECONDS)
         except OSError as error:
             # In front of a Ray Client server there may be a proxy that speaks only TLS.
             if address.startswith("ray://") and isinstance(
@@ -103,7 +103,7 @@ def require_answer(address: str) -> bool:
             ):
                 return False
             if time.monotonic() > last_try:
-                origin = f" (from {_marker_file()})" if address == _running_here() else ""
+                origin = f" (from {_address_file()})" if address == _recorded_address() else ""
                 reason = error.strerror or error
                 raise UnreachableError(f"no Ray cluster at {address}{origin}: {reason}") from None
             time.sleep(0.5)

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -28,8 +29,8 @@ _EMBEDDED_OPTIONS = {
 _ORPHAN_SECONDS = 10.0
 
 
-def _end_when_orphaned(descriptor: int) -> None:
-    """Ray can block for minutes; once the coordinator is gone, cleaning up gets a bounded time."""
+def _exit_when_orphaned(descriptor: int) -> None:
+    """Ray can block for minutes, so limit the cleanup time once the coordinator is gone."""
     watch = select.poll()
     watch.register(descriptor, select.POLLHUP)
     watch.poll()
@@ -42,9 +43,9 @@ def _relay(coordinator: Connection, fleet: Fleet) -> None:
     while True:
         until = time.monotonic() + 1
         while coordinator.poll() and time.monotonic() < until:
-            if (order := coordinator.recv()) is None:
+            if (request := coordinator.recv()) is None:
                 return
-            fleet.submit(*order)
+            fleet.submit(*request)
         # Sent even when empty: it is this process's heartbeat.
         coordinator.send(fleet.poll())
 
@@ -66,11 +67,12 @@ def _drive(coordinator: Connection) -> None:
         try:
             ray.init(address, **options)
         except ConnectionAbortedError:
-            # Now and then a healthy Ray Client server fails to start a session.
+            # A healthy Ray Client server sometimes fails to start a session.
             ray.shutdown()
             ray.init(address, **options)
         fleet = RayFleet(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
     except Exception as error:
+        traceback.print_exc()
         coordinator.send(f"{type(error).__name__}: {error}")
         return
     with contextlib.suppress(EOFError, ConnectionError):
@@ -82,7 +84,7 @@ def _drive(coordinator: Connection) -> None:
 def main() -> None:
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_end_when_orphaned, args=(descriptor,), daemon=True).start()
+    threading.Thread(target=_exit_when_orphaned, args=(descriptor,), daemon=True).start()
     coordinator = Connection(descriptor)
     # The coordinator's import path, so that both run the same fleetcheck.
     sys.path[:] = coordinator.recv()

@@ -22,7 +22,7 @@ _UPLOAD_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class JobState:
-    # Ray's word: PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED.
+    # PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED.
     status: str
     ended: bool
     # `ray job submit` hides this one: it exits 1 for any failure, and 0 for a stopped job.
@@ -37,7 +37,9 @@ class JobClient:
             os.environ.pop(name, None)
         from ray.job_submission import JobSubmissionClient
 
-        logging.disable(logging.INFO)
+        # Ray's client logs every upload.
+        for handler in logging.getLogger("ray").handlers:
+            handler.setLevel(logging.WARNING)
         self._url = url
         self._client = self._call(lambda: JobSubmissionClient(url))
 
@@ -64,21 +66,21 @@ class JobClient:
         self._call(lambda: self._client.stop_job(job))
 
     def _call(self, request: Callable[[], T], seconds: float = _CALL_SECONDS) -> T:
-        """Ray's client sets no timeout, so a frozen head would hold it forever."""
+        """Ray's client sets no timeout, so a frozen head would block it forever."""
         answer: futures.Future[T] = futures.Future()
 
-        def ask() -> None:
+        def call() -> None:
             try:
                 answer.set_result(request())
             except Exception as error:
                 answer.set_exception(error)
 
-        threading.Thread(target=ask, daemon=True).start()
+        threading.Thread(target=call, daemon=True).start()
         try:
             return answer.result(seconds)
         except futures.TimeoutError:
             raise UnreachableError(f"{self._url} did not answer in {seconds:.0f} s") from None
         except Exception as error:
             # The server answers with its whole traceback.
-            said = textwrap.shorten(str(error), 500)
-            raise UnreachableError(f"the Jobs API at {self._url}: {said}") from None
+            message = textwrap.shorten(str(error), 500)
+            raise UnreachableError(f"the Jobs API at {self._url}: {message}") from None

@@ -11,11 +11,12 @@ from fleetcheck.coordinator.fleet.base import Node
 Row = Mapping[str, Any]
 
 _HEAD_RESOURCE = "node:__internal_head__"
-# Ray's reasons of death for a drain. Its "expected termination" is any SIGTERM, a reboot's too.
+# The values of DeathReason that mean a drain. "Expected termination" is not one of them: Ray
+# gives it for any SIGTERM, including a reboot.
 _DRAINED = (3, 4)
 
 
-def _given_name(row: Row) -> str:
+def _preferred_name(row: Row) -> str:
     # Without --node-name, Ray names a node after its address.
     name = row.get("NodeName")
     return str(name if name and name != row["NodeManagerAddress"] else row["NodeManagerHostname"])
@@ -27,11 +28,11 @@ def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
         (row for row in table if row["Alive"]),
         key=lambda row: (not is_head(row), row["NodeManagerAddress"], row["NodeID"]),
     )
-    taken = {_given_name(row) for row in live}
+    taken = {_preferred_name(row) for row in live}
     seen: Counter[str] = Counter()
     named: dict[str, Row] = {}
     for row in live:
-        name = given = _given_name(row)
+        name = given = _preferred_name(row)
         seen[given] += 1
         while seen[given] > 1 and (name := f"{given}-{seen[given]}") in taken:
             seen[given] += 1
@@ -39,7 +40,7 @@ def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
         named[name] = row
     # The table has no times, and an earlier drain must not hide a later crash.
     for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
-        named.setdefault(_given_name(row), row)
+        named.setdefault(_preferred_name(row), row)
     return dict(sorted(named.items()))
 
 

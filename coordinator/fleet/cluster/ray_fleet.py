@@ -16,28 +16,28 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fleetcheck.agent import actor
 from fleetcheck.agent.protocol import Settings, Task
-from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Lost, News, Node
-from fleetcheck.coordinator.fleet.cluster.address import ask
+from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Lost, Node, Updates
+from fleetcheck.coordinator.fleet.cluster.address import probe
 from fleetcheck.coordinator.fleet.cluster.nodes import Row, describe, name_nodes
 
 # Ray takes a minute to notice a frozen node, and never notices a frozen actor.
-SILENCE_SECONDS = 11.0
+_SILENCE_SECONDS = 11.0
 # Starting can be slow on a healthy node, so while its raylet answers it gets this long.
-START_SECONDS = 120.0
+_START_SECONDS = 120.0
 _CLOSE_SECONDS = 5.0
 
 
 @dataclass
-class _Link:
-    """The coordinator's end of one agent."""
+class _AgentState:
+    """What the coordinator knows about one agent."""
 
     row: Row
     handle: Any
     reservation: str
     created: float = field(default_factory=time.monotonic)
-    heard: float = field(default_factory=time.monotonic)
+    last_reply: float = field(default_factory=time.monotonic)
     started: bool = False
-    asking: bool = False
+    probing: bool = False
     reserves: bool = False
 
 
@@ -53,47 +53,47 @@ class RayFleet:
         self._actor_class = ray.remote(actor.AgentActor)
         # A Ray Client has no route to the raylets.
         self._reaches_raylets = not ray.util.client.ray.is_connected()
-        self._links: dict[str, _Link] = {}
-        self._lost: dict[str, _Link] = {}
+        self._agents: dict[str, _AgentState] = {}
+        self._lost: dict[str, _AgentState] = {}
         self._calls: dict[Any, str] = {}
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:
         if node in self._lost:
             return
-        link = self._links.get(node) or self._start_agent(node)
-        link.reserves |= any(task.uses_gpu for task in tasks)
-        self._calls[link.handle.submit.remote(pickle.dumps(tasks))] = node
+        agent = self._agents.get(node) or self._start_agent(node)
+        agent.reserves |= any(task.uses_gpu for task in tasks)
+        self._calls[agent.handle.submit.remote(pickle.dumps(tasks))] = node
 
-    def poll(self) -> News:
-        news: News = []
+    def poll(self) -> Updates:
+        updates: Updates = []
         if not self._calls:
             time.sleep(POLL_SECONDS)
-            return news
-        # Taken first: time that this process spends stalled is not the nodes' silence.
+            return updates
+        # Read the clock first, so that a stall in this process does not count against the nodes.
         now = time.monotonic()
         calls = list(self._calls)
         ray.wait(calls, timeout=POLL_SECONDS)
         for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
             if node := self._calls.pop(call, None):
-                news += self._take_reply(node, call)
-        for node, link in list(self._links.items()):
-            if reason := self._silence(link, now):
-                news += self._lose(node, reason)
-        return news
+                updates += self._read_reply(node, call)
+        for node, agent in list(self._agents.items()):
+            if reason := self._timeout_reason(agent, now):
+                updates += self._mark_lost(node, reason)
+        return updates
 
-    def close(self) -> None:
+    def close(self, keep_log: bool = False) -> None:
         # An agent that never started has nothing to clean up, and would not answer.
-        closing = [link.handle.close.remote() for link in self._links.values() if link.started]
+        closing = [agent.handle.close.remote() for agent in self._agents.values() if agent.started]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
-        for link in (*self._links.values(), *self._lost.values()):
-            ray.kill(link.handle)
-            if link.reserves:
-                # A lost agent cannot release its GPUs, and the caller's job may live on for days.
+        for agent in (*self._agents.values(), *self._lost.values()):
+            ray.kill(agent.handle)
+            if agent.reserves:
+                # A lost agent cannot release its GPUs, and the caller's job may run for days.
                 with contextlib.suppress(ValueError):
-                    ray.util.remove_placement_group(ray.util.get_placement_group(link.reservation))
+                    ray.util.remove_placement_group(ray.util.get_placement_group(agent.reservation))
 
-    def _start_agent(self, node: str) -> _Link:
+    def _start_agent(self, node: str) -> _AgentState:
         row = self._rows[node]
         settings = replace(self._settings, node=node, address=row["NodeManagerAddress"])
         reservation = f"fleetcheck-{secrets.token_hex(8)}"
@@ -104,49 +104,49 @@ class RayFleet:
             max_concurrency=3,
             scheduling_strategy=NodeAffinitySchedulingStrategy(row["NodeID"], soft=False),
         ).remote(self._code, pickle.dumps(settings), reservation, row["Resources"].get("GPU", 0))
-        self._links[node] = link = _Link(row, handle, reservation)
+        self._agents[node] = agent = _AgentState(row, handle, reservation)
         self._calls[handle.poll.remote()] = node
-        return link
+        return agent
 
-    def _take_reply(self, node: str, call: Any) -> News:
+    def _read_reply(self, node: str, call: Any) -> Updates:
         try:
             reply = ray.get(call)
         except ray.exceptions.RayError as error:
             lines = str(error).strip().splitlines()
             # Ray puts a failed start's cause last, and a death's first.
             cause = lines[-1] if "Traceback" in str(error) or "__init__" in str(error) else lines[0]
-            return self._lose(node, f"its agent is gone: {cause[:300]}")
-        link = self._links[node]
-        link.started, link.heard = True, time.monotonic()
+            return self._mark_lost(node, f"its agent is gone: {cause[:300]}")
+        agent = self._agents[node]
+        agent.started, agent.last_reply = True, time.monotonic()
         if reply is None:
             return []
-        self._calls[link.handle.poll.remote()] = node
+        self._calls[agent.handle.poll.remote()] = node
         return [(node, event) for event in pickle.loads(reply)]
 
-    def _silence(self, link: _Link, now: float) -> str | None:
-        if not link.started:
-            if now - link.created > START_SECONDS:
-                return f"its agent did not start within {START_SECONDS:.0f} s"
+    def _timeout_reason(self, agent: _AgentState, now: float) -> str | None:
+        if not agent.started:
+            if now - agent.created > _START_SECONDS:
+                return f"its agent did not start within {_START_SECONDS:.0f} s"
             if not self._reaches_raylets:
                 return None
-            if now - link.heard > SILENCE_SECONDS / 4 and not link.asking:
-                link.asking = True
-                threading.Thread(target=_ask_raylet, args=(link,), daemon=True).start()
-        if now - link.heard > SILENCE_SECONDS:
-            return f"silent for {SILENCE_SECONDS:.0f} s: frozen, cut off or powered down"
+            if now - agent.last_reply > _SILENCE_SECONDS / 4 and not agent.probing:
+                agent.probing = True
+                threading.Thread(target=_probe_raylet, args=(agent,), daemon=True).start()
+        if now - agent.last_reply > _SILENCE_SECONDS:
+            return f"silent for {_SILENCE_SECONDS:.0f} s: frozen, cut off or powered down"
         return None
 
-    def _lose(self, node: str, reason: str) -> News:
-        self._lost[node] = link = self._links.pop(node)
+    def _mark_lost(self, node: str, reason: str) -> Updates:
+        self._lost[node] = agent = self._agents.pop(node)
         self._calls = {call: name for call, name in self._calls.items() if name != node}
-        ray.kill(link.handle)
+        ray.kill(agent.handle)
         return [(node, Lost(reason))]
 
 
-def _ask_raylet(link: _Link) -> None:
+def _probe_raylet(agent: _AgentState) -> None:
     try:
-        ask(link.row["NodeManagerAddress"], link.row["NodeManagerPort"], SILENCE_SECONDS)
-        link.heard = time.monotonic()
+        probe(agent.row["NodeManagerAddress"], agent.row["NodeManagerPort"], _SILENCE_SECONDS)
+        agent.last_reply = time.monotonic()
     except OSError:
         time.sleep(1)
-    link.asking = False
+    agent.probing = False

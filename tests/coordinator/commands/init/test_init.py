@@ -6,7 +6,7 @@ import yaml
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Skipped
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.commands.init.draft import draft
-from fleetcheck.coordinator.commands.init.survey import Question, unsurveyed
+from fleetcheck.coordinator.commands.init.survey import Survey, unsurveyed
 from fleetcheck.coordinator.fleet.base import Node
 from fleetcheck.coordinator.judge.roster import take_roster
 from fleetcheck.coordinator.plan import make_plan
@@ -27,15 +27,15 @@ def node(cards=(H100,) * 8, count=None, torch="2.13.0", **others):
     return {"packages": [Fact("versions", {"torch": torch})], "gpus": inventory} | others
 
 
-def survey(nodes, question):
-    return judge(question.spec().groups[0], list(nodes), lambda n, e: nodes[n].get(e.name, []))
+def surveyed(nodes, survey):
+    return judge(survey.spec().groups[0], list(nodes), lambda n, e: nodes[n].get(e.name, []))
 
 
 @pytest.fixture
 def drafted(tmp_path):
     def write(nodes, model=None):
-        question = Question(model)
-        made = draft(question, survey(nodes, question))
+        survey = Survey(model)
+        made = draft(survey, surveyed(nodes, survey))
         (path := tmp_path / "spec.yaml").write_text(made.text)
         plan = make_plan(load_spec(path), Filters())
         roster = take_roster(plan, [Node(name=name) for name in nodes])
@@ -67,7 +67,7 @@ def test_nodes_are_grouped_by_hardware_and_split_where_they_differ(drafted):
         78,
     )
     assert checks(groups["cpu"]).keys() == {"packages"}
-    assert made.remarks == (
+    assert made.notes == (
         "group 8x-h100-80gb.2 (c) differs from 8x-h100-80gb: torch 2.12.0, not 2.13.0",
     )
 
@@ -113,7 +113,7 @@ def test_a_node_that_did_not_answer_cannot_be_pinned():
         Finding("packages.missing", message="m"),
         Finding("check.timeout", severity="error", message="m"),
     ]
-    assert unsurveyed(survey({"a": node(), "b": node(packages=stuck)}, Question())) == ["b"]
+    assert unsurveyed(surveyed({"a": node(), "b": node(packages=stuck)}, Survey())) == ["b"]
 
 
 def test_it_passes_as_written_until_the_gpus_change_and_never_overwrites(tmp_path, nvml):  # noqa: F811

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from fleetcheck import Finding, load_spec
 from fleetcheck.coordinator.audit.run import Target
 from fleetcheck.coordinator.commands.serve import pages
-from fleetcheck.coordinator.commands.serve.loop import Monitor
 from fleetcheck.coordinator.commands.serve.memory import NodeMemory
+from fleetcheck.coordinator.commands.serve.monitor import Monitor
 from fleetcheck.coordinator.plan import make_plan
 from fleetcheck.coordinator.report.model import Filters
 from tests.support.cli import Running, fleetcheck, write_spec
@@ -163,11 +163,11 @@ def test_a_vanished_node_is_missed_for_the_stated_time(tmp_path):
     (node,) = report.nodes
     absent = replace(node, findings=(Finding("node.missing", message=""),))
     memory = NodeMemory(remember=100)
-    memory.note(report, now=0)
-    memory.note(replace(report, groups=(), nodes=()), now=500)
+    memory.update(report, now=0)
+    memory.update(replace(report, groups=(), nodes=()), now=500)
     for now in (1000, 1050):
         assert memory.expected(now) == {node.name: "all"}
-        memory.note(replace(report, nodes=(absent,)), now)
+        memory.update(replace(report, nodes=(absent,)), now)
     assert memory.expected(1101) == {}
 
 

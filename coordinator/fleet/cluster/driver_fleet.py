@@ -20,14 +20,18 @@ from pathlib import Path
 from fleetcheck.agent.protocol import Settings, Task
 from fleetcheck.agent.workspace import PREFIX, Workspace
 from fleetcheck.checks.lib.programs import last_lines
+from fleetcheck.checks.lib.text import describe_error, printable
 from fleetcheck.coordinator.errors import UnreachableError
-from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Lost, News, Node
-from fleetcheck.coordinator.fleet.cluster.address import EMBEDDED, require_answer
+from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Lost, Node, Updates
+from fleetcheck.coordinator.fleet.cluster.address import EMBEDDED, require_reachable
+from fleetcheck.coordinator.fleet.cluster.driver_log import save_driver_log
+from fleetcheck.coordinator.log import log, redact, timestamp
 
 _DRIVER = Path(__file__).with_name("driver.py")
-# A head that has answered is there, so a slow start is a busy machine. A proxy proves nothing.
+# If the head itself has answered, a slow start means a busy machine. Behind a proxy there may be
+# no head at all, so that wait is shorter.
 _START_SECONDS = 90.0
-_UNPROVEN_START_SECONDS = 16.0
+_PROXY_START_SECONDS = 16.0
 _SILENCE_SECONDS = 30.0
 _CLOSE_SECONDS = 12.0
 
@@ -50,10 +54,10 @@ def loopback_environment(home: Path) -> dict[str, str]:
     }
 
 
-class DrivenFleet:
+class DriverFleet:
     def __init__(self, address: str, settings: Settings, stop: threading.Event) -> None:
         self._address = address
-        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._updates: queue.SimpleQueue[Updates] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._head_lost: UnreachableError | None = None
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would break.
@@ -65,22 +69,23 @@ class DrivenFleet:
             settings = replace(settings, environment=dict(env))
             env = {name: value for name, value in env.items() if not name.startswith("RAY_")}
             env |= loopback_environment(self._home.folder)
-        self._pipe, far_end = Pipe()
-        with far_end, self._log.open("wb") as log:
+        self._pipe, driver_end = Pipe()
+        with driver_end, self._log.open("ab") as output:
             self._driver = subprocess.Popen(
-                [sys.executable, _DRIVER, str(far_end.fileno())],
+                [sys.executable, _DRIVER, str(driver_end.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=env,
-                pass_fds=[far_end.fileno()],
-                # Ctrl-C is the coordinator's to handle.
+                pass_fds=[driver_end.fileno()],
+                # Only the coordinator handles Ctrl-C.
                 start_new_session=True,
             )
         try:
             self.via, self.nodes = self._connect(settings, stop)
-        except BaseException:
-            self._end_driver()
+        except BaseException as error:
+            self._note(describe_error(error))
+            self._end_driver(keep_log=True)
             raise
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -90,30 +95,32 @@ class DrivenFleet:
         with contextlib.suppress(ConnectionError):
             self._pipe.send((node, tasks))
 
-    def poll(self) -> News:
-        news: News = []
+    def poll(self) -> Updates:
+        updates: Updates = []
         with contextlib.suppress(queue.Empty):
-            news += self._news.get(timeout=POLL_SECONDS)
+            updates += self._updates.get(timeout=POLL_SECONDS)
             while True:
-                news += self._news.get_nowait()
-        return news + (
+                updates += self._updates.get_nowait()
+        return updates + (
             self._all_lost(f"the head was lost: {self._head_lost}") if self._head_lost else []
         )
 
-    def close(self) -> None:
+    def close(self, keep_log: bool = False) -> None:
         with contextlib.suppress(ConnectionError):
             self._pipe.send(None)
         # Without a head the driver can still close the agents, but then it blocks.
         self._listener.join(_CLOSE_SECONDS / 4 if self._head_lost else _CLOSE_SECONDS)
-        self._end_driver()
+        self._end_driver(keep_log)
 
     def _connect(self, settings: Settings, stop: threading.Event) -> tuple[str, Sequence[Node]]:
         began = time.monotonic()
         doing = "start Ray" if self._address == EMBEDDED else f"join Ray at {self._address}"
+        log.debug("connecting: %s", doing)
+        self._note(doing)
         try:
             self._pipe.send(sys.path)
             # Meanwhile the driver imports Ray.
-            seconds = _START_SECONDS if require_answer(self._address) else _UNPROVEN_START_SECONDS
+            seconds = _START_SECONDS if require_reachable(self._address) else _PROXY_START_SECONDS
             self._pipe.send((self._address, settings))
             threading.Thread(target=self._watch_head, daemon=True).start()
             while not self._pipe.poll(POLL_SECONDS):
@@ -132,20 +139,26 @@ class DrivenFleet:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while self._pipe.poll(_SILENCE_SECONDS):
-                if news := self._pipe.recv():
-                    self._news.put(news)
+                if updates := self._pipe.recv():
+                    self._updates.put(updates)
+                    for node, event in updates:
+                        if isinstance(event, Lost):
+                            self._note(f"lost {node}: {event.reason}")
         self._kill_driver()
-        self._news.put(self._all_lost("the connection to the cluster ended; its head may be lost"))
+        self._updates.put(
+            self._all_lost("the connection to the cluster ended; its head may be lost")
+        )
 
-    def _all_lost(self, reason: str) -> News:
+    def _all_lost(self, reason: str) -> Updates:
         return [(node.name, Lost(reason)) for node in self.nodes if node.alive]
 
     def _watch_head(self) -> None:
-        """Agents outlive their head by up to a minute, in which nothing new can start."""
+        """Agents keep running for up to a minute without their head, but nothing new can start."""
         try:
             while not self._closing.wait(2):
-                require_answer(self._address)
+                require_reachable(self._address)
         except UnreachableError as error:
+            self._note(f"the head was lost: {error}")
             self._head_lost = error
 
     def _kill_driver(self) -> None:
@@ -153,9 +166,16 @@ class DrivenFleet:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._driver.pid, signal.SIGKILL)
 
-    def _end_driver(self) -> None:
+    def _note(self, text: str) -> None:
+        """Add a line to the driver's log, so that Ray's own lines have a context."""
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as file:
+            print(timestamp(time.time()), printable(redact(text)), file=file)
+
+    def _end_driver(self, keep_log: bool) -> None:
         self._closing.set()
         self._kill_driver()
         self._driver.wait()
         self._pipe.close()
+        if keep_log:
+            save_driver_log(self._log)
         self._home.remove()

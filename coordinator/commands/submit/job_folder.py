@@ -14,14 +14,14 @@ from fleetcheck.coordinator.report.loading import load_report
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.problems import Problems
 
-_ORDER = "order.json"
+_PLAN = "plan.json"
 _BASELINE = "baseline.json"
 # Subfolders, so that they hide none of the head's own packages.
-LIBRARIES = "carried-libraries"
+LIBRARIES = "vendored-libraries"
 _USER = "user-modules"
 
 
-def write_order(plan: Plan, folder: Path) -> None:
+def write_job_folder(plan: Plan, folder: Path) -> None:
     files = list(package_files(["__init__.py", "agent", "checks", "coordinator"]))
     for subfolder, modules in ((LIBRARIES, library_locations()), (_USER, plan.spec.user_modules)):
         for location in modules.values():
@@ -30,21 +30,21 @@ def write_order(plan: Plan, folder: Path) -> None:
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / relative)
     spec, filters = plan.spec, plan.filters
-    order = {
+    saved = {
         "name": spec.name,
         "document": spec.document,
         "max_parallel": spec.max_parallel,
         "secrets": spec.secrets,
         "filters": [filters.level, filters.only or None, filters.nodes or None],
     }
-    (folder / _ORDER).write_text(json.dumps(order))
+    (folder / _PLAN).write_text(json.dumps(saved))
     if plan.baseline:
         (folder / _BASELINE).write_text(plan.baseline.to_json(), encoding="utf-8")
 
 
-def read_order(folder: Path) -> Plan:
-    order: dict[str, Any] = json.loads((folder / _ORDER).read_text())
-    spec = spec_from(order["document"], Problems("the spec"), order["name"], [folder / _USER])
-    spec = replace(spec, max_parallel=order["max_parallel"], secrets=tuple(order["secrets"]))
+def read_plan(folder: Path) -> Plan:
+    saved: dict[str, Any] = json.loads((folder / _PLAN).read_text())
+    spec = spec_from(saved["document"], Problems("the spec"), saved["name"], [folder / _USER])
+    spec = replace(spec, max_parallel=saved["max_parallel"], secrets=tuple(saved["secrets"]))
     baseline = load_report(folder / _BASELINE) if (folder / _BASELINE).exists() else None
-    return make_plan(spec, make_filters(*order["filters"]), baseline)
+    return make_plan(spec, make_filters(*saved["filters"]), baseline)

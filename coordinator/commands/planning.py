@@ -1,0 +1,48 @@
+"""Builds the plan from a command's arguments."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from fleetcheck.agent.os_text import from_os, variables_from_os
+from fleetcheck.checks.base import Level
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.log import hide_secrets
+from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
+from fleetcheck.coordinator.report.loading import load_report
+from fleetcheck.coordinator.spec.default_plan import default_spec
+from fleetcheck.coordinator.spec.loading import load_spec
+from fleetcheck.coordinator.spec.model import Spec
+
+
+def load_plan(
+    spec_file: str | None,
+    model: str | None = None,
+    level: str | None = None,
+    only: list[str] | None = None,
+    nodes: list[str] | None = None,
+    max_parallel: int | None = None,
+    baseline: str | None = None,
+) -> Plan:
+    only, nodes = (words and list(map(from_os, words)) for words in (only, nodes))
+    filters = make_filters(level, only, nodes)
+    if spec_file is None:
+        filters = replace(filters, level=filters.level or Level.QUICK)
+        spec = default_spec(model and from_os(model), filters.level or Level.QUICK, filters.only)
+    elif model is not None:
+        raise UsageError('--model is for the default plan; in a spec, write `path: "${MODEL}"`')
+    else:
+        spec = _load_spec(spec_file)
+    hide_secrets(spec.secrets)
+    spec = replace(spec, max_parallel=max_parallel or spec.max_parallel)
+    if baseline is None:
+        return make_plan(spec, filters)
+    return replace(make_plan(spec, filters, load_report(baseline)), baseline_file=from_os(baseline))
+
+
+def _load_spec(file: str) -> Spec:
+    spec = load_spec(file, variables=variables_from_os(os.environ))
+    name = from_os(spec.name) if spec.name == Path(file).stem else spec.name
+    return replace(spec, name=name, arguments=tuple(map(from_os, spec.arguments)))

@@ -1,0 +1,27 @@
+"""Starts the monitor and its HTTP server."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+
+from fleetcheck.coordinator.audit.run import Target
+from fleetcheck.coordinator.commands.serve.monitor import Monitor
+from fleetcheck.coordinator.commands.serve.server import serving
+from fleetcheck.coordinator.commands.signals import stop_on
+from fleetcheck.coordinator.fleet.cluster.address import choose_address
+from fleetcheck.coordinator.log import log
+from fleetcheck.coordinator.plan import Plan
+
+
+def run_monitor(
+    load: Callable[[], Plan], target: Target, listen: str, every: float, remember: float
+) -> None:
+    if not target.local:
+        # Chosen once: if that cluster stops, later rounds must not fall back to this machine.
+        target = Target(choose_address(target.address))
+    monitor = Monitor(load, target, every, remember)
+    signal.signal(signal.SIGHUP, lambda *_: setattr(monitor, "reload_wanted", True))
+    with stop_on(signal.SIGINT, signal.SIGTERM) as stop, serving(listen, monitor.pages) as url:
+        log.info("serving on %s", url)
+        monitor.run(stop)

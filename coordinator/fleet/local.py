@@ -1,0 +1,31 @@
+"""The fleet behind `--local`."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fleetcheck.agent.protocol import Settings, Task
+from fleetcheck.agent.runner import Agent
+from fleetcheck.agent.workspace import Workspace
+from fleetcheck.coordinator.fleet.base import POLL_SECONDS, Node, Updates
+
+
+class LocalFleet:
+    """This machine, without Ray."""
+
+    def __init__(self, settings: Settings) -> None:
+        name = socket.gethostname()
+        self.via = "this machine, no Ray"
+        self.nodes: Sequence[Node] = [Node(name=name, hostname=name, head=True)]
+        self._agent = Agent(replace(settings, node=name), Workspace())
+
+    def submit(self, node: str, tasks: Sequence[Task]) -> None:
+        self._agent.submit(tasks)
+
+    def poll(self) -> Updates:
+        return [(self.nodes[0].name, event) for event in self._agent.drain(POLL_SECONDS)]
+
+    def close(self, keep_log: bool = False) -> None:
+        self._agent.close()
