@@ -198,7 +198,7 @@ class Execution:
                     severity="warn",
                     subject=f"process {', '.join(map(str, process.exit_status.stuck))}",
                     message="is still running after SIGKILL",
-                    hint="it is stuck in the kernel, usually on a mount or a GPU driver; see `dmesg`",
+                    hint="it is stuck in the kernel, on a mount or a GPU driver; see `dmesg`",
                 )
             )
 

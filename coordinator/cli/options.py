@@ -40,7 +40,7 @@ LevelCap = Annotated[
     Option(
         "--level",
         metavar="quick|standard|deep",
-        help="Skip checks above this level. Default: every check of a spec, or quick without a spec.",
+        help="Skip checks above this level. Default: all of a spec, or quick without a spec.",
     ),
 ]
 Only = Annotated[

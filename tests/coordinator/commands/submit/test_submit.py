@@ -32,7 +32,7 @@ def test_it_brings_back_the_report_and_the_audits_own_code(cluster, tmp_path):
     assert ran.result("whereabouts", "gpu-1")["facts"]
     assert (tmp_path / "good").read_text() == "gpu-1\n"
     assert "gpu-2" in (tmp_path / "page.html").read_text()
-    assert "... gpu-2  command  fail" in ran.stderr
+    assert "WARNING job: gpu-2  command  fail" in ran.stderr
     assert f"recheck: fleetcheck submit {spec} --address {cluster.url} --nodes gpu-2" in ran.stderr
     assert "typed-here" not in ran.stdout + ran.stderr
 
