@@ -28,19 +28,19 @@ for _name in [name for name in os.environ if name.startswith("RAY_")]:
 
 @pytest.fixture(autouse=True)
 def _own_benchmark_lock(tmp_path_factory, monkeypatch):
-    """Tests run side by side; one's benchmark must not hold up another's checks."""
+    """Tests run in parallel, and a benchmark in one must not delay the checks of another."""
     monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
 
 
-_cluster_life = contextlib.ExitStack()
+_cluster_stack = contextlib.ExitStack()
 
 
 @functools.cache
 def _shared_cluster():
     from tests.support.cluster import Cluster
 
-    shared = _cluster_life.enter_context(Cluster(dashboard=True))
-    _cluster_life.callback(_shared_cluster.cache_clear)
+    shared = _cluster_stack.enter_context(Cluster(dashboard=True))
+    _cluster_stack.callback(_shared_cluster.cache_clear)
     shared.add("head")
     shared.add("gpu-1", labels={"pool": "gpu"}, gpus=2)
     shared.add("gpu-2", labels={"pool": "gpu"})
@@ -53,9 +53,17 @@ def cluster():
     return _shared_cluster()
 
 
+@pytest.fixture
+def disposable_cluster(cluster):
+    """The shared cluster, for a test that kills its nodes. Such a test runs after the others."""
+    yield cluster
+    _cluster_stack.close()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The tests that share the cluster run in a row, on one worker, so it starts only once."""
+    items.sort(key=lambda item: "disposable_cluster" in item.fixturenames)
     items.sort(key=lambda item: "cluster" not in item.fixturenames)
     for item in items:
         if "cluster" in item.fixturenames:
@@ -66,11 +74,11 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_teardown(nextitem):
     # Even an idle cluster keeps a good part of a core busy.
     if nextitem is None or "cluster" not in nextitem.fixturenames:
-        _cluster_life.close()
+        _cluster_stack.close()
 
 
 def pytest_sessionfinish():
-    _cluster_life.close()
+    _cluster_stack.close()
 
 
 @pytest.fixture

@@ -49,8 +49,8 @@ def test_a_segfault_names_its_step_and_keeps_what_came_before(audit):
     result = audit.result("segfault")
     finding = only_finding(result)
     assert finding["code"] == "check.crashed"
-    for said in ("SIGSEGV", "about to segfault", "last words"):
-        assert said in finding["message"]
+    for text in ("SIGSEGV", "about to segfault", "last words"):
+        assert text in finding["message"]
     assert result["facts"] == {"before": True}
 
 
@@ -97,6 +97,7 @@ def test_facts_are_made_valid_json(audit):
     assert audit.result("say_odd_things")["facts"]["odd"] == {"nan": "NaN", "name": "caf\\udce9"}
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended_at_the_deadline(tmp_path):
     hang = own_kind(tmp_path, "Misbehave", how="hang", file=tmp_path / "pid", timeout="3s")
     ran = run_local(tmp_path, {**hang, "severity": "warn"})
@@ -114,6 +115,7 @@ def hanging(folder, **keys):
     return running, int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
 
 
+@pytest.mark.slow
 def test_the_deadline_holds_while_the_agent_is_frozen(tmp_path):
     running, check = hanging(tmp_path, timeout="4s")
     with running:
@@ -126,6 +128,7 @@ def test_the_deadline_holds_while_the_agent_is_frozen(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupt_gives_a_partial_report(tmp_path, number):
     running, check = hanging(tmp_path)
     with running:
@@ -138,6 +141,7 @@ def test_an_interrupt_gives_a_partial_report(tmp_path, number):
     assert not list(tmp_path.glob("fleetcheck-run-*"))
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_agent(tmp_path):
     running, _ = hanging(tmp_path)
     with running:

@@ -21,6 +21,7 @@ def bare_python(tmp_path):
     return str(tmp_path / "serving/bin/python")
 
 
+@pytest.mark.slow
 def test_another_interpreter_shows_its_own_packages_and_none_of_the_agents(tmp_path, bare_python):
     (tmp_path / "agents_path").mkdir()
     (tmp_path / "agents_path/leaked.py").write_text("")
@@ -37,6 +38,7 @@ def test_another_interpreter_shows_its_own_packages_and_none_of_the_agents(tmp_p
     assert [finding["subject"] for finding in ran.result("imports")["findings"]] == ours
 
 
+@pytest.mark.slow
 def test_every_kind_loads_in_an_interpreter_with_nothing_installed(tmp_path, bare_python):
     from fleetcheck.checks.registry import builtin_kind, kind_names
 
@@ -83,6 +85,7 @@ def test_only_names_of_secrets_count_as_such():
     }
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_changes_nothing(tmp_path):
     folder = tmp_path / "modèle"
     folder.mkdir()

@@ -1,6 +1,8 @@
 import itertools
 import os
 
+import pytest
+
 import fleetcheck
 from fleetcheck.agent import execution
 from fleetcheck.agent.lock import machine_lock
@@ -22,6 +24,7 @@ def span(folder, kind, name, **options):
     return own_kind(folder, kind, name=name, folder=folder / "met", **options)
 
 
+@pytest.mark.slow
 def test_passive_checks_run_side_by_side_and_benchmarks_alone(tmp_path):
     # Each passive check waits for the other two, so one after another they would time out.
     passive = [span(tmp_path, "Span", f"p{n}", meet=3, timeout=30) for n in range(3)]
@@ -32,6 +35,7 @@ def test_passive_checks_run_side_by_side_and_benchmarks_alone(tmp_path):
         assert overlap(first, second) == (one[0] == other[0] == "p"), (one, other)
 
 
+@pytest.mark.slow
 def test_a_benchmark_is_alone_against_another_audit_too(tmp_path):
     checks = [span(tmp_path, "BenchmarkSpan", f"b{n}") for n in range(4)]
     command = ("run", write_spec(tmp_path, *checks), "--local", "--json", "-")
@@ -54,6 +58,7 @@ def test_a_run_removes_what_a_killed_one_left_but_not_a_live_ones(tmp_path):
     in_use.remove()
 
 
+@pytest.mark.slow
 def test_behind_a_long_benchmark_quick_checks_go_ahead_and_others_give_up(tmp_path, monkeypatch):
     monkeypatch.setattr(execution, "QUICK_LOCK_TIMEOUT_SECONDS", 0.1)
     monkeypatch.setattr(execution, "LOCK_TIMEOUT_SECONDS", 0.1)

@@ -2,14 +2,26 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
+from tests.support.fork_server import run_forked
+
 COMMAND = (sys.executable, "-m", "fleetcheck")
+
+
+def _startup_variables(env):
+    """Those that take effect as an interpreter starts, and so not in a fork."""
+    return {k: v for k, v in env.items() if k.startswith(("PYTHON", "LC_", "LANG", "LD_", "TZ"))}
+
+
+_USUAL_STARTUP = _startup_variables(os.environ)
 
 
 @dataclass
@@ -22,6 +34,11 @@ class Ran:
     def report(self):
         assert self.stdout, self.stderr
         return json.loads(self.stdout)
+
+    @property
+    def driver_log(self):
+        found = re.search(r"the Ray driver's log is in (\S+)", self.stderr)
+        return found and Path(found[1])
 
     def node(self, name=None):
         (found,) = [node for node in self.report["nodes"] if name in (None, node["name"])]
@@ -38,11 +55,14 @@ def codes(holder):
 
 
 def fleetcheck(*arguments, env=None, cwd=None, timeout=240):
+    arguments, env = list(map(str, arguments)), {**os.environ, **(env or {})}
+    if _startup_variables(env) == _USUAL_STARTUP:
+        return Ran(*run_forked(arguments, env, cwd, timeout))
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*COMMAND, *arguments],
         capture_output=True,
         encoding="utf-8",
-        env={**os.environ, **(env or {})},
+        env=env,
         cwd=cwd,
         timeout=timeout,
         check=False,

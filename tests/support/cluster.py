@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from fleetcheck.coordinator.fleet.cluster.driver_fleet import loopback_environment
-from tests.support.cli import fleetcheck, write_spec
+from tests.support.cli import Running, fleetcheck, write_spec
 
 RAY = (sys.executable, "-m", "ray.scripts.scripts")
 # Ray would swap 127.0.0.1 for the machine's outside address.
@@ -28,11 +28,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=90, what="the condition"):
-    give_up = time.monotonic() + seconds
+def wait_until(condition, seconds=90, what="the condition", pause=0.05):
+    deadline = time.monotonic() + seconds
     while not (outcome := condition()):
-        assert time.monotonic() < give_up, f"waited {seconds} s for {what}"
-        time.sleep(0.05)
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(pause)
     return outcome
 
 
@@ -88,6 +88,8 @@ class Cluster:
         )
         # Jobs start `python`, as a shell in this environment would.
         self._own_env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        # Nothing here reads Ray's metrics or events, and collecting them keeps idle nodes busy.
+        self._own_env |= {"RAY_enable_metrics_collection": "0", "RAY_event_stats": "0"}
         self.env = {n: v for n, v in self._own_env.items() if n.startswith("RAY_")}
         self.env["RAY_ADDRESS"] = self.address
 
@@ -141,3 +143,32 @@ class Cluster:
         for node in reversed(self.nodes.values()):
             node.kill()
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+FIRST = {"check": "command", "name": "first", "run": "true"}
+# Writes its process id, then waits. On the head it ends once `go` exists in the working folder.
+STALLS = {
+    "check": "command",
+    "name": "stalls",
+    "needs": ["first"],
+    "run": 'echo $$ > "$NODE_DIR/pid"; until [ $NODE_NAME = head -a -e go ]; do sleep 0.2; done',
+}
+
+
+def start_audit(cluster, folder, *checks, **keys):
+    folder.mkdir(exist_ok=True)
+    spec = write_spec(folder, *checks, **keys)
+    return Running("run", spec, "--json", "-", env=cluster.env, cwd=folder, prefix=cluster.prefix)
+
+
+def stalled(*nodes):
+    """Wait until STALLS runs on these nodes, and return its process ids."""
+    files = [node.folder / "pid" for node in nodes]
+    pids = [int(wait_until(lambda f=file: f.exists() and f.read_text())) for file in files]
+    for file in files:
+        file.unlink()
+    return pids
+
+
+def wait_until_ended(pids):
+    wait_until(lambda: not any(map(is_running, pids)), 60, "the processes to end")

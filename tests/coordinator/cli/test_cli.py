@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 
 import fleetcheck as api
 from fleetcheck.checks.registry import kind_names
+from fleetcheck.coordinator.cli.app import COMMANDS
 from tests.support.cli import COMMAND, codes, fleetcheck, run_local, write_spec
 from tests.support.cluster import wait_until
 
@@ -26,6 +28,7 @@ def audit(folder, *checks, **flags):
     return api.run(api.load_spec(write_spec(folder, *checks)), local=True, **flags)
 
 
+@pytest.mark.slow
 def test_a_need_is_met_by_pass_or_warn(tmp_path):
     report = audit(
         tmp_path,
@@ -51,6 +54,7 @@ def test_a_broken_limit_is_an_unmet_need(tmp_path):
     assert statuses(report) == {"paths": "fail", "next": "skip"}
 
 
+@pytest.mark.slow
 def test_only_keeps_needs_and_level_skips(tmp_path):
     checks = [command("a"), command("b", needs=["a"]), command("c", "false", level="deep")]
     assert statuses(audit(tmp_path, *checks, only=["b", "gemm"])) == {"a": "pass", "b": "pass"}
@@ -64,7 +68,7 @@ def test_only_keeps_needs_and_level_skips(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         (["--only", "tuch"], "did you mean `touch`?"),
         (["--only", "gemm"], "nothing to run"),
@@ -80,11 +84,11 @@ def test_only_keeps_needs_and_level_skips(tmp_path):
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_bad_arguments_are_exit_2_and_nothing_runs(tmp_path, flags, said):
+def test_bad_arguments_are_exit_2_and_nothing_runs(tmp_path, flags, message):
     spec = write_spec(tmp_path, command("touch", "touch ran", level="standard"))
     ran = fleetcheck("run", spec, "--local", *flags, cwd=tmp_path)
     assert (ran.code, ran.stdout) == (2, "")
-    assert said in ran.stderr
+    assert message in ran.stderr
     assert "Traceback" not in ran.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["spec.yaml"]
 
@@ -102,6 +106,7 @@ def test_piped_output_is_plain_and_starts_with_the_verdict(tmp_path):
     assert (tmp_path / "nodes").read_text() == ""
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_live_progress(tmp_path):
     spec = write_spec(tmp_path, command("slow", "while [ ! -e seen ]; do sleep 0.1; done"))
     ours, theirs = pty.openpty()
@@ -121,18 +126,20 @@ def test_a_terminal_shows_live_progress(tmp_path):
     assert b"0 of 1 check done" in screen
 
 
-def test_a_full_disk_under_one_output_is_exit_3_and_spares_the_others(tmp_path):
+def test_a_full_disk_under_one_output_is_exit_3_and_the_others_are_written(tmp_path):
     ran = run_local(tmp_path, command("good"), flags=["--prom", "/dev/full"])
     assert (ran.code, ran.report["verdict"]) == (3, "pass")
     assert "--prom /dev/full was not written: No space left on device" in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_read_that_blocks_forever_costs_only_its_timeout(tmp_path):
     os.mkfifo(tmp_path / "mount")
-    ran = run_local(tmp_path, command("read", "cat mount", timeout="2s"))
+    ran = run_local(tmp_path, command("read", "cat mount", timeout="1s"))
     assert (ran.code, codes(ran.result())) == (3, ["check.timeout"])
 
 
+@pytest.mark.slow
 def test_local_never_imports_ray_or_torch(tmp_path):
     program = (
         "import sys, fleetcheck\n"
@@ -180,9 +187,14 @@ def test_checks_lists_every_kind_and_describes_one():
     assert all(word in described for word in ("min_free", "paths.full", "Measurements"))
 
 
-def test_help_lists_every_command():
-    from fleetcheck.coordinator.cli.app import COMMANDS
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_the_log_flags_and_no_python_types(name):
+    ran = fleetcheck(name, "--help")
+    assert (ran.code, "--log-format" in ran.stdout) == (0, True)
+    assert not re.findall(r"<\w+>|[{}]|\[\[|x[<>]=|None", ran.stdout)
 
+
+def test_help_lists_every_command():
     shown = fleetcheck("--help").stdout
     assert all(name in shown for name in COMMANDS)
 
@@ -197,6 +209,7 @@ def test_softening_a_failure_does_not_excuse_a_limit_that_was_never_tested(tmp_p
 
 
 @pytest.mark.parametrize(("spec", "code"), [("spec.yaml", 0), ("absent.yaml", 2)])
+@pytest.mark.slow
 def test_a_log_on_a_full_disk_leaves_the_exit_code_alone(tmp_path, spec, code):
     write_spec(tmp_path, command("good"))
     with open("/dev/full", "w") as full:
@@ -204,6 +217,7 @@ def test_a_log_on_a_full_disk_leaves_the_exit_code_alone(tmp_path, spec, code):
         assert subprocess.call(arguments, stdout=full, stderr=full, cwd=tmp_path) == code
 
 
+@pytest.mark.slow
 def test_the_report_is_written_though_the_terminal_is_gone(tmp_path):
     spec = write_spec(tmp_path, command("slow", "touch on; until [ -e gone ]; do sleep 0.1; done"))
     ours, theirs = pty.openpty()

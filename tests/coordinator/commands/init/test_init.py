@@ -116,6 +116,7 @@ def test_a_node_that_did_not_answer_cannot_be_pinned():
     assert unsurveyed(surveyed({"a": node(), "b": node(packages=stuck)}, Survey())) == ["b"]
 
 
+@pytest.mark.slow
 def test_it_passes_as_written_until_the_gpus_change_and_never_overwrites(tmp_path, nvml):  # noqa: F811
     def command(*arguments):
         return fleetcheck(*arguments, "--local", env=nvml.env, cwd=tmp_path)
@@ -132,6 +133,7 @@ def test_it_passes_as_written_until_the_gpus_change_and_never_overwrites(tmp_pat
     assert (ran.code, codes(ran.result("gpus"))) == (1, ["gpus.count", "gpus.driver"])
 
 
+@pytest.mark.slow
 def test_a_bad_interpreter_writes_nothing_and_a_bad_model_is_not_hidden(tmp_path):
     ran = fleetcheck("init", "--local", "--python", "/no/python", cwd=tmp_path)
     assert (ran.code, list(tmp_path.iterdir())) == (3, [])

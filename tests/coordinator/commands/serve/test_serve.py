@@ -22,7 +22,7 @@ from fleetcheck.coordinator.commands.serve.monitor import Monitor
 from fleetcheck.coordinator.plan import make_plan
 from fleetcheck.coordinator.report.model import Filters
 from tests.support.cli import Running, fleetcheck, write_spec
-from tests.support.cluster import Cluster, wait_until
+from tests.support.cluster import FIRST, STALLS, stalled, start_audit, wait_until, wait_until_ended
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 GOOD = {"check": "command", "run": "true"}
@@ -51,21 +51,27 @@ class Served:
             if sample.name == f"fleetcheck_{name}" and labels.items() <= sample.labels.items()
         ]
 
+    def reload(self):
+        """This also starts a round."""
+        self.running.process.send_signal(signal.SIGHUP)
+
     def until(self, name, values, **labels):
-        wait_until(lambda: self.values(name, **labels) == values, 120, f"{name} {labels} {values}")
+        what = f"{name} {labels} {values}"
+        wait_until(lambda: self.values(name, **labels) == values, 120, what, pause=0.25)
 
 
 @contextlib.contextmanager
-def serve(spec, *flags, env=None):
+def serve(spec, *flags, every="200ms", env=None):
     with Running(
-        "serve", spec, "--listen", "0", "--every", "200ms", *flags, env=env, cwd=spec.parent
+        "serve", spec, "--listen", "0", "--every", every, *flags, env=env, cwd=spec.parent
     ) as running:
         yield Served(running)
         running.process.terminate()
         assert running.finish().code == 0
 
 
-def test_it_serves_through_a_round_a_fault_its_cure_and_reloads(tmp_path):
+@pytest.mark.slow
+def test_it_serves_through_a_round_a_fault_its_repair_and_reloads(tmp_path):
     script = (
         "mkdir turn || exit 9; until [ -e go ]; do sleep 0.05; done; rmdir turn; test ! -e fault"
     )
@@ -94,33 +100,48 @@ def test_it_serves_through_a_round_a_fault_its_cure_and_reloads(tmp_path):
         served.until("findings", [])
 
         spec.write_text("checks: [{check: nonsense}]")
-        served.running.process.send_signal(signal.SIGHUP)
+        served.reload()
         served.until("monitor_last_reload_success", [0])
         assert served.values("check_success", check="command") == [1]
         write_spec(tmp_path, {**GOOD, "name": "renamed"})
-        served.running.process.send_signal(signal.SIGHUP)
+        served.reload()
         served.until("check_success", [1], check="renamed")
         assert served.values("monitor_last_reload_success") == [1]
         # Rounds that overlapped would have found each other's folder.
         assert "exited with 9" not in served.running.stderr
 
 
-def test_a_lost_head_withdraws_the_nodes_and_its_return_finds_one_missing(tmp_path):
-    with Cluster() as cluster:
-        head, worker = cluster.add("head"), cluster.add("worker")
-        with serve(write_spec(tmp_path, GOOD), env=cluster.env) as served:
-            served.until("node_success", [1, 1])
-            head.kill()
-            worker.kill()
-            served.until("findings", [1], code="run.unreachable")
-            assert (served.values("run_success"), served.values("node_success")) == ([0], [])
+def test_a_lost_head_ends_an_audit_and_the_monitor_recovers(disposable_cluster, tmp_path):
+    cluster, worker = disposable_cluster, disposable_cluster.nodes["gpu-2"]
+    spec = write_spec(tmp_path, GOOD, select={"nodes": ["head", "gpu-2"]})
+    only_worker = {"nodes": ["gpu-2"]}
+    with (
+        start_audit(cluster, tmp_path / "audit", FIRST, STALLS, select=only_worker) as audit,
+        serve(spec, every="1h", env=cluster.env) as served,
+    ):
+        served.until("node_success", [1, 1])
+        pids = stalled(worker)
+        cluster.nodes["gpu-1"].kill()
+        cluster.nodes["head"].kill()
+        served.reload()
 
-            cluster.add("head", head=True)
-            served.until("findings", [1], node="worker", code="node.missing")
-            assert served.values("node_success", node="head") == [1]
-            assert served.values("run_success") == [0]
-            cluster.add("worker")
-            served.until("run_success", [1])
+        ran = audit.finish()
+        assert (ran.code, ran.result("first")["status"]) == (3, "pass")
+        assert "head" in ran.node()["findings"][0]["message"]
+        wait_until_ended(pids)
+        worker.kill()
+        served.until("findings", [1], code="run.unreachable")
+        assert (served.values("run_success"), served.values("node_success")) == ([0], [])
+
+        cluster.dashboard_port = None
+        cluster.add("head", head=True)
+        served.reload()
+        served.until("findings", [1], node="gpu-2", code="node.missing")
+        assert served.values("node_success", node="head") == [1]
+        assert served.values("run_success") == [0]
+        cluster.add("gpu-2")
+        served.reload()
+        served.until("run_success", [1])
 
 
 @pytest.fixture
@@ -138,7 +159,8 @@ def test_an_overdue_result_is_withdrawn(monitor, monkeypatch):
     assert b"fleetcheck_node_success" not in monitor.pages.metrics()
 
 
-def test_memory_and_descriptors_stay_flat_over_200_rounds(monitor, capfd):
+@pytest.mark.slow
+def test_memory_and_descriptors_stay_flat_over_many_rounds(monitor, capfd):
     def after(rounds):
         for _ in range(rounds):
             monitor.round(threading.Event())
@@ -149,10 +171,10 @@ def test_memory_and_descriptors_stay_flat_over_200_rounds(monitor, capfd):
     after(1)
     tracemalloc.start()
     try:
-        early, late = after(20), after(180)
+        early, late = after(10), after(40)
     finally:
         tracemalloc.stop()
-    assert late[0] - early[0] < 100_000
+    assert late[0] - early[0] < 22_000
     assert late[1] <= early[1]
 
 

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from tests.support.cli import Running, codes, fleetcheck, write_spec
 from tests.support.cluster import HOST, RAY, free_port, is_running, wait_until
 from tests.support.kinds import own_kind
@@ -27,13 +29,17 @@ def test_it_brings_back_the_report_and_the_audits_own_code(cluster, tmp_path):
     picky = {"check": "command", "run": "echo ${API_TOKEN}; test $${NODE_NAME} = ${GOOD_NODE}"}
     spec = write_spec(tmp_path, picky, own_kind(tmp_path, "Whereabouts"), select={"head": False})
     variables = {"GOOD_NODE": "gpu-1", "API_TOKEN": "typed-here"}
-    ran = submit(cluster, spec, "--passing-nodes", "good", "--html", "page.html", env=variables)
+    ran = submit(
+        cluster, spec, "-v", "--passing-nodes", "good", "--html", "page.html", env=variables
+    )
     assert (ran.code, codes(ran.result("command", "gpu-2"))) == (1, ["command.failed"])
     assert ran.result("whereabouts", "gpu-1")["facts"]
     assert (tmp_path / "good").read_text() == "gpu-1\n"
     assert "gpu-2" in (tmp_path / "page.html").read_text()
     assert "WARNING job: gpu-2  command  fail" in ran.stderr
     assert f"recheck: fleetcheck submit {spec} --address {cluster.url} --nodes gpu-2" in ran.stderr
+    assert "DEBUG   job: gpu-1  whereabouts  started" in ran.stderr
+    assert all(re.match(r"\S+Z ", line) for line in ran.stderr.split("FAIL")[0].splitlines())
     assert "typed-here" not in ran.stdout + ran.stderr
 
 
@@ -67,6 +73,7 @@ def test_a_wrong_token_is_exit_3(cluster, tmp_path):
     assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"])
 
 
+@pytest.mark.slow
 def test_no_dashboard_is_exit_3(tmp_path):
     url = f"http://{HOST}:{free_port()}"
     ran = fleetcheck("submit", write_spec(tmp_path, GOOD), "--address", url, "--json", "-")

@@ -68,7 +68,10 @@ def test_a_missing_node_is_exit_3_but_not_under_a_filter_that_leaves_it_out(clus
     keys = {"expect": ["gpu-1", "gpu-9"], "select": {"nodes": ["gpu-1", "gpu-9"]}}
     ran = cluster.run(tmp_path, command("good"), **keys)
     assert (ran.code, codes(ran.node("gpu-9"))) == (3, ["node.missing"])
-    ran = cluster.run(tmp_path, command("good"), flags=["--nodes", "*-1"], **keys)
+    # With no address, it also has to find the cluster that runs on this machine.
+    no_address = {"RAY_ADDRESS": ""}
+    ran = cluster.run(tmp_path, command("good"), flags=["--nodes", "*-1"], env=no_address, **keys)
+    assert ran.report["via"] == f"Ray at {cluster.address}"
     assert (ran.code, ran.report["filters"]["nodes"]) == (0, ["*-1"])
 
 
@@ -155,15 +158,12 @@ def test_two_audits_take_turns_with_the_gpus(cluster, tmp_path):
                 assert (ran.code, ran.result()["facts"]) == (0, {"taken": False})
 
 
-def test_it_finds_the_cluster_that_runs_on_this_machine(cluster, tmp_path):
-    ran = cluster.run(tmp_path, command("good"), flags=["--nodes", "head"], env={"RAY_ADDRESS": ""})
-    assert (ran.code, ran.report["via"]) == (0, f"Ray at {cluster.address}")
-
-
 def test_a_wrong_token_is_exit_3(cluster, tmp_path):
     ran = cluster.run(tmp_path, command("good"), env={"RAY_AUTH_TOKEN": "not-the-token"})
     assert (ran.code, codes(ran.report), ran.report["nodes"]) == (3, ["run.unreachable"], [])
     assert "token" in ran.report["findings"][0]["message"].lower()
+    assert "Traceback" in ran.driver_log.read_text()
+    assert "not-the-token" not in ran.driver_log.read_text()
 
 
 def test_it_works_over_ray_client(cluster, tmp_path):

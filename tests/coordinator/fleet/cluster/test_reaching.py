@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -23,6 +24,7 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@pytest.mark.slow
 def test_the_default_plan_passes_a_real_model_on_an_embedded_ray(no_cluster):
     hub_model()
     ran = fleetcheck("run", "--model", SMOL_LM, "--json", "-", env=no_cluster)
@@ -30,6 +32,7 @@ def test_the_default_plan_passes_a_real_model_on_an_embedded_ray(no_cluster):
     assert [ran.result(name)["status"] for name in ("checkpoint", "model")] == ["pass", "pass"]
 
 
+@pytest.mark.slow
 def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing(tmp_path, no_cluster, namespace):
     trace = (program("strace"), "-f", "-qq", "--seccomp-bpf", "-o", tmp_path / "calls")
     waits = f'test "$HOME" = {tmp_path} && touch started; while [ ! -e go ]; do sleep 0.1; done'
@@ -52,27 +55,37 @@ def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing(tmp_path, no_clus
     assert not (tmp_path / ".ray").exists()
 
 
-@pytest.mark.parametrize("how", ["refused", "silent", "left behind"])
-def test_an_unreachable_cluster_is_exit_3_and_never_this_machine(tmp_path, no_cluster, how):
-    spec = write_spec(tmp_path, {"check": "command", "run": "touch ran"})
-    (tmp_path / "nodes").write_text("from an earlier run\n")
-    with socket.create_server((HOST, 0)) as silent:
-        address = f"{HOST}:{silent.getsockname()[1] if how == 'silent' else free_port()}"
-        (tmp_path / "ray").mkdir()
-        (tmp_path / "ray/ray_current_cluster").write_text(address if how == "left behind" else "")
+@pytest.mark.slow
+def test_an_unreachable_cluster_is_exit_3_and_never_this_machine(tmp_path):
+    def attempt(how, address):
+        (folder := tmp_path / how).mkdir()
+        spec = write_spec(folder, {"check": "command", "run": "touch ran"})
+        (folder / "nodes").write_text("from an earlier run\n")
+        (folder / "ray").mkdir()
+        (folder / "ray/ray_current_cluster").write_text(address if how == "left behind" else "")
         flags = () if how == "left behind" else ("--address", address)
         outputs = ("--json", "-", "--passing-nodes", "nodes")
-        ran = fleetcheck("run", spec, *flags, *outputs, env=no_cluster, cwd=tmp_path)
-    assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"])
-    assert address in ran.stderr
-    assert (tmp_path / "nodes").read_text() == ""
-    assert not (tmp_path / "ran").exists()
+        ran = fleetcheck("run", spec, *flags, *outputs, env={"RAY_TMPDIR": str(folder)}, cwd=folder)
+        assert (ran.code, codes(ran.report)) == (3, ["run.unreachable"]), how
+        assert address in ran.stderr
+        assert address in ran.driver_log.read_text()
+        assert (folder / "nodes").read_text() == ""
+        assert not (folder / "ran").exists()
+
+    # At the same time, because each one waits for several seconds.
+    with socket.create_server((HOST, 0)) as silent, ThreadPoolExecutor() as pool:
+        ports = {
+            "refused": free_port(),
+            "silent": silent.getsockname()[1],
+            "left behind": free_port(),
+        }
+        list(pool.map(attempt, ports, [f"{HOST}:{port}" for port in ports.values()]))
 
 
 @pytest.mark.parametrize(
-    ("address", "said"), [("head", "write HOST:PORT"), ("http://head:8265", "fleetcheck submit")]
+    ("address", "message"), [("head", "write HOST:PORT"), ("http://head:8265", "fleetcheck submit")]
 )
-def test_a_malformed_address_is_exit_2(address, said):
+def test_a_malformed_address_is_exit_2(address, message):
     ran = fleetcheck("run", "--address", address)
     assert ran.code == 2
-    assert said in ran.stderr
+    assert message in ran.stderr
