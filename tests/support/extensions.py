@@ -1,6 +1,7 @@
 """Small projects for the `build` kind."""
 
 import zipfile
+from pathlib import Path
 
 SETUP = """
 import os, subprocess
@@ -43,14 +44,25 @@ def c_project(folder, name="quickmath", answer="42", init="", kernel=None):
 
 
 def helper_wheel(folder, version):
-    path, info = folder / f"helper-{version}-py3-none-any.whl", f"helper-{version}.dist-info"
+    return wheel(folder, "helper", version, {"helper.py": f"version = {version}"})
+
+
+def prebuilt(folder, init):
+    """A wheel with a binary in it, for tests of what comes after compiling."""
+    files = {"quickmath/__init__.py": init, "quickmath/lib.so": Path("/bin/true").read_bytes()}
+    return wheel(folder, "quickmath", "1", files)
+
+
+def wheel(folder, package, version, contents):
+    path = folder / f"{package}-{version}-py3-none-any.whl"
+    info = f"{package}-{version}.dist-info"
     files = {
-        "helper.py": f"version = {version}",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: helper\nVersion: {version}\n",
+        **contents,
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
-    with zipfile.ZipFile(path, "w") as wheel:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, text in files.items():
-            wheel.writestr(name, text)
-        wheel.writestr(f"{info}/RECORD", "".join(f"{n},,\n" for n in [*files, f"{info}/RECORD"]))
+            archive.writestr(name, text)
+        archive.writestr(f"{info}/RECORD", "".join(f"{n},,\n" for n in [*files, f"{info}/RECORD"]))
     return path

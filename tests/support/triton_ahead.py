@@ -1,6 +1,6 @@
-"""Compiles the Triton kernels for a GPU that is not here: `python -m ... ARCH`, answering in JSON.
+"""Compiles the Triton kernels for GPUs that are not here: `python -m ... ARCH...` prints JSON.
 
-It has a process of its own because Triton settles at import whether it compiles or interprets.
+It has a process of its own because Triton decides at import whether it compiles or interprets.
 """
 
 import json
@@ -41,4 +41,8 @@ def compile_kernel(name, arch):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: compile_kernel(name, sys.argv[1]) for name in KERNELS}))
+    print(
+        json.dumps(
+            {arch: {name: compile_kernel(name, arch) for name in KERNELS} for arch in sys.argv[1:]}
+        )
+    )

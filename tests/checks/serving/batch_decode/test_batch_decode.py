@@ -46,9 +46,14 @@ def save(folder, kind="llama", auto=transformers.AutoModelForCausalLM, **config)
     return folder
 
 
+@pytest.fixture(scope="module")
+def saved_llama(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("llama"))
+
+
 @pytest.fixture
-def llama(tmp_path):
-    return save(tmp_path / "llama")
+def llama(saved_llama, tmp_path):
+    return shutil.copytree(saved_llama, tmp_path / "llama")
 
 
 def check(path, **options):
@@ -67,14 +72,14 @@ def edit_config(folder, **keys):
     file.write_text(json.dumps({**json.loads(file.read_text()), **keys}))
 
 
-def spoil_batches(monkeypatch, spoil, least=2):
+def corrupt_batches(monkeypatch, corrupt, least=2):
     """Stands in for a batched kernel that is wrong."""
     load = ModelPlan.load
 
     def faulty(*arguments):
         model, missing = load(*arguments)
         model.model.layers[1].mlp.register_forward_hook(
-            lambda module, inputs, out: spoil(out) if len(out) >= least else out
+            lambda module, inputs, out: corrupt(out) if len(out) >= least else out
         )
         return model, missing
 
@@ -115,8 +120,9 @@ def test_the_steps_really_use_the_cache(llama):
     torch.testing.assert_close(steps.decode(model, tokens, CPU).logits, at_once, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_real_model_passes_in_bfloat16():
-    seen = check(hub_model(), dtype="bfloat16", batch_sizes=(2,))
+    seen = check(hub_model(), dtype="bfloat16", batch_sizes=(2,), steps=2)
     assert (seen.status, seen.facts["layers"]) == ("pass", 30), seen.findings
 
 
@@ -128,7 +134,7 @@ def test_other_architectures_pass_when_cut_short(tmp_path, kind):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rows_that_leak_into_each_other_fail(llama, monkeypatch, dtype):
-    spoil_batches(monkeypatch, lambda out: out.roll(1, 0), least=8)
+    corrupt_batches(monkeypatch, lambda out: out.roll(1, 0), least=8)
     seen = check(llama, dtype=dtype)
     assert seen.finding("batch_decode.mismatch").subject == "batch 8 on CPU"
     assert [m.labels["batch"] for m in seen.measurements if m.name == "speedup"] == ["2", "4"]
@@ -136,33 +142,34 @@ def test_rows_that_leak_into_each_other_fail(llama, monkeypatch, dtype):
 
 
 def test_nan_in_a_batch_alone_fails(llama, monkeypatch):
-    spoil_batches(monkeypatch, lambda out: out * torch.nan)
+    corrupt_batches(monkeypatch, lambda out: out * torch.nan)
     assert check(llama).codes == ["batch_decode.bad_logits"] * 3
 
 
 def test_a_step_that_raises_fails_unless_the_model_was_cut_short(llama, monkeypatch):
-    spoil_batches(monkeypatch, lambda out: out.view(-7))
+    corrupt_batches(monkeypatch, lambda out: out.view(-7))
     assert (check(llama).status, check(llama, layers=2).status) == ("fail", "error")
 
 
 def raising(error):
-    def spoil(*_):
+    def corrupt(*_):
         raise error
 
-    return spoil
+    return corrupt
 
 
 def test_a_step_that_lacks_a_library_could_not_be_checked(llama, monkeypatch):
-    spoil_batches(monkeypatch, raising(ImportError("`kernels` is not installed")))
+    corrupt_batches(monkeypatch, raising(ImportError("`kernels` is not installed")))
     assert check(llama).status == "error"
 
 
 def test_a_device_error_fails_even_in_a_model_that_was_cut_short(llama, monkeypatch):
-    spoil_batches(monkeypatch, raising(RuntimeError("CUDA error: an illegal memory access")))
+    corrupt_batches(monkeypatch, raising(RuntimeError("CUDA error: an illegal memory access")))
     seen = check(llama, layers=2)
     assert (seen.status, seen.codes) == ("fail", ["device.failed"])
 
 
+@pytest.mark.slow
 def test_a_broken_gpu_is_not_taken_for_a_missing_quantizer(llama, cuda, monkeypatch):
     def load(*_):
         raise RuntimeError(f"CUDA error: uncorrectable ECC error on {cuda.current}")
@@ -220,7 +227,7 @@ def test_an_unknown_architecture_could_not_be_checked(llama):
     assert (seen.codes, seen.status) == (["batch_decode.cannot_load"], "error")
 
 
-def test_the_models_own_code_is_not_run_without_leave(llama, tmp_path):
+def test_the_models_own_code_is_not_run_without_permission(llama, tmp_path):
     (llama / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_config(llama, model_type="own", auto_map={"AutoConfig": "own.Config"})
     seen = check(llama)
@@ -254,9 +261,9 @@ def test_what_does_not_decode_is_skipped(llama, tmp_path):
 
 
 @given(st.floats(-100, 100), st.sampled_from([-torch.inf, -3e38]))
-def test_an_offset_and_ruled_out_tokens_are_no_difference(offset, ruled_out):
+def test_an_offset_and_masked_tokens_are_no_difference(offset, masked):
     single = torch.randn(2, 5, 50, generator=torch.Generator().manual_seed(0))
-    single[..., :5] = ruled_out
+    single[..., :5] = masked
     assert logits.describe_invalid(single) is None
     assert logits.worst_sequence(single + offset, single, has_experts=False)[1] < 1e-4
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from importlib.metadata import version
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from fleetcheck.checks.serving.build import environment
 from fleetcheck.checks.serving.build.check import Build
 from tests.support.cli import run_local
-from tests.support.extensions import c_project, helper_wheel
+from tests.support.extensions import c_project, helper_wheel, prebuilt
 from tests.support.needs import program
 from tests.support.observing import observe
 
@@ -28,6 +29,7 @@ def listing(folder):
     return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_later_check_uses_what_was_built(tmp_path):
     project = c_project(tmp_path / "project", init="import yaml  # a serving package")
     after = {"python": "built:math", "level": "deep"}
@@ -43,6 +45,7 @@ def test_a_later_check_uses_what_was_built(tmp_path):
     assert "native.c" in Path(ran.result("math")["facts"]["log"]).read_text()
 
 
+@pytest.mark.slow
 def test_nothing_outside_the_environment_changes(tmp_path, monkeypatch):
     """It rebuilds one of the serving packages, with pip told to install elsewhere."""
     project = c_project(tmp_path / "repo" / "project", name="iniconfig")
@@ -61,18 +64,20 @@ def test_nothing_outside_the_environment_changes(tmp_path, monkeypatch):
     assert "MAX_JOBS is 3" in Path(seen.facts["log"]).read_text()
 
 
+@pytest.mark.slow
 def test_an_extra_package_does_not_replace_the_serving_one(tmp_path):
     serving = tmp_path / "serving"
     python = environment.create(serving)
-    subprocess.run(environment.pip_install(serving, helper_wheel(tmp_path, "1")), check=True)
+    shutil.unpack_archive(helper_wheel(tmp_path, "1"), environment.packages(serving), "zip")
     before = listing(environment.packages(serving))
-    project = c_project(tmp_path / "project", init="import helper; assert helper.version == 2")
+    project = prebuilt(tmp_path, init="import helper; assert helper.version == 2")
     entry = {"check": "build", "source": str(project), "module": "quickmath", "python": str(python)}
     ran = run_local(tmp_path, {**entry, "extra_packages": [str(helper_wheel(tmp_path, "2"))]})
     assert ran.code == 0, ran.stdout
     assert listing(environment.packages(serving)) == before
 
 
+@pytest.mark.slow
 def test_a_compile_error_is_shown_and_the_log_kept(tmp_path):
     log = tmp_path / "logs/build.log"
     seen = build(c_project(tmp_path / "project", answer="undeclared_name"), log=log)
@@ -83,6 +88,7 @@ def test_a_compile_error_is_shown_and_the_log_kept(tmp_path):
     assert "undeclared_name" in log.read_text()
 
 
+@pytest.mark.slow
 def test_a_gpu_backend_that_silently_did_not_build_fails(tmp_path):
     program("nvcc")
     project = c_project(tmp_path / "project", kernel="__global__ void k() { no_such_call(); }")
@@ -91,6 +97,7 @@ def test_a_gpu_backend_that_silently_did_not_build_fails(tmp_path):
     assert "no_such_call" in seen.finding("build.missing_backend").message
 
 
+@pytest.mark.slow
 def test_a_gpu_backend_from_a_git_url_is_found_in_the_binary(tmp_path):
     program("nvcc")
     project = c_project(tmp_path / "project", kernel="__global__ void k() {}")
@@ -101,22 +108,26 @@ def test_a_gpu_backend_from_a_git_url_is_found_in_the_binary(tmp_path):
     assert (seen.status, seen.facts.get("backends")) == ("pass", ["cpu", "cuda"]), seen.findings
 
 
-def test_the_module_has_the_last_word_on_its_backends(tmp_path):
+@pytest.mark.slow
+def test_the_backends_that_the_module_reports_override_its_files(tmp_path):
     init = "check_backends = lambda: {'cpu': False, 'vulkan': True}"
-    seen = build(c_project(tmp_path / "project", init=init), require=("cpu", "vulkan"))
+    seen = build(prebuilt(tmp_path, init=init), require=("cpu", "vulkan"))
     assert seen.facts["backends"] == ["vulkan"]
     assert "cannot be used" in seen.finding("build.missing_backend").message
 
 
+@pytest.mark.slow
 def test_a_crash_on_import_fails(tmp_path):
-    seen = build(c_project(tmp_path / "project", init="import os; os.abort()"))
+    seen = build(prebuilt(tmp_path, init="import os; os.abort()"))
     assert "SIGABRT" in seen.finding("build.import_failed").message
 
 
+@pytest.mark.slow
 def test_a_module_of_the_serving_environment_is_not_taken_for_the_build(tmp_path):
-    assert build(c_project(tmp_path / "project"), "yaml").codes == ["build.wrong_module"]
+    assert build(prebuilt(tmp_path, init=""), "yaml").codes == ["build.wrong_module"]
 
 
+@pytest.mark.slow
 def test_a_missing_build_backend_could_not_be_checked(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/pyproject.toml").write_text(

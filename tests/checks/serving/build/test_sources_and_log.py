@@ -47,6 +47,7 @@ def test_a_copy_leaves_out_old_objects_and_keeps_links_inside_itself(tmp_path):
     assert (copy / "link").resolve() == copy / "a.c"
 
 
+@pytest.mark.slow
 def test_a_rocm_library_is_recognised_unless_it_is_for_another_python(tmp_path):
     source, library = tmp_path / "k.hip", tmp_path / "libk.so.1"
     source.write_text("#include <hip/hip_runtime.h>\n__global__ void k() {}\n")

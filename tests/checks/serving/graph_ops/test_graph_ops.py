@@ -41,11 +41,18 @@ def replay(folder, operations, device="cpu", **options):
     return ggml(write_operations(folder, TINY, operations), device, **options)
 
 
+@pytest.fixture(autouse=True)
+def _one_blas_thread(monkeypatch):
+    """Each worker would start a pool of threads, which spin while they wait."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     return compile_faults(tmp_path_factory.mktemp("faults"))
 
 
+@pytest.mark.slow
 def test_a_gguf_passes_on_the_cpu_with_a_time_for_each_operation(tmp_path):
     observed = ggml(write_llama(tmp_path / "tiny.gguf", experts=4, context=1 << 17), ubatch=8)
     count = observed.facts["operations"]
@@ -57,11 +64,13 @@ def test_a_gguf_passes_on_the_cpu_with_a_time_for_each_operation(tmp_path):
     assert any("f16 64x4096x2" in step for step in observed.steps)
 
 
+@pytest.mark.slow
 def test_operations_of_many_architectures_raise_no_false_alarm():
     observed = ggml(SAMPLES / "v1-ggml-architectures.json")
     assert observed.summary == "50 operations on CPU: 50 correct"
 
 
+@pytest.mark.slow
 def test_operations_that_need_special_inputs_or_work_in_place(tmp_path):
     square, rows = (Tensor("f32", (64, n, 1, 1), (4, 256, 256 * n, 256 * n)) for n in (64, 8))
     base = replace(first("ADD"), shape=square.shape)
@@ -74,6 +83,7 @@ def test_operations_that_need_special_inputs_or_work_in_place(tmp_path):
     assert replay(tmp_path, operations).summary == "6 operations on CPU: 6 correct"
 
 
+@pytest.mark.slow
 def test_attention_over_a_million_tokens_raises_no_false_alarm(tmp_path):
     attention, keys = first("FLASH_ATTN_EXT"), 1 << 20
     cache = Tensor("f16", (64, keys, 1, 1), (2, 128, 128 * keys, 128 * keys))
@@ -82,6 +92,7 @@ def test_attention_over_a_million_tokens_raises_no_false_alarm(tmp_path):
     assert replay(tmp_path, [long]).summary == "1 operation on CPU: 1 correct"
 
 
+@pytest.mark.slow
 def test_vulkan_is_what_auto_finds_and_it_agrees_with_the_cpu(tmp_path, monkeypatch):
     for name, value in {**software_vulkan(), "MESA_SHADER_CACHE_DISABLE": "true"}.items():
         monkeypatch.setenv(name, value)
@@ -103,6 +114,7 @@ def test_vulkan_is_what_auto_finds_and_it_agrees_with_the_cpu(tmp_path, monkeypa
         ("crash", "crashed", "was killed by SIGSEGV"),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_kernel_is_named_and_costs_only_its_operation(
     tmp_path, monkeypatch, faults, fault, code, said
 ):
@@ -118,15 +130,17 @@ def test_a_faulty_kernel_is_named_and_costs_only_its_operation(
     assert "total_time" not in {measurement.name for measurement in observed.measurements}
 
 
+@pytest.mark.slow
 def test_a_kernel_that_hangs_is_stopped(tmp_path, monkeypatch, faults):
     monkeypatch.setenv("LD_PRELOAD", str(faults))
     monkeypatch.setenv("FAULT", "hang")
-    observed = replay(tmp_path, [PRODUCTS[2], PRODUCTS[0]], "BLAS", hang_after=5)
+    observed = replay(tmp_path, [PRODUCTS[2], PRODUCTS[0]], "BLAS", hang_after=2)
     assert observed.summary == "2 operations on BLAS: 1 correct, 1 hung"
 
 
 @pytest.mark.parametrize(("device", "code"), [("cpu", "wrong"), ("BLAS", "no_reference")])
-def test_a_wrong_cpu_kernel_does_not_vouch_for_itself_or_blame_another(
+@pytest.mark.slow
+def test_a_wrong_cpu_kernel_is_found_and_no_other_device_is_blamed(
     tmp_path, monkeypatch, faults, device, code
 ):
     monkeypatch.setenv("LD_PRELOAD", str(faults))
@@ -135,6 +149,7 @@ def test_a_wrong_cpu_kernel_does_not_vouch_for_itself_or_blame_another(
     assert observed.status == ("fail" if device == "cpu" else "error")
 
 
+@pytest.mark.slow
 def test_an_abort_in_ggml_is_quoted_and_the_rest_goes_on(tmp_path):
     unequal = replace(first("ADD"), shape=(128, 1, 1, 1))
     not_a_number = struct.unpack("i", struct.pack("f", float("nan")))
@@ -145,6 +160,7 @@ def test_an_abort_in_ggml_is_quoted_and_the_rest_goes_on(tmp_path):
     assert observed.summary == "3 operations on CPU: 1 correct, 1 non finite, 1 crashed"
 
 
+@pytest.mark.slow
 def test_what_the_device_lacks_only_warns_because_llama_cpp_falls_back():
     observed = ggml(SAMPLES / "v1-ggml.json", "BLAS")
     assert (observed.status, set(observed.codes)) == ("warn", {"graph_ops.unsupported"})
@@ -176,6 +192,7 @@ def test_names_that_this_build_lacks_are_errors_not_guesses(tmp_path):
     assert observed.value("correct") == 1
 
 
+@pytest.mark.slow
 def test_a_text_file_of_this_build_replays_and_says_what_it_cannot_know(tmp_path):
     needs_build_9222()
     lines = (SAMPLES / "b9222.txt").read_text().splitlines(keepends=True)
@@ -232,7 +249,7 @@ def test_a_model_that_neither_library_runs_is_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"ubatch": 0}, {"context": 0}, {"hang_after": 0}])
-def test_senseless_sizes_are_refused(options):
+def test_invalid_sizes_are_refused(options):
     with pytest.raises(ValueError, match="must be"):
         GraphOps(path="model", **options)
 
@@ -246,6 +263,7 @@ library.impl("silu", silu, "CPU")
 """
 
 
+@pytest.mark.slow
 def test_a_transformers_folder_fails_on_just_the_faulty_torch_kernel(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTY_TORCH)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -264,6 +282,7 @@ def test_a_ggml_device_is_refused_for_torch_operations():
     assert observed.codes == ["device.unavailable"]
 
 
+@pytest.mark.slow
 def test_through_the_command_a_limit_makes_a_missing_kernel_fail(tmp_path):
     path = write_operations(tmp_path, TINY, [first("ADD"), PRODUCTS[0]])
     check = {"check": "graph_ops", "path": str(path), "device": "BLAS"}

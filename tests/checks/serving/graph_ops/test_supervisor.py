@@ -29,7 +29,7 @@ def test_a_device_that_does_not_open_is_reported_once_and_spares_the_others():
     assert verdicts(events, "good") == [Verdict.CORRECT] * 3
 
 
-def test_an_error_that_spoils_the_process_does_not_spoil_later_operations():
+def test_an_error_that_breaks_the_process_does_not_affect_later_operations():
     events = replay("sticky", "good")
     assert verdicts(events, "sticky") == [Verdict.CORRECT, Verdict.CORRECT, Verdict.CRASHED]
     assert verdicts(events, "good") == [Verdict.CORRECT] * 3

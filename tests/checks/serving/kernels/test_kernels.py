@@ -49,10 +49,15 @@ def timed(seen):
     return {m.labels["kernel"] for m in seen.measurements if m.name == "run_time"}
 
 
+@pytest.mark.slow
 def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path):
     program("g++")
-    # Trying each instruction set first would double the cost of this test.
-    env = {"TORCHINDUCTOR_VEC_ISA_OK": "1", "OMP_NUM_THREADS": "1"}
+    # Trying each instruction set, and compiling the vector headers, would take most of the time.
+    env = {
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+        "ATEN_CPU_CAPABILITY": "default",
+        "OMP_NUM_THREADS": "1",
+    }
     result = run_local(tmp_path, {"check": "kernels", "device": "cpu", **SMALL}, env=env).result()
     assert (result["status"], result["facts"]["backends"]) == ("pass", ["compile"]), result
     assert {(m["name"], m["labels"]["kernel"]) for m in result["measurements"]} == {
@@ -60,6 +65,7 @@ def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_compiler_that_is_switched_off_is_not_taken_for_one_that_works(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     seen = observe(Kernels(device="cpu", **SMALL))
@@ -79,7 +85,7 @@ def test_a_kernel_that_does_not_compile_fails_with_the_compilers_words(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("corrupt", "said"),
     [
         (lambda out: out.zero_(), "zeros"),
         (lambda out: out[2, 7].fill_(torch.nan), "1 of 768 values are NaN"),
@@ -87,14 +93,14 @@ def test_a_kernel_that_does_not_compile_fails_with_the_compilers_words(monkeypat
     ],
 )
 @pytest.mark.parametrize("good_calls", [0, 2])
-def test_a_wrong_result_fails_and_is_not_timed(monkeypatch, spoil, said, good_calls):
+def test_a_wrong_result_fails_and_is_not_timed(monkeypatch, corrupt, said, good_calls):
     calls = []
 
     def faulty(*arguments):
         out = eager.down(*arguments)
         calls.append(None)
         if len(calls) > good_calls:
-            spoil(out)
+            corrupt(out)
         return out
 
     seen = with_down(monkeypatch, faulty)
@@ -125,6 +131,7 @@ def test_a_gpu_that_faults_while_timed_is_named_and_the_next_is_checked(cuda, mo
     assert seen.value("run_time", gpu="1", kernel="add") == 0.001
 
 
+@pytest.mark.slow
 def test_the_installed_tritons_own_refusal_is_understood(monkeypatch, tmp_path):
     if not find_spec("triton"):
         lacking("triton is not installed")

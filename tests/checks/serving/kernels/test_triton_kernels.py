@@ -9,6 +9,8 @@ import pytest
 from tests.support.cli import run_local
 from tests.support.needs import ROOT, lacking
 
+pytestmark = pytest.mark.slow
+
 KERNELS = {"rms_norm", "quantized_matmul", "gate_up", "down", "add"}
 
 
@@ -18,16 +20,17 @@ def _triton():
         lacking("triton is not installed")
 
 
-@pytest.mark.parametrize("arch", ["sm_120", "gfx1100", "gfx942"])
-def test_they_compile_ahead_of_time_and_fit_in_shared_memory(tmp_path, arch):
+def test_they_compile_ahead_of_time_and_fit_in_shared_memory(tmp_path):
+    archs = ["sm_120", "gfx1100", "gfx942"]
     answer = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.triton_ahead", arch],
+        [sys.executable, "-m", "tests.support.triton_ahead", *archs],
         cwd=ROOT,
         env={**os.environ, "TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"},
     )
-    compiled = json.loads(answer)
-    assert set(compiled) == KERNELS
-    assert all(kernel["elf"] and kernel["shared"] <= 64 << 10 for kernel in compiled.values())
+    for arch in archs:
+        compiled = json.loads(answer)[arch]
+        assert set(compiled) == KERNELS
+        assert all(k["elf"] and k["shared"] <= 64 << 10 for k in compiled.values()), arch
 
 
 def test_they_are_right_in_the_interpreter_on_sizes_that_fill_no_tile(tmp_path):

@@ -46,6 +46,7 @@ def edit(folder, change):
     (folder / "tokenizer.json").write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 def test_a_real_tokenizer_round_trips_and_keeps_its_fingerprint():
     seen = check(hub_model(), batch_sizes=(10, 200))
     assert seen.status == "pass"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.toolchain import check as toolchain
-from fleetcheck.checks.serving.toolchain import tools, torch_build
+from fleetcheck.checks.serving.toolchain import probes, tools, torch_build
 from fleetcheck.checks.serving.toolchain.check import Toolchain
 from fleetcheck.checks.serving.toolchain.requirements import required_versions, satisfies
 from tests.support.needs import program
@@ -46,6 +46,7 @@ def install_torch(folder, monkeypatch, cuda):
     monkeypatch.syspath_prepend(folder)
 
 
+@pytest.mark.slow
 def test_the_host_tools_are_found_and_compile():
     program("c++"), program("ninja")
     seen = observe(Toolchain(require=("c++>=7", "ninja", "python_headers")))
@@ -64,6 +65,7 @@ def test_torch_is_read_as_it_reports_itself():
 @pytest.mark.parametrize(
     ("name", "known", "unknown"), [("nvcc", "sm_89", "sm_20"), ("hipcc", "gfx90a", "gfx9999")]
 )
+@pytest.mark.slow
 def test_a_probe_compiles_for_each_architecture(only, name, known, unknown):
     program(name), only(name)
     seen = observe(Toolchain(arch=(known, unknown)))
@@ -72,6 +74,7 @@ def test_a_probe_compiles_for_each_architecture(only, name, known, unknown):
     assert unknown in seen.finding("toolchain.probe_failed").message
 
 
+@pytest.mark.slow
 def test_the_default_is_the_architecture_that_the_node_runs(only, monkeypatch):
     program("hipcc"), only("hipcc")
     board = Gpu(index=0, vendor="amd", name="BC-250", arch="gfx1013")
@@ -83,10 +86,14 @@ def test_the_default_is_the_architecture_that_the_node_runs(only, monkeypatch):
 @pytest.mark.parametrize(
     ("apart", "status"), [((0, 0), "pass"), ((0, 1), "warn"), ((1, 0), "fail")]
 )
-def test_nvcc_is_held_against_torch(tmp_path, monkeypatch, only, apart, status):
+@pytest.mark.slow
+def test_nvcc_is_compared_with_torch(tmp_path, monkeypatch, only, apart, status):
     program("nvcc"), only("nvcc")
     major, minor, _ = map(int, tools.find_tool("nvcc").version.split("."))
     install_torch(tmp_path, monkeypatch, f"{major + apart[0]}.{minor + apart[1]}")
+    if status != "pass":
+        # The probe is the same in all three cases, and slow.
+        monkeypatch.setattr(probes, "compile_kernel", lambda *_: None)
     seen = observe(Toolchain(require=("nvcc",)))
     assert seen.status == status
     assert seen.codes == ([] if status == "pass" else ["toolchain.mismatch"])
@@ -144,7 +151,7 @@ def test_bad_options_are_refused(options):
 
 
 @given(st.tuples(*[st.integers(0, 15)] * 3), st.tuples(*[st.integers(0, 15)] * 2))
-def test_a_bound_counts_only_its_own_places(version, bound):
+def test_a_version_is_compared_in_as_many_parts_as_the_bound_has(version, bound):
     truths = {"==": version[:2] == bound, "<=": version[:2] <= bound, ">": version[:2] > bound}
     for sign, truth in truths.items():
         versions = required_versions([f"nvcc {sign} {bound[0]}.{bound[1]}"])["nvcc"]

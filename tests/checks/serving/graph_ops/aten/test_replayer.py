@@ -49,6 +49,7 @@ def test_the_stored_sample_replays():
         ("t5", {"dtype": "float16", "d_kv": 8, "d_ff": 64}),
     ],
 )
+@pytest.mark.slow
 def test_unusual_architectures_raise_no_false_alarm(tmp_path, model_type, settings):
     export = trace_model(write_config(tmp_path, model_type, **settings), "tiny", Settings(ubatch=8))
     assert len(export.graphs) == 2
