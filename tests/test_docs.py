@@ -34,12 +34,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_example_spec_is_valid(tmp_path):
-    (tmp_path / "spec.yaml").write_text(blocks("spec.md", "yaml")[0])
-    assert (
-        load_spec(tmp_path / "spec.yaml", variables={"MODEL_PATH": "/m"}).name
-        == "blackwell-rollout"
-    )
+def test_the_example_specs_are_valid(tmp_path):
+    specs = []
+    for text in blocks("spec.md", "yaml"):
+        (tmp_path / "spec.yaml").write_text(text)
+        specs.append(load_spec(tmp_path / "spec.yaml", variables={"MODEL_PATH": "/m"}))
+    assert [spec.name for spec in specs] == ["blackwell-rollout", "spec"]
 
 
 def test_the_example_kind_passes_and_fails(tmp_path):

@@ -53,7 +53,7 @@ class Compare(Strict):
     regressions: Rule = "fail"
     """What to report when a node performs far worse than in `--baseline`."""
     tolerance: Annotated[float, Parsed(parse_tolerance, "share")] = TOLERANCE
-    """How much worse a measurement may be, such as `15%`."""
+    """How much worse a measurement may be. Write it as `15%` or `0.15`."""
     ignore: tuple[str, ...] = field(default=(), metadata=COMBINED)
     """Facts and measurements not to compare, as `CHECK.NAME` or a pattern such as `disk.*`."""
 

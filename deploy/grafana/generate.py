@@ -34,7 +34,7 @@ GROUPS = f'{AUDIT}, group=~"$group"'
 NODES = f'{GROUPS}, node=~"$node"'
 CHECKS = f'{NODES}, check=~"$check"'
 
-# A panel shows a status as its place in this list.
+# Queries give a status as its position in this list.
 COLORS = {
     "skip": "#808080",
     "pass": "green",
@@ -47,9 +47,11 @@ RANKS = {status: rank for rank, status in enumerate(COLORS)}
 
 AGE = f"time() - max(fleetcheck_last_run_timestamp_seconds{{{AUDIT}}})"
 # The limits of the alerts FleetcheckAuditStale and FleetcheckPushStale.
-_PACE = f'max({{__name__=~"fleetcheck_(monitor_interval|run_duration)_seconds", {AUDIT}}})'
-_SERVED = f"fleetcheck_monitor_interval_seconds{{{AUDIT}}}"
-IS_STALE = f"({AGE} > ((180 + 3 * {_PACE} and on () {_SERVED}) or vector(25 * 3600)))"
+_ROUND_SECONDS = f'max({{__name__=~"fleetcheck_(monitor_interval|run_duration)_seconds", {AUDIT}}})'
+_FROM_MONITOR = f"fleetcheck_monitor_interval_seconds{{{AUDIT}}}"
+IS_STALE = (
+    f"({AGE} > ((180 + 3 * {_ROUND_SECONDS} and on () {_FROM_MONITOR}) or vector(25 * 3600)))"
+)
 
 # Each unit's title, and Grafana's name for it.
 MEASUREMENTS = {
@@ -109,7 +111,7 @@ def _rows(expression: str) -> prometheus.Dataquery:
     return _query(expression).instant().format(PromQueryFormat.TABLE)
 
 
-def _figure(title: str, expression: str, description: str) -> stat.Panel:
+def _stat(title: str, expression: str, description: str) -> stat.Panel:
     return (
         stat.Panel()
         .title(title)
@@ -140,23 +142,27 @@ def _graph(title: str, expression: str, unit: str, legend: str = "__auto") -> ti
 
 def _headline() -> Iterator[stat.Panel]:
     yield (
-        _figure("Verdict", unless_stale(ranked("run_status", AUDIT)), "Of the whole last audit.")
+        _stat(
+            "Verdict",
+            unless_stale(ranked("run_status", AUDIT)),
+            "The verdict of the last audit, for all groups.",
+        )
         .mappings([RANK_NAMES])
         .color_scheme(_fixed(COLORS["skip"]))
         .color_mode(style.BigValueColorMode.BACKGROUND)
     )
     for title, metric, description in (
         ("Passing", "passing", "Nodes that passed, with or without warnings."),
-        ("Needed", "min_passing", "Nodes that must pass. Each group has a gate of its own."),
+        ("Needed", "min_passing", "Nodes that must pass. Each group has its own gate."),
         ("Present", "present", "Nodes that were in the cluster throughout the audit."),
         ("Expected", "expected", "Nodes that the groups should have."),
     ):
-        yield _figure(title, f"sum(fleetcheck_group_{metric}_nodes{{{GROUPS}}})", description)
-    yield _figure("Age", AGE, "Time since the last audit ended.").unit("s")
+        yield _stat(title, f"sum(fleetcheck_group_{metric}_nodes{{{GROUPS}}})", description)
+    yield _stat("Age", AGE, "Time since the last audit ended.").unit("s")
 
 
 def _findings() -> table.Panel:
-    # A finding about a whole node, group or run stays in view under a narrower selection.
+    # A finding about a whole node, group or run stays visible when the selection is narrower.
     scopes = (CHECKS, f'{NODES}, check=""', f'{GROUPS}, node=""', f'{AUDIT}, group=""')
     findings = " or ".join(f"fleetcheck_findings{{{scope}}}" for scope in scopes)
     columns = ("severity", "code", "node", "group", "check", "Value")
@@ -196,7 +202,7 @@ def _grid() -> table.Panel:
     return (
         table.Panel()
         .title("Nodes and checks")
-        .description("The last audit, worst nodes first. An empty cell is a check not run there.")
+        .description("The last audit, worst nodes first. An empty cell means no such check there.")
         .span(24)
         .height(12)
         .with_target(_rows(f"sort_desc({unless_stale(f'({own} or {checks})')})"))

@@ -5,7 +5,7 @@ metadata:
   name: gpu-fleet
 spec:
   rayVersion: 2.61.0
-  # KubeRay makes a Secret with the cluster's name, and hands the token to the cluster's pods.
+  # KubeRay makes a Secret with the cluster's name, and passes the token to the cluster's pods.
   authOptions: {mode: token}
 
   headGroupSpec:
@@ -26,8 +26,8 @@ spec:
           - name: spec
             configMap: {name: fleetcheck-spec}
 
-  # Each worker takes all of a machine's GPUs, and its name: a finding then names the machine to
-  # cordon, and a replaced pod is not taken for a missing node. spec.yaml selects by `labels`.
+  # Each worker takes all of a machine's GPUs, and uses the machine's name. So a finding names the
+  # machine to cordon, and a replaced pod does not count as missing. spec.yaml selects by `labels`.
   workerGroupSpecs:
     - groupName: amd
       replicas: 2

@@ -5,7 +5,7 @@ kind: RayJob
 metadata:
   name: fleetcheck-gate
 spec:
-  # The serving cluster itself. One made for the job could land on other machines.
+  # The serving cluster itself. A new cluster for the job could get other machines.
   clusterSelector: {ray.io/cluster: gpu-fleet}
   # Runs on the head, which mounts the spec.
   entrypoint: fleetcheck run /etc/fleetcheck/spec.yaml --level standard

@@ -26,7 +26,7 @@ groups:
         annotations:
           summary: "A check could not finish on {{ $labels.node }}, so its state is unknown."
 
-      # A node is lost in one round and missing in the next; one alert spans both.
+      # A node is lost in one round and missing in the next; one alert covers both.
       - alert: FleetcheckNodeMissing
         expr: max by (job, instance, group, node) (fleetcheck_findings{code=~"node[.](missing|lost)"}) > 0
         for: 7m
@@ -52,7 +52,7 @@ groups:
         annotations:
           summary: "A GPU of {{ $labels.node }} has a fault: {{ $labels.code }}. The report names the GPU."
 
-      # Not kernel_log: its warnings are faults of programs, not of GPUs.
+      # kernel_log is left out, because its warnings are about programs, not GPUs.
       - alert: FleetcheckGpuDegraded
         expr: |
           max by (job, instance, group, node, code) (
@@ -81,10 +81,10 @@ groups:
         annotations:
           summary: "{{ $labels.node }} differs from its group in {{ $labels.check }}."
 
-  # While one of the critical alerts below fires, silence from the group above proves nothing.
+  # While a critical alert of this group fires, the alerts above may be missing real faults.
   - name: fleetcheck-monitor
     rules:
-      # What FleetcheckGateBroken and FleetcheckAuditStale do not already page for.
+      # Leaves out the cases that FleetcheckGateBroken and FleetcheckAuditStale cover.
       - alert: FleetcheckAuditBroken
         expr: |
           fleetcheck_run_success == 0

@@ -1,6 +1,7 @@
 import re
 import subprocess
 
+import pytest
 import yaml
 
 from fleetcheck.checks.registry import builtin_kind, kind_names
@@ -42,6 +43,7 @@ def test_the_configuration_and_its_rules_are_valid():
     promtool("check", "config", "prometheus.yml")
 
 
+@pytest.mark.slow
 def test_the_rules_fire_and_stay_silent_as_their_cases_say():
     promtool("test", "rules", "alerts.test.yml")
 

@@ -39,6 +39,7 @@ def flag(service, name):
     return dict(word.split("=", 1) for word in SERVICES[service]["command"])[name]
 
 
+@pytest.mark.slow
 def test_the_build_context_is_enough_for_a_whole_wheel(tmp_path):
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     kept = [line[1:] for line in lines if line.startswith("!") and (ROOT / line[1:]).exists()]

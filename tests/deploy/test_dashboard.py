@@ -30,6 +30,8 @@ from tests.support.prometheus import (
     pushgateway,
 )
 
+pytestmark = pytest.mark.slow
+
 GRAFANA = ROOT / "deploy" / "grafana"
 SAVED = (GRAFANA / "dashboards" / "fleetcheck.json").read_text()
 PANELS = {panel["title"]: panel for panel in json.loads(SAVED)["panels"] if panel["type"] != "row"}
@@ -159,7 +161,7 @@ def test_a_missing_node_heads_the_grid_and_the_variables_narrow_it(stack):
         assert {row["metric"]["node"] for row in rows} == nodes
 
 
-def test_findings_about_a_node_or_group_outlast_a_narrower_selection(stack):
+def test_findings_about_a_node_or_group_stay_visible_in_a_narrower_selection(stack):
     rows = stack.ask("Findings", instance="recent", node="n2", check="paths")
     assert {row["metric"]["code"] for row in rows} == {"node.missing", "group.short"}
 

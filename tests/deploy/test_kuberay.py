@@ -58,6 +58,7 @@ def spec_path_in(pod):
     return f"{mount['mountPath']}/{generated['files'][0]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["RayCluster", "RayJob", "Deployment", "Service"])
 def test_the_manifest_is_valid_and_a_misspelt_key_would_not_be(kind):
     validate(RESOURCES[kind])

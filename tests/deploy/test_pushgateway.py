@@ -30,6 +30,7 @@ def held(url, name):
     return [s for family in families for s in family.samples if s.name == f"fleetcheck_{name}"]
 
 
+@pytest.mark.slow
 def test_a_push_replaces_the_last_one_of_its_audit_and_leaves_others(tmp_path, gateway):
     def audit(name, *checks, flags=()):
         return run_local(tmp_path, *checks, flags=["--push", gateway, *flags], name=name).code

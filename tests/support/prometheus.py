@@ -30,7 +30,7 @@ def eventually(ask, what, seconds=120):
         with contextlib.suppress(URLError):
             if answer := ask():
                 return answer
-        time.sleep(0.2)
+        time.sleep(0.05)
     raise AssertionError(f"gave up waiting for {what}")
 
 

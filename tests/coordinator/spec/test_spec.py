@@ -266,7 +266,7 @@ checks:
         (f"{PATHS}python: ''\n", "`python` is an empty path"),
         (f"{PATHS}---\n{PATHS}", "4: a second document"),
         ("checks: &a [*a]\n", "expand without end"),
-        ("checks: " + "[" * 5000, "cannot be read as YAML"),
+        ("checks:\n" + "- " * 5000, "cannot be read as YAML"),
         ("name: é\nenv: {}\n\0".encode("utf-16"), "3: contains the control character"),
         (b"name: caf\xe9\n", "1: this is not UTF-8"),
         (
