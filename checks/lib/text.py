@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections.abc import Sequence
 
@@ -22,11 +21,6 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def markup(text: str) -> str:
-    """Text for HTML or XML, in an element or a quoted attribute."""
-    return html.escape(printable_lines(text))
-
-
 def some(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     """Write `a, b, c and 29 more`."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
@@ -39,7 +33,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def shortened(value: object, limit: int = 200) -> str:
-    """Bound text that comes from a file, and make it safe to encode."""
+    """Cut text from a file to `limit` characters, and make it safe to encode."""
     text = value if isinstance(value, str) else repr(value)
     text = text if len(text) <= limit else text[:limit] + "..."
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Sends checks to nodes and gathers what each observes, until it ends one way or another."""
+"""Sends checks to nodes, and collects each check's observations until it ends."""
 
 from __future__ import annotations
 
@@ -29,16 +29,16 @@ class Job:
     step: Step | None = None
     seconds: float = 0.0
     # It ended because its node was lost or the run was interrupted.
-    cut_short: bool = False
+    aborted: bool = False
 
 
 class Dispatcher:
-    """Every job that is started comes back from `wait` exactly once, whatever befalls its node."""
+    """`wait` returns every started job exactly once, even if its node is lost."""
 
     def __init__(self, fleet: Fleet, max_parallel: int | None, stop: threading.Event) -> None:
         self.max_parallel = max_parallel
         self.hostnames = {node.name: node.hostname for node in fleet.nodes}
-        # Why each lost node was given up.
+        # The reason for each lost node.
         self.lost: dict[str, str] = {}
         self.interrupted = False
         self._fleet = fleet
@@ -82,20 +82,20 @@ class Dispatcher:
         return job
 
     def wait(self) -> list[Job]:
-        """Send what may be sent, take in a moment's news, and return the jobs that ended."""
+        """Send waiting jobs, poll the fleet once, and return the jobs that ended."""
         self.interrupted |= self._stop.is_set()
         for node in dict.fromkeys([*self._unsent, *self._sent]):
             if self.interrupted or node in self.lost:
-                self._cut_short(node)
+                self._abort(node)
         if not self._ended:
             self._send()
             for node, event in self._fleet.poll():
-                self._take(node, event)
+                self._handle(node, event)
         ended, self._ended = list(self._ended), deque()
         return ended
 
     def _send(self) -> None:
-        # A node that got its follow-up checks keeps its turn; the others make room.
+        # An idle node gives up its place under `max_parallel`, unless it has more jobs waiting.
         for node in [n for n, jobs in self._sent.items() if not jobs and n not in self._unsent]:
             del self._sent[node]
         for node, jobs in list(self._unsent.items()):
@@ -107,10 +107,10 @@ class Dispatcher:
                     log.debug("%s  %s  started", node, job.entry.name)
                 self._fleet.submit(node, [job.task for job in self._unsent.pop(node)])
 
-    def _take(self, node: str, event: Observed | Finished | Lost) -> None:
+    def _handle(self, node: str, event: Observed | Finished | Lost) -> None:
         if isinstance(event, Lost):
             self.lost.setdefault(node, event.reason)
-            self._cut_short(node)
+            self._abort(node)
         elif job := self._sent.get(node, {}).get(event.task):
             if isinstance(event, Finished):
                 job.seconds = event.seconds
@@ -120,13 +120,13 @@ class Dispatcher:
             else:
                 job.observations.append(event.observation)
 
-    def _cut_short(self, node: str) -> None:
+    def _abort(self, node: str) -> None:
         for job in (*self._sent.pop(node, {}).values(), *self._unsent.pop(node, ())):
-            job.cut_short = True
-            job.observations.append(self.why_unfinished(node, job.step))
+            job.aborted = True
+            job.observations.append(self._why_unfinished(node, job.step))
             self._ended.append(job)
 
-    def why_unfinished(self, node: str, step: Step | None = None) -> Finding:
+    def _why_unfinished(self, node: str, step: Step | None = None) -> Finding:
         when = f"at: {step.text}" if step else "before this check reported"
         if node in self.lost:
             return Code.NODE_LOST.finding(f"the node was lost {when}")

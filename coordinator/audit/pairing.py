@@ -1,7 +1,7 @@
-"""Runs a check that spans two nodes, in rounds that tell a bad node from its partner.
+"""Runs a check that spans two nodes, and finds out which node of a bad pair is at fault.
 
-Everyone is paired once. A pair that fails, or is far slower than the rest, shows only that one of
-the two is bad, so each of them then meets a node that has done well. That meeting decides.
+Every node is paired once. If a pair fails or is slow, either node may be the cause. So each of the
+two is then paired with a node that passed, and that run gives its result.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ from fleetcheck.coordinator.spec.model import Entry
 Pair = tuple[str, str]
 # The fact in which a pair's first node says where it waits for the second.
 RENDEZVOUS = "rendezvous"
-# A pair under this share of the median pair's speed is measured again with other partners.
-_SLOW = 0.9
+# A pair slower than this share of the median speed is retested with other partners.
+_MIN_SPEED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Meeting:
+class PairRun:
     """What each node of a pair reported."""
 
     results: dict[str, Result]
 
     @property
-    def clean(self) -> bool:
+    def passed(self) -> bool:
         both = len(self.results) == 2
         return both and all(r.status == "pass" for r in self.results.values())
 
@@ -41,87 +41,91 @@ class Meeting:
         return min((m.value for m in measured if m.better == "higher"), default=0.0)
 
 
-Meet = Callable[[Sequence[Pair]], list[Meeting]]
+RunPairs = Callable[[Sequence[Pair]], list[PairRun]]
 
 
-def _good(meetings: Sequence[Meeting]) -> list[Meeting]:
-    speeds = [meeting.speed for meeting in meetings if meeting.clean]
-    floor = _SLOW * statistics.median_high(speeds) if speeds else 0.0
-    return [meeting for meeting in meetings if meeting.clean and meeting.speed >= floor]
+def _good(runs: Sequence[PairRun]) -> list[PairRun]:
+    speeds = [run.speed for run in runs if run.passed]
+    floor = _MIN_SPEED_SHARE * statistics.median_high(speeds) if speeds else 0.0
+    return [run for run in runs if run.passed and run.speed >= floor]
 
 
 def _neighbours(nodes: Sequence[str]) -> list[Pair]:
     return list(zip(nodes[::2], nodes[1::2], strict=False))
 
 
-def single_out(nodes: Sequence[str], meet: Meet) -> dict[str, Result]:
-    """Each node's result from the meeting that says most about it. Takes two or more nodes."""
-    meetings = meet(_neighbours(nodes))
-    # Other partners are tried while every pair has a bad node in it. Three nodes make only one
-    # pair at a time, which gives no speed to compare with, so all their pairs meet.
+def results_by_pairing(nodes: Sequence[str], run_pairs: RunPairs) -> dict[str, Result]:
+    """Each node's result, from the run that says most about it. Needs two or more nodes."""
+    runs = run_pairs(_neighbours(nodes))
+    # If no pair is good, try other partners. Three nodes make only one pair at a time, which
+    # gives no speed to compare with, so all three pairs run.
     for order in ([*nodes[1:], nodes[0]], [*nodes[::2], *nodes[1::2]]):
-        if len(nodes) == 3 or (len(nodes) > 3 and not _good(meetings)):
-            meetings += meet(_neighbours(order))
-    fastest_last = sorted(_good(meetings), key=lambda meeting: meeting.speed)
-    proven = {node: m.results[node] for m in fastest_last for node in m.results}
-    if not proven:
-        return _undecided(nodes, meetings)
-    decided = dict(proven)
-    suspects = [node for node in nodes if node not in proven]
-    partners = list(proven)
-    for at in range(0, len(suspects), len(partners)):
-        # The suspect goes first, so that it has a result even if it never gets to meet.
-        pairs = list(zip(suspects[at : at + len(partners)], partners, strict=False))
-        for (suspect, _), meeting in zip(pairs, meet(pairs), strict=True):
-            decided[suspect] = _with_partners_view(suspect, meeting)
+        if len(nodes) == 3 or (len(nodes) > 3 and not _good(runs)):
+            runs += run_pairs(_neighbours(order))
+    fastest_last = sorted(_good(runs), key=lambda run: run.speed)
+    good_nodes = {node: m.results[node] for m in fastest_last for node in m.results}
+    if not good_nodes:
+        return _undecided(nodes, runs)
+    decided = dict(good_nodes)
+    suspects = [node for node in nodes if node not in good_nodes]
+    partners = list(good_nodes)
+    for i in range(0, len(suspects), len(partners)):
+        # The suspect goes first, so that it has a result even if its partner never starts.
+        pairs = list(zip(suspects[i : i + len(partners)], partners, strict=False))
+        for (suspect, _), run in zip(pairs, run_pairs(pairs), strict=True):
+            decided[suspect] = _with_partner_failures(suspect, run)
     return decided
 
 
-def _with_partners_view(node: str, meeting: Meeting) -> Result:
-    """A sound partner's complaint counts against the node, even if the node itself saw nothing."""
-    own = meeting.results[node]
-    others = (r for other, r in meeting.results.items() if other != node)
-    complaints = [f for result in others for f in result.findings if f.severity == "fail"]
-    return with_findings(own, complaints) if own.status == "pass" else own
+def _with_partner_failures(node: str, run: PairRun) -> Result:
+    """A good partner's failure counts against the node, even if the node itself passed."""
+    own = run.results[node]
+    others = (r for other, r in run.results.items() if other != node)
+    failures = [f for result in others for f in result.findings if f.severity == "fail"]
+    return with_findings(own, failures) if own.status == "pass" else own
 
 
-def _undecided(nodes: Sequence[str], meetings: Iterable[Meeting]) -> dict[str, Result]:
+def _undecided(nodes: Sequence[str], runs: Iterable[PairRun]) -> dict[str, Result]:
     reason = "no pair passed, so a fault may be this node's or its partner's"
     note = NotChecked("which node is at fault", reason)
-    results = {n: _with_partners_view(n, m) for m in meetings for n in m.results}
+    results = {n: _with_partner_failures(n, m) for m in runs for n in m.results}
     return {
         node: result if result.status == "skip" else replace(result, not_checked=(note,))
         for node, result in results.items()
     }
 
 
-class _Meetings:
+class _PairRunner:
     def __init__(self, entry: Entry, dispatcher: Dispatcher, wait: Callable[[], list[Job]]) -> None:
         self._entry, self._dispatcher, self._wait = entry, dispatcher, wait
 
-    def meet(self, pairs: Sequence[Pair]) -> list[Meeting]:
+    def run(self, pairs: Sequence[Pair]) -> list[PairRun]:
         at_once = max(1, (self._dispatcher.max_parallel or 2 * len(pairs)) // 2)
-        batches = (pairs[at : at + at_once] for at in range(0, len(pairs), at_once))
-        return [meeting for batch in batches for meeting in self._side_by_side(batch)]
+        batches = (pairs[i : i + at_once] for i in range(0, len(pairs), at_once))
+        return [run for batch in batches for run in self._run_in_parallel(batch)]
 
-    def alone(self, node: str) -> Result:
+    def run_alone(self, node: str) -> Result:
         job = self._dispatcher.start(node, self._entry)
         while self._dispatcher.busy:
             self._wait()
         return self._judge(job)
 
-    def _side_by_side(self, pairs: Sequence[Pair]) -> list[Meeting]:
+    def _run_in_parallel(self, pairs: Sequence[Pair]) -> list[PairRun]:
         start, hostnames = self._dispatcher.start, self._dispatcher.hostnames
         jobs = {(a, b): [start(a, self._entry, {"rank": 0, "partner": b})] for a, b in pairs}
         ended: set[Job] = set()
         while self._dispatcher.busy:
             ended.update(self._wait())
             for (first, second), started in jobs.items():
-                if len(started) == 1 and started[0] not in ended and (at := _address(started[0])):
-                    role = {"rank": 1, "partner": first, RENDEZVOUS: at}
+                if (
+                    len(started) == 1
+                    and started[0] not in ended
+                    and (address := _address(started[0]))
+                ):
+                    role = {"rank": 1, "partner": first, RENDEZVOUS: address}
                     same_machine = hostnames[first] == hostnames[second]
                     started.append(start(second, self._entry, role, same_machine))
-        return [Meeting({job.node: self._judge(job) for job in both}) for both in jobs.values()]
+        return [PairRun({job.node: self._judge(job) for job in both}) for both in jobs.values()]
 
     def _judge(self, job: Job) -> Result:
         seen = [o for o in job.observations if not (isinstance(o, Fact) and o.name == RENDEZVOUS)]
@@ -136,17 +140,17 @@ def _address(job: Job) -> str | None:
 def run_in_pairs(
     entry: Entry, nodes: Sequence[str], dispatcher: Dispatcher, wait: Callable[[], list[Job]]
 ) -> dict[str, Result]:
-    meetings = _Meetings(entry, dispatcher, wait)
+    runner = _PairRunner(entry, dispatcher, wait)
     live = [node for node in nodes if node not in dispatcher.lost]
-    results = single_out(live, meetings.meet) if len(live) > 1 else {}
+    results = results_by_pairing(live, runner.run) if len(live) > 1 else {}
     for node in nodes:
         if node in results:
             continue
         if node in dispatcher.lost or dispatcher.interrupted or len(live) == 1:
-            results[node] = meetings.alone(node)
+            results[node] = runner.run_alone(node)
         else:
-            message = "no other node got as far as waiting for this one"
-            hint = "mend the other nodes' results for this check first"
-            unmet = Code.NODE_NO_PARTNER.finding(message, hint=hint)
-            results[node] = judge_result(entry, [unmet], 0.0)
+            message = "every partner stopped before it could connect to this node"
+            hint = "first fix this check on the other nodes"
+            no_partner = Code.NODE_NO_PARTNER.finding(message, hint=hint)
+            results[node] = judge_result(entry, [no_partner], 0.0)
     return results

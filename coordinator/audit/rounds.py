@@ -1,4 +1,4 @@
-"""Takes each node through its checks, in the order that their needs allow."""
+"""Runs each node's checks, in the order that their `needs` require."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fleetcheck.coordinator.spec.model import Entry
 
 
 class Watcher:
-    """Is told how a run is going. This one does nothing about it."""
+    """Receives the progress of a run. This base class ignores it."""
 
     def begin(self, nodes: int, checks: int) -> None: ...
 
@@ -28,9 +28,9 @@ class Watcher:
     def tick(self, running: Callable[[], Sequence[Job]]) -> None: ...
 
 
-def _why_unmet(need: Result) -> str:
+def _skip_reason(need: Result) -> str:
     if need.status == "skip":
-        # Down a chain of needs, the first reason is the one worth reading.
+        # In a chain of needs, keep the first reason.
         chained = need.summary.startswith("needs ")
         return need.summary if chained else f"needs {need.name}, which was skipped: {need.summary}"
     return f"needs {need.name}, which {'failed' if need.status == 'fail' else 'could not check'}"
@@ -67,12 +67,12 @@ class Rounds:
                 self._advance(node)
             while self._dispatcher.busy:
                 for job in self._wait():
-                    self._take(job)
+                    self._finish(job)
             if not self._run_a_paired_check():
                 return
 
     def run_again(self, wanted: Sequence[tuple[str, Entry]]) -> dict[tuple[str, str], Result]:
-        """Second results, by node and the check's name. The first ones stay as they are."""
+        """Run checks a second time. Returns their results by node and check name."""
         jobs = [self._dispatcher.start(node, entry) for node, entry in wanted]
         while self._dispatcher.busy:
             self._wait()
@@ -87,7 +87,7 @@ class Rounds:
         return ended
 
     def _record(self, node: str, result: Result) -> None:
-        # Waived at once, so that the checks which need this one still run.
+        # Waive it now, so that the checks that need this one still run.
         result = waive(result, node, self._members[node].group.waivers, self._today)
         self.results[node][result.name] = result
         self._watcher.result(node, redact_result(result, self._redact))
@@ -97,22 +97,22 @@ class Rounds:
         return entry.name not in done and all(need in done for need in entry.needs)
 
     def _advance(self, node: str) -> None:
-        """Start or settle every check of this node whose needs have a result."""
-        settled = -1
-        while settled != len(self.results[node]):
-            settled = len(self.results[node])
+        """Start or skip every check of this node whose needs have a result."""
+        finished = -1
+        while finished != len(self.results[node]):
+            finished = len(self.results[node])
             for entry in self._members[node].group.entries:
                 if self._is_ready(node, entry) and (node, entry.name) not in self._started:
-                    self._start_or_settle(node, entry)
+                    self._start_or_skip(node, entry)
 
-    def _start_or_settle(self, node: str, entry: Entry) -> None:
+    def _start_or_skip(self, node: str, entry: Entry) -> None:
         once = (self._members[node].group.name, entry.name)
         needs = [self.results[node][name] for name in entry.needs]
         if not self._plan.runs(entry):
             reason = f"left out: it runs from level {entry.level.value}"
             self._record(node, skipped(entry, reason))
         elif unmet := next((need for need in needs if need.status not in PASSING), None):
-            self._record(node, skipped(entry, _why_unmet(unmet)))
+            self._record(node, skipped(entry, _skip_reason(unmet)))
         elif shared := self._once.get(once):
             self._record(node, shared)
         elif once not in self._once and not entry.check.paired:
@@ -121,7 +121,7 @@ class Rounds:
             if entry.once:
                 self._once[once] = None
 
-    def _take(self, job: Job) -> None:
+    def _finish(self, job: Job) -> None:
         members = self._members[job.node]
         result = judge_result(job.entry, job.observations, job.seconds)
         if not job.entry.once:
@@ -131,14 +131,14 @@ class Rounds:
         once = (members.group.name, job.entry.name)
         del self._once[once]
         # If its node was lost, the next one that is ready runs it.
-        if not job.cut_short:
+        if not job.aborted:
             self._once[once] = result = replace(result, ran_on=job.node)
         self._record(job.node, result)
         for node in members.live:
             self._advance(node)
 
     def _run_a_paired_check(self) -> bool:
-        """Run one check that spans nodes, now that they are idle. Returns whether there was one."""
+        """Run one paired check, now that the nodes are idle. Returns whether there was one."""
         for members in self._roster.groups:
             for entry in members.group.entries:
                 if nodes := self._ready_to_pair(members, entry):

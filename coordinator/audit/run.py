@@ -1,4 +1,4 @@
-"""One audit: reach the fleet, run the plan, judge it."""
+"""One audit: connect to the fleet, run the plan, and judge the results."""
 
 from __future__ import annotations
 
@@ -53,14 +53,16 @@ class Target:
 def audit(
     plan: Plan, target: Target, watcher: Watcher | None = None, stop: threading.Event | None = None
 ) -> Report:
-    """Whatever goes wrong once the plan is accepted, there is a report. `stop` ends it early."""
-    began = time.monotonic()
+    """Returns a report whatever goes wrong, except for a UsageError. `stop` ends the run early."""
+    started = time.monotonic()
     stop = stop or threading.Event()
     report = blank_report(plan, target)
     try:
-        fleet = _reach(plan, target, stop)
+        fleet = _connect(plan, target, stop)
         try:
-            report = _run(plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via))
+            report = run_on_fleet(
+                plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via)
+            )
         finally:
             fleet.close(keep_log=report.verdict == "error" and sys.exc_info()[0] is not UsageError)
     except UsageError:
@@ -71,9 +73,9 @@ def audit(
         report = failed(report, _INTERRUPTED if stop.is_set() else cause)
     except Exception:
         message = traceback.format_exc().rstrip()
-        hint = "this is a fault in fleetcheck or on this machine, not a verdict on the fleet"
+        hint = "this is a fault in fleetcheck or on this machine, not in the fleet"
         report = failed(report, Code.RUN_CRASHED.finding(message, hint=hint))
-    report = replace(report, seconds=round(time.monotonic() - began, 3))
+    report = replace(report, seconds=round(time.monotonic() - started, 3))
     return redact_report(report, _redactor(plan))
 
 
@@ -101,11 +103,11 @@ def blank_report(plan: Plan, target: Target) -> Report:
 
 
 def failed(report: Report, cause: Finding) -> Report:
-    """Mark a run that did not get to its end."""
+    """Mark a run that did not finish."""
     return replace(report, verdict="error", partial=True, findings=(*report.findings, cause))
 
 
-def _reach(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
+def _connect(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
     settings = Settings(
         cwd=os.getcwd(),
         libraries=library_locations(),
@@ -115,9 +117,10 @@ def _reach(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
     return connect(target.address, target.local, settings, stop)
 
 
-def _run(
+def run_on_fleet(
     plan: Plan, fleet: Fleet, watcher: Watcher, stop: threading.Event, report: Report
 ) -> Report:
+    """Run the plan, and fill the blank `report` with the results."""
     roster = take_roster(plan, fleet.nodes)
     dispatcher = Dispatcher(fleet, plan.spec.max_parallel, stop)
     today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
@@ -129,11 +132,15 @@ def _run(
         node: {name: redact_result(result, redact) for name, result in own.items()}
         for node, own in results.items()
     }
-    report = gated(replace(report, findings=comparison.findings), roster, results, dispatcher.lost)
+    report = _with_verdict(
+        replace(report, findings=comparison.findings), roster, results, dispatcher.lost
+    )
     return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
 
 
-def gated(report: Report, roster: Roster, results: Results, lost: Mapping[str, str]) -> Report:
+def _with_verdict(
+    report: Report, roster: Roster, results: Results, lost: Mapping[str, str]
+) -> Report:
     """Fill a blank report with its nodes, groups and verdict."""
     judged = [(members, judge_members(members, results, lost)) for members in roster.groups]
     groups = tuple(judge_group(m, nodes, bool(report.filters.nodes)) for m, nodes in judged)

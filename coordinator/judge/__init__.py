@@ -1,1 +1,1 @@
-"""Pure judgement: observations in, report out."""
+"""Turns observations into results and a verdict. It runs nothing and reads no files."""

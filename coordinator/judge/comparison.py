@@ -1,4 +1,4 @@
-"""Judges a fleet as a whole, in two steps, between which suspects are measured again."""
+"""Compares the nodes in two steps: find suspects, then judge them after a second run."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from datetime import date
 
 from fleetcheck.checks.observations import Finding, NotChecked
 from fleetcheck.coordinator.garbage import gc_paused
-from fleetcheck.coordinator.judge.blame import blame, needs_second_run
 from fleetcheck.coordinator.judge.drift import drift
-from fleetcheck.coordinator.judge.figures import Suspect
 from fleetcheck.coordinator.judge.outliers import outliers
 from fleetcheck.coordinator.judge.regressions import Baseline
-from fleetcheck.coordinator.judge.result import soften, with_findings
+from fleetcheck.coordinator.judge.result import apply_severity, with_findings
 from fleetcheck.coordinator.judge.roster import Members
+from fleetcheck.coordinator.judge.series import Suspect
+from fleetcheck.coordinator.judge.suspects import judge_suspects, needs_second_run
 from fleetcheck.coordinator.judge.waivers import waive
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report, Result
@@ -25,15 +25,15 @@ from fleetcheck.coordinator.spec.model import Entry, Group
 Results = dict[str, dict[str, Result]]
 
 _NOTHING_COMPARED = Code.FLEET_BASELINE_UNUSED.finding(
-    "shares no performance figure with this run, so regressions were not checked",
+    "has no performance measurement in common with this run, so regressions were not checked",
     subject="--baseline",
     hint="use a report of the same checks on the same hardware, at a level that runs benchmarks",
 )
 
 
 @dataclass
-class _Case:
-    """What comparing has turned up about one result."""
+class _Differences:
+    """What the comparisons found in one result."""
 
     group: Group
     entry: Entry
@@ -49,13 +49,13 @@ class Comparison:
     ) -> None:
         self._results = results
         self._baseline = Baseline(baseline) if baseline else None
-        self._cases: dict[tuple[str, str], _Case] = {}
+        self._differences: dict[tuple[str, str], _Differences] = {}
         for members in groups:
             for entry in members.group.entries:
                 self._compare(members, entry)
         wanted = any(members.group.compare.regressions != "off" for members in groups)
         unused = wanted and self._baseline and not self._baseline.compared
-        # About the run itself.
+        # Findings about the whole run.
         self.findings = (_NOTHING_COMPARED,) if unused else ()
 
     def _compare(self, members: Members, entry: Entry) -> None:
@@ -69,32 +69,38 @@ class Comparison:
             else (),
         ):
             node = found.node if isinstance(found, Suspect) else found[0]
-            case = self._cases.setdefault((node, name), _Case(group, entry))
+            differences = self._differences.setdefault((node, name), _Differences(group, entry))
             if isinstance(found, Suspect):
-                case.suspects.append(found)
+                differences.suspects.append(found)
             elif isinstance(found[1], Finding):
-                case.findings.append(found[1])
+                differences.findings.append(found[1])
             else:
-                case.notes.append(found[1])
+                differences.notes.append(found[1])
 
     def to_measure_again(self) -> list[tuple[str, Entry]]:
-        """Which node is to run which check a second time."""
+        """Each node and check that must run a second time."""
         wanted = {}
-        for (node, name), case in self._cases.items():
+        for (node, name), differences in self._differences.items():
             result = self._results[node][name]
-            if case.suspects and needs_second_run(case.entry, result):
-                wanted[result.ran_on or node, name] = case.entry
+            if differences.suspects and needs_second_run(differences.entry, result):
+                wanted[result.ran_on or node, name] = differences.entry
         return [(node, entry) for (node, _), entry in wanted.items()]
 
     def judged(self, again: Mapping[tuple[str, str], Result], today: date) -> Results:
-        """Every result, with what comparing adds. `again` is by node and the check's name."""
+        """Every result, with the new findings. `again` has second runs by node and check name."""
         results = {node: dict(own) for node, own in self._results.items()}
-        for (node, name), case in self._cases.items():
+        for (node, name), differences in self._differences.items():
             result = results[node][name]
-            if case.suspects:
+            if differences.suspects:
                 second = again.get((result.ran_on or node, name))
-                result = blame(case.entry, result, case.suspects, second, case.group.compare)
-            result = with_findings(result, soften(case.entry, case.findings))
-            result = replace(result, not_checked=(*result.not_checked, *case.notes))
-            results[node][name] = waive(result, node, case.group.waivers, today)
+                result = judge_suspects(
+                    differences.entry,
+                    result,
+                    differences.suspects,
+                    second,
+                    differences.group.compare,
+                )
+            result = with_findings(result, apply_severity(differences.entry, differences.findings))
+            result = replace(result, not_checked=(*result.not_checked, *differences.notes))
+            results[node][name] = waive(result, node, differences.group.waivers, today)
         return results

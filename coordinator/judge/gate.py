@@ -1,4 +1,4 @@
-"""From results to the status of each node and the verdict of each group."""
+"""Decides the status of each node and the verdict of each group."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def judge_node(name: str, group: str, results: Sequence[Result], lost: str | Non
         hint = "check that it is up and reachable, then read its kernel and raylet logs"
         findings.append(Code.NODE_LOST.finding(lost, hint=hint))
     elif all(result.status == "skip" for result in results):
-        message = "every check was skipped, so nothing is known of it"
+        message = "every check was skipped, so nothing is known about this node"
         hint = "the report's summaries say why each was skipped"
         findings.append(Code.NODE_UNCHECKED.finding(message, hint=hint))
     status = status_of(findings, worst(result.status for result in results))
@@ -56,7 +56,7 @@ def judge_members(
 
 
 def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -> GroupReport:
-    """Under `--nodes` (`filtered`), the gate is that all of those pass."""
+    """Under `--nodes` (`filtered`), every selected node must pass."""
     group = members.group
     count = group.expect if isinstance(group.expect, int) and not filtered else 0
     expected = max(count, len(nodes))
@@ -74,11 +74,11 @@ def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -
         expected=expected,
         passing=passing,
         min_passing=needed,
-        findings=tuple(_shortfalls(members, len(nodes), max(expected, needed))),
+        findings=tuple(_size_findings(members, len(nodes), max(expected, needed))),
     )
 
 
-def _shortfalls(members: Members, present: int, wanted: int) -> Iterator[Finding]:
+def _size_findings(members: Members, present: int, wanted: int) -> Iterator[Finding]:
     subject = f"group {members.group.name}"
     died = f"Ray saw {', '.join(members.dead)} die"
     if not present:

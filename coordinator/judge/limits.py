@@ -1,26 +1,22 @@
-"""Holds measurements against a check's `limits`."""
+"""Compares measurements with a check's `limits`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
+from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Quantity, Unit, show
 from fleetcheck.coordinator.errors import did_you_mean
+from fleetcheck.coordinator.judge.series import describe
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.spec.keys import Limit
 
 
-def describe(name: str, labels: Mapping[str, str]) -> str:
-    """Write `throughput (dtype=bf16, gpu=0)`."""
-    pairs = ", ".join(f"{label}={value}" for label, value in sorted(labels.items()))
-    return f"{name} ({pairs})" if pairs else name
-
-
-def breaches(name: str, limit: Limit, measurements: Sequence[Measurement]) -> Iterator[Finding]:
+def violations(name: str, limit: Limit, measurements: Sequence[Measurement]) -> Iterator[Finding]:
     for measured in measurements:
         if _applies(name, limit, measured):
-            yield from _judge(limit, measured)
+            yield from _compare(limit, measured)
 
 
 def unmatched(name: str, limit: Limit, measurements: Sequence[Measurement]) -> Iterator[Finding]:
@@ -28,7 +24,7 @@ def unmatched(name: str, limit: Limit, measurements: Sequence[Measurement]) -> I
         return
     same_name = [describe(name, m.labels) for m in measurements if m.name == name]
     advice = (
-        f"; there are {', '.join(same_name[:8])}"
+        f"; there are {some(same_name)}"
         if same_name
         else did_you_mean(name, dict.fromkeys(m.name for m in measurements))
     )
@@ -43,15 +39,18 @@ def _applies(name: str, limit: Limit, measured: Measurement) -> bool:
     return measured.name == name and limit.where.items() <= measured.labels.items()
 
 
-def _fits(bound: Quantity, unit: Unit) -> bool:
+def _unit_matches(bound: Quantity, unit: Unit) -> bool:
     # People write `2GB` for a rate.
     return bound.unit in (None, unit) or (bound.unit, unit) == (Unit.BYTES, Unit.BYTES_PER_SECOND)
 
 
-def _judge(limit: Limit, measured: Measurement) -> Iterator[Finding]:
+def _compare(limit: Limit, measured: Measurement) -> Iterator[Finding]:
     subject, unit = describe(measured.name, measured.labels), measured.unit
-    for bound, sign, side in ((limit.min, -1, "below"), (limit.max, 1, "above")):
-        if bound and bound.unit and not _fits(bound, unit):
+    for bound, sign, side, code in (
+        (limit.min, -1, "below", Code.LIMIT_BELOW),
+        (limit.max, 1, "above", Code.LIMIT_ABOVE),
+    ):
+        if bound and bound.unit and not _unit_matches(bound, unit):
             yield Code.LIMIT_WRONG_UNIT.finding(
                 f"is in {unit.value}, but its limit is in {bound.unit.value}",
                 subject=subject,
@@ -61,9 +60,8 @@ def _judge(limit: Limit, measured: Measurement) -> Iterator[Finding]:
             value, allowed = show(measured.value, unit), show(bound.value, unit)
             if value == allowed:
                 value, allowed = f"{measured.value:.15g}", f"{bound.value:.15g} ({unit.value})"
-            yield Finding(
-                f"limit.{side}",
+            yield code.finding(
+                f"is {value}, {side} the limit of {allowed}",
                 subject=subject,
-                message=f"is {value}, {side} the limit of {allowed}",
                 hint="compare it with the other nodes, and look for other load on this one",
             )

@@ -1,4 +1,4 @@
-"""Holds each performance figure against those of like hardware in its group, and on its node."""
+"""Compares performance with other nodes of the group, and with other GPUs of the node."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ from collections.abc import Iterator, Mapping
 
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Measurement, NotChecked
-from fleetcheck.coordinator.judge.figures import Pool, Reference, Suspect, pools, values_of
-from fleetcheck.coordinator.report.model import MIN_PEERS, TOO_FEW, Result
+from fleetcheck.coordinator.judge.series import Pool, Reference, Suspect, pools, values_of
+from fleetcheck.coordinator.report.codes import Code
+from fleetcheck.coordinator.report.model import MIN_PEERS, TOO_FEW_PEERS, Result
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.policy import Compare
 
-CODE = "fleet.outlier"
-_TOO_WIDE = "beyond `tolerance`, but its peers vary too widely to blame it"
+_TOO_NOISY = "it is worse than `tolerance` allows, but its peers vary too widely to be sure"
 
 
 def outliers(
     entry: Entry, results: Mapping[str, Result], compare: Compare
 ) -> Iterator[Suspect | tuple[str, NotChecked]]:
-    """`results` is by node. Yields the suspects, and what could not be judged on which node."""
+    """`results` is by node. Yields suspects, and each node with what was not checked on it."""
     if compare.outliers == "off":
         return
-    unjudged: dict[tuple[str, str], dict[str, None]] = {}
-    # Copies of a `once` result are one sample, with nothing to be held against.
+    not_checked: dict[tuple[str, str], dict[str, None]] = {}
+    # A `once` result is one sample, copied to every node, so it has no peers.
     for series, pool in pools((n, r) for n, r in results.items() if r.ran_on is None).items():
         if compare.ignores(entry.name, series.name):
             continue
@@ -30,25 +30,25 @@ def outliers(
             if isinstance(found, Suspect):
                 yield found
             else:
-                unjudged.setdefault(found, {})[series.name] = None
-    for (node, reason), names in unjudged.items():
+                not_checked.setdefault(found, {})[series.name] = None
+    for (node, reason), names in not_checked.items():
         yield node, NotChecked(f"outliers in {some(list(names))}", reason)
 
 
 def _judge_pool(pool: Pool, tolerance: float) -> Iterator[Suspect | tuple[str, str]]:
     values = values_of(pool)
     if len(values) < MIN_PEERS:
-        yield from ((node, TOO_FEW) for node in pool)
+        yield from ((node, TOO_FEW_PEERS) for node in pool)
         return
     peers = "nodes" if len(values) == len(pool) else "GPUs"
-    fleet = Reference.median_of(values, f"the median of {len(values):,} like {peers}")
+    fleet = Reference.median_of(values, f"the median of {len(values):,} comparable {peers}")
     for node, own in pool.items():
         references = [fleet, *_within_node(own)]
         for measured in own.values():
-            if broken := next((r for r in references if not r.accepts(measured, tolerance)), None):
-                yield Suspect(CODE, node, measured, broken)
-            elif not fleet.tolerates(measured, tolerance):
-                yield node, _TOO_WIDE
+            if missed := next((r for r in references if not r.accepts(measured, tolerance)), None):
+                yield Suspect(Code.FLEET_OUTLIER, node, measured, missed)
+            elif not fleet.within_tolerance(measured, tolerance):
+                yield node, _TOO_NOISY
 
 
 def _within_node(own: Mapping[str, Measurement]) -> Iterator[Reference]:

@@ -1,4 +1,4 @@
-"""Keeps secrets out of the text that the coordinator writes. The agent sees to the rest."""
+"""Removes secrets from text that the coordinator adds. The agent redacts what checks report."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def redact_result(result: Result, redact: Redact) -> Result:
 
 
 def redact_report(report: Report, redact: Redact) -> Report:
-    """All but its results. Live nodes keep their names, on which scripts act."""
+    """Redact everything but the results. Nodes keep their names, because scripts use them."""
     filters = report.filters
     return replace(
         report,

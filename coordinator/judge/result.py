@@ -1,4 +1,4 @@
-"""From what one check observed to its result."""
+"""Turns one check's observations into its result."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from fleetcheck.checks.observations import (
     Skipped,
     Summary,
 )
-from fleetcheck.coordinator.judge.limits import breaches, unmatched
+from fleetcheck.coordinator.judge.limits import unmatched, violations
 from fleetcheck.coordinator.report.model import Result, Status, headline, worst
 from fleetcheck.coordinator.spec.model import Entry
 
-# JSON's readers and writers give up on deep nesting, and would lose the whole report.
-_DEEPEST_FACT = 30
+# JSON libraries refuse deep nesting, so one such fact would lose the whole report.
+_MAX_FACT_DEPTH = 30
 
 
 def skipped(entry: Entry, reason: str) -> Result:
@@ -39,8 +39,8 @@ def with_findings(result: Result, more: Sequence[Finding]) -> Result:
     return replace(result, findings=(*result.findings, *more), status=status, summary=summary)
 
 
-def soften(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
-    """Apply the entry's `severity`, which softens failures and never errors."""
+def apply_severity(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
+    """Apply the entry's `severity`, which can turn failures into warnings, but not errors."""
     return [replace(f, severity=entry.severity) if f.severity == "fail" else f for f in findings]
 
 
@@ -49,32 +49,32 @@ def summary_of(findings: Iterable[Finding], status: Status) -> str:
     return next((headline(f).partition("\n")[0] for f in findings if f.severity == status), "")
 
 
-def _is_deep(value: object, levels: int = _DEEPEST_FACT) -> bool:
+def _is_too_deep(value: object, levels: int = _MAX_FACT_DEPTH) -> bool:
     if not isinstance(value, (dict, list)):
         return False
     members = value.values() if isinstance(value, dict) else value
-    return not levels or any(_is_deep(member, levels - 1) for member in members)
+    return not levels or any(_is_too_deep(member, levels - 1) for member in members)
 
 
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
-    findings = soften(entry, (seen for seen in observations if isinstance(seen, Finding)))
-    measurements = [seen for seen in observations if isinstance(seen, Measurement)]
-    skip = next((seen for seen in observations if isinstance(seen, Skipped)), None)
-    # Limits on what it never measured would be noise, unless the result would otherwise pass.
+    findings = apply_severity(entry, (each for each in observations if isinstance(each, Finding)))
+    measurements = [each for each in observations if isinstance(each, Measurement)]
+    skip = next((each for each in observations if isinstance(each, Skipped)), None)
+    # A check that failed or was skipped may not have measured, so unmatched limits are expected.
     complete = not skip and all(finding.severity == "warn" for finding in findings)
     for name, limits in entry.limits.items():
         for limit in limits:
-            findings += soften(entry, breaches(name, limit, measurements))
+            findings += apply_severity(entry, violations(name, limit, measurements))
             findings += unmatched(name, limit, measurements) if complete else ()
     status = status_of(findings, "skip" if skip else "pass")
-    said = [seen.text for seen in observations if isinstance(seen, Summary)]
+    summaries = [each.text for each in observations if isinstance(each, Summary)]
     if skip:
-        said.append(skip.reason)
-    if status in ("fail", "error") or not said:
-        said.append(summary_of(findings, status))
-    facts = {seen.name: seen.value for seen in observations if isinstance(seen, Fact)}
-    not_checked = [seen for seen in observations if isinstance(seen, NotChecked)]
-    for name in [name for name, value in facts.items() if _is_deep(value)]:
+        summaries.append(skip.reason)
+    if status in ("fail", "error") or not summaries:
+        summaries.append(summary_of(findings, status))
+    facts = {each.name: each.value for each in observations if isinstance(each, Fact)}
+    not_checked = [each for each in observations if isinstance(each, NotChecked)]
+    for name in [name for name, value in facts.items() if _is_too_deep(value)]:
         del facts[name]
         not_checked.append(NotChecked(f"fact {name}", "it is nested too deeply to be recorded"))
     return Result(
@@ -82,7 +82,7 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
         check=entry.kind,
         status=status,
         seconds=round(seconds, 3),
-        summary=said[-1],
+        summary=summaries[-1],
         findings=tuple(findings),
         not_checked=tuple(not_checked),
         facts=facts,

@@ -1,4 +1,4 @@
-"""Which nodes each group has, and which it lacks."""
+"""Which nodes each group has, and which are missing."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from fleetcheck.coordinator.spec.model import Group
 class Members:
     group: Group
     live: tuple[str, ...] = ()
-    # Asked for by name, and not there.
+    # Expected by name, but not alive.
     missing: tuple[str, ...] = ()
-    # Selected, but Ray saw them die.
+    # Selected, but Ray lists them as dead.
     dead: tuple[str, ...] = ()
 
 
@@ -49,7 +49,7 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
     named = list(group.expect) if isinstance(group.expect, tuple) else []
     accounted_for = {node.name for node in nodes if node.alive or node.drained}
     named += [
-        n for n, was in plan.remembered.items() if was == group.name and n not in accounted_for
+        n for n, old in plan.remembered.items() if old == group.name and n not in accounted_for
     ]
     if wanted:
         named += [n.name for n in selected if not n.alive and (not n.drained or n.name in wanted)]
@@ -60,29 +60,29 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
 def take_roster(plan: Plan, nodes: Sequence[Node]) -> Roster:
     """Raises UsageError if a node is in two groups, or `--nodes` names one that is in none."""
     wanted = plan.filters.nodes
-    everyone = [_members(group, nodes, plan) for group in plan.groups]
-    owners: dict[str, list[str]] = {}
-    for members in everyone:
+    all_groups = [_members(group, nodes, plan) for group in plan.groups]
+    groups_of: dict[str, list[str]] = {}
+    for members in all_groups:
         for name in (*members.live, *members.missing):
-            owners.setdefault(name, []).append(members.group.name)
-    live = {name for members in everyone for name in members.live}
-    faults = [
+            groups_of.setdefault(name, []).append(members.group.name)
+    live = {name for members in all_groups for name in members.live}
+    problems = [
         f"node {name} is in groups {' and '.join(groups)}; narrow their `select` or `expect`"
-        for name, groups in owners.items()
+        for name, groups in groups_of.items()
         if len(groups) > 1 and name in live
     ]
-    faults += [
+    problems += [
         f"--nodes: no node in the spec's groups matches `{pattern}`"
         + did_you_mean(pattern, (node.name for node in nodes if node.name != pattern))
         for pattern in wanted
-        if not any(fnmatchcase(name, pattern) for name in owners)
+        if not any(fnmatchcase(name, pattern) for name in groups_of)
     ]
-    if faults:
-        raise UsageError("\n".join(faults[:20]))
-    # A filter takes the groups that it empties out of the gate.
+    if problems:
+        raise UsageError("\n".join(problems[:20]))
+    # A group that a filter leaves empty does not count for the gate.
     kept = [
         members
-        for members in everyone
+        for members in all_groups
         if (members.live or members.missing or not wanted)
         and (members.group.entries or not plan.filters.only)
     ]

@@ -14,16 +14,16 @@ from fleetcheck.coordinator.spec.policy import Waiver
 
 
 def waive(result: Result, node: str, waivers: Sequence[Waiver], today: date) -> Result:
-    """Applying it again changes only the findings that were added since."""
+    """Safe to call twice: the second call changes only findings that were added in between."""
     if result.status != "fail":
         return result
-    mine = [
+    matching = [
         waiver
         for waiver in waivers
         if waiver.check in (None, result.name, result.check)
         and (not waiver.nodes or any(node == n or fnmatchcase(node, n) for n in waiver.nodes))
     ]
-    findings = tuple(_waived(finding, mine, today) for finding in result.findings)
+    findings = tuple(_waived(finding, matching, today) for finding in result.findings)
     if findings == result.findings:
         return result
     status = status_of(findings)
@@ -37,9 +37,9 @@ def _waived(finding: Finding, waivers: Sequence[Waiver], today: date) -> Finding
     if finding.severity != "fail" or not covering:
         return finding
     waiver = max(covering, key=lambda each: each.expires)
-    holds = today <= waiver.expires
-    when = "waived until" if holds else "its waiver expired on"
+    valid = today <= waiver.expires
+    when = "waived until" if valid else "its waiver expired on"
     note = f" ({when} {waiver.expires}: {' '.join(waiver.reason.split())})"
     first, newline, rest = finding.message.partition("\n")
     message = f"{first.removesuffix(note)}{note}{newline}{rest}"
-    return replace(finding, severity="warn" if holds else "fail", message=message)
+    return replace(finding, severity="warn" if valid else "fail", message=message)

@@ -1,4 +1,4 @@
-"""What changed between two reports. A change that many nodes share is told once."""
+"""What changed between two reports. A change that many nodes share is listed once."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Unit, show
-from fleetcheck.coordinator.judge.facts import ABSENT, all_parts, contrasted
-from fleetcheck.coordinator.judge.figures import Reference, Series, loss, slot_of
-from fleetcheck.coordinator.judge.limits import describe
-from fleetcheck.coordinator.report.causes import scope, tally
+from fleetcheck.coordinator.judge.facts import ABSENT, flatten_all, shortened_to_difference
+from fleetcheck.coordinator.judge.series import Reference, Series, describe, loss, series_and_gpu
+from fleetcheck.coordinator.report.causes import passing_count, scope
 from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, NodeReport, Report, Result
 
-_MOST_LINES = 40
+_MAX_LINES = 40
 _SECTIONS = ("Nodes", "Statuses", "Findings", "Facts", "Measurements")
 
 
@@ -23,7 +22,7 @@ class Difference:
         self._old, self._new, self._tolerance = old, new, tolerance
         # By section, each change and its nodes.
         self._changes: dict[str, dict[str, list[str]]] = {section: {} for section in _SECTIONS}
-        # By check, series and whether it rose: where, and the two values.
+        # By check, series and whether the value rose: the node or GPU, old value and new value.
         self._moves: dict[tuple[str, Series, bool], list[tuple[str, float, float]]] = {}
         before, after = ({node.name: node for node in r.nodes} for r in (old, new))
         self._share_nodes = not before.keys().isdisjoint(after)
@@ -34,7 +33,7 @@ class Difference:
                 self._note("Nodes", f"new, {after[name].status}", name)
             else:
                 self._compare_nodes(before[name], after[name])
-        self._tell_moves()
+        self._add_moves()
 
     def __bool__(self) -> bool:
         return self._old.verdict != self._new.verdict or any(self._changes.values())
@@ -69,18 +68,20 @@ class Difference:
 
     def _compare_results(self, old: Result, new: Result, node: str) -> None:
         self._compare_findings(new.name, old.findings, new.findings, node)
-        # What a check did not get to report has not changed.
-        whole = {old.status, new.status}.isdisjoint(("skip", "error"))
+        # A check that was skipped or ended early has gaps, which are not changes.
+        complete = {old.status, new.status}.isdisjoint(("skip", "error"))
         if old.facts != new.facts:
-            before, after = all_parts(old.facts), all_parts(new.facts)
-            for part in _parts_to_compare(before, after, whole):
+            before, after = flatten_all(old.facts), flatten_all(new.facts)
+            for part in _parts_to_compare(before, after, complete):
                 texts = before.get(part, ABSENT), after.get(part, ABSENT)
                 if texts[0] != texts[1]:
                     self._note(
-                        "Facts", f"{new.name}.{part}: {' -> '.join(contrasted(*texts))}", node
+                        "Facts",
+                        f"{new.name}.{part}: {' -> '.join(shortened_to_difference(*texts))}",
+                        node,
                     )
         was, now = ({describe(m.name, m.labels): m for m in r.measurements} for r in (old, new))
-        for name in _parts_to_compare(was, now, whole):
+        for name in _parts_to_compare(was, now, complete):
             if name in was and name in now and was[name].unit is now[name].unit:
                 self._compare_values(new.name, was[name], now[name], node)
             else:
@@ -88,16 +89,16 @@ class Difference:
                 self._note("Measurements", f"{new.name}.{name}: {change}", node)
 
     def _compare_values(self, check: str, old: Measurement, new: Measurement, node: str) -> None:
-        # One more error, or one link fewer, matters however many there are.
+        # Any change in a count matters, such as one more error or one link fewer.
         counts = new.unit is Unit.NUMBER and old.value.is_integer() and new.value.is_integer()
         allowed = 0 if counts and not new.better else self._tolerance * abs(old.value)
         if abs(new.value - old.value) > allowed:
-            series, gpu = slot_of(new)
+            series, gpu = series_and_gpu(new)
             moves = self._moves.setdefault((check, series, new.value > old.value), [])
             moves.append((f"{node} GPU {gpu}" if gpu else node, old.value, new.value))
 
-    def _tell_moves(self) -> None:
-        told: dict[str, list[str]] = {}
+    def _add_moves(self) -> None:
+        changes: dict[str, list[str]] = {}
         # Performance first.
         for (check, series, _), moves in sorted(
             self._moves.items(), key=lambda m: not m[0][1].better
@@ -106,22 +107,22 @@ class Difference:
             notes = [Reference(old, "").gap(new) if old else "", "medians" * (len(moves) > 1)]
             if series.better:
                 notes.append("WORSE" if loss(new, old, series.better) > 0 else "better")
-            said = ", ".join(filter(None, notes)).replace("below", "down").replace("above", "up")
-            name = describe(series.name, dict(series.labels))
-            change = f"{check}.{name}: {show(old, series.unit)} -> {show(new, series.unit)}"
-            told.setdefault(f"{change} ({said})" if said else change, []).extend(
+            note = ", ".join(filter(None, notes)).replace("below", "down").replace("above", "up")
+            change = f"{check}.{series.title}: {show(old, series.unit)} -> {show(new, series.unit)}"
+            changes.setdefault(f"{change} ({note})" if note else change, []).extend(
                 m[0] for m in moves
             )
-        self._changes["Measurements"] = told | self._changes["Measurements"]
+        self._changes["Measurements"] = changes | self._changes["Measurements"]
 
     def lines(self, everything: bool = False) -> Iterator[str]:
         for label, report in (("old", self._old), ("new", self._new)):
             about = f"{report.started}; {scope(report)}"
-            yield f"{label}  {report.verdict.upper():5}  {report.name}  {tally(report)}  ({about})"
+            verdict = f"{report.verdict.upper():5}  {report.name}  {passing_count(report)}"
+            yield f"{label}  {verdict}  ({about})"
         for section, changes in self._changes.items():
             if changes:
                 yield from ("", section)
-                yield from _listed(section, changes, everything)
+                yield from _section_lines(section, changes, everything)
         if not self._share_nodes:
             yield from ("", "The reports have no node in common, so no results were compared.")
         elif not any(self._changes.values()):
@@ -132,20 +133,24 @@ class Difference:
 
 
 def _parts_to_compare(
-    old: Mapping[str, object], new: Mapping[str, object], whole: bool
+    old: Mapping[str, object], new: Mapping[str, object], complete: bool
 ) -> list[str]:
-    return [part for part in {**old, **new} if whole or (part in old and part in new)]
+    return [part for part in {**old, **new} if complete or (part in old and part in new)]
 
 
-def _gravity(change: str) -> int:
+def _severity_rank(change: str) -> int:
     ends = (change.endswith(f" {status}") for status in STATUSES_WORST_FIRST)
     return next((rank for rank, found in enumerate(ends) if found), 0)
 
 
-def _listed(section: str, changes: Mapping[str, Sequence[str]], everything: bool) -> Iterator[str]:
-    ordered = sorted(changes, key=_gravity) if section in ("Nodes", "Statuses") else list(changes)
-    for change in ordered if everything else ordered[:_MOST_LINES]:
+def _section_lines(
+    section: str, changes: Mapping[str, Sequence[str]], everything: bool
+) -> Iterator[str]:
+    ordered = (
+        sorted(changes, key=_severity_rank) if section in ("Nodes", "Statuses") else list(changes)
+    )
+    for change in ordered if everything else ordered[:_MAX_LINES]:
         nodes = changes[change]
         yield f"  {change}  [{some(nodes, len(nodes) if everything else 4)}]"
-    if not everything and len(ordered) > _MOST_LINES:
-        yield f"  and {counted(len(ordered) - _MOST_LINES, 'more change')}; --all lists them"
+    if not everything and len(ordered) > _MAX_LINES:
+        yield f"  and {counted(len(ordered) - _MAX_LINES, 'more change')}; --all lists them"

@@ -1,4 +1,4 @@
-"""Writes outputs so that a reader never sees half of one, and an old one survives a failure."""
+"""Writes files atomically: a reader never sees half a file, and a failure keeps the old one."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def _is_stream(path: Path) -> bool:
     return names_a_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
 
 
-def _beside(target: Path) -> Path:
-    # Not ending in .prom: node_exporter would collect it.
+def _temporary_path(target: Path) -> Path:
+    # The name must not end in .prom, or node_exporter would read it.
     return target.with_name(f".fleetcheck-{secrets.token_hex(6)}.tmp")
 
 
 def require_writable(path: str | Path) -> None:
-    """Raise UsageError now rather than lose the output after a long run."""
+    """Raise UsageError now, so that the output is not lost after a long run."""
     if str(path) == STDOUT:
         return
     if not str(path):
@@ -39,7 +39,7 @@ def require_writable(path: str | Path) -> None:
         if target.exists() and not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         if not _is_stream(Path(path)):
-            probe = _beside(target)
+            probe = _temporary_path(target)
             probe.touch(exist_ok=False)
             probe.unlink()
     except OSError as error:
@@ -48,7 +48,7 @@ def require_writable(path: str | Path) -> None:
 
 
 def write_atomically(path: str | Path, text: str, overwrite: bool = True) -> None:
-    """`-` is stdout. Raises OSError: FileExistsError if there is a file that it may not replace."""
+    """`-` is stdout. Raises OSError; FileExistsError if the file exists and not `overwrite`."""
     content = text.encode("utf-8", "backslashreplace")
     if str(path) == STDOUT:
         sys.stdout.flush()
@@ -60,7 +60,7 @@ def write_atomically(path: str | Path, text: str, overwrite: bool = True) -> Non
             stream.write(content)
         return
     target = Path(os.path.realpath(path))
-    temporary = _beside(target)
+    temporary = _temporary_path(target)
     try:
         with temporary.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):

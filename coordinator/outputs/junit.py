@@ -1,21 +1,21 @@
-"""The report as JUnit XML: a suite for each node, a case for each check, and one for the gate."""
+"""The report as JUnit XML: a suite for the gate and for each node, a case for each check."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from html import escape
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from fleetcheck.checks.lib.text import printable, printable_lines
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import show
-from fleetcheck.coordinator.judge.limits import describe
 from fleetcheck.coordinator.judge.result import status_of
-from fleetcheck.coordinator.report.causes import scope, tally
-from fleetcheck.coordinator.report.model import NodeReport, Report, Result, Status, headline
+from fleetcheck.coordinator.judge.series import describe
+from fleetcheck.coordinator.report.causes import group_count, passing_count, scope
+from fleetcheck.coordinator.report.model import NodeReport, Report, Status, headline
 
-_ELEMENTS = {"fail": "failure", "error": "error"}
+_TAGS = {"fail": "failure", "error": "error"}
 
 
 @dataclass(frozen=True)
@@ -28,93 +28,78 @@ class _Case:
     seconds: float = 0.0
 
 
-def _attributes(**values: object) -> str:
-    return "".join(f' {key}="{escape(printable(str(value)))}"' for key, value in values.items())
+def render(report: Report) -> str:
+    root = Element("testsuites", name=printable(report.name), time=f"{report.seconds:.3f}")
+    total: Counter[Status] = Counter()
+    for name, classname, cases in _suites(report):
+        statuses = Counter(case.status for case in cases)
+        total += statuses
+        suite = SubElement(root, "testsuite", {"name": printable(name), **_counts(statuses)})
+        suite.set("time", f"{sum(case.seconds for case in cases):.3f}")
+        suite.set("timestamp", printable(report.started.removesuffix("Z")))
+        suite.extend([_testcase(case, printable(classname)) for case in cases])
+    root.attrib.update(_counts(total))
+    indent(root, " ")
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _text(lines: Iterable[str]) -> str:
-    return escape(printable_lines("\n".join(lines)), quote=False)
+def _counts(statuses: Counter[Status]) -> dict[str, str]:
+    return {
+        "tests": str(statuses.total()),
+        "failures": str(statuses["fail"]),
+        "errors": str(statuses["error"]),
+        "skipped": str(statuses["skip"]),
+    }
 
 
-def _explained(findings: Iterable[Finding]) -> Iterator[str]:
+def _testcase(case: _Case, classname: str) -> Element:
+    name, time = printable(case.name), f"{case.seconds:.3f}"
+    element = Element("testcase", classname=classname, name=name, time=time)
+    output = [case.summary, *_finding_lines(case.findings), *case.notes]
+    if tag := _TAGS.get(case.status):
+        code = next((f.code for f in case.findings if f.severity == case.status), case.status)
+        problem = SubElement(element, tag, message=printable(case.summary), type=code)
+        problem.text = printable_lines("\n".join(_finding_lines(case.findings)))
+        output = list(case.notes)
+    elif case.status == "skip":
+        SubElement(element, "skipped", message=printable(case.summary))
+        output = []
+    if any(output):
+        SubElement(element, "system-out").text = printable_lines("\n".join(filter(None, output)))
+    return element
+
+
+def _finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
     for finding in findings:
         yield f"{finding.severity} {finding.code}: {headline(finding)}"
         if finding.hint:
             yield f"  fix: {finding.hint}"
 
 
-def _case(case: _Case, classname: str) -> str:
-    inner, output = "", [case.summary, *_explained(case.findings), *case.notes]
-    if element := _ELEMENTS.get(case.status):
-        code = next((f.code for f in case.findings if f.severity == case.status), case.status)
-        opening = element + _attributes(message=case.summary, type=code)
-        inner = f"<{opening}>{_text(_explained(case.findings))}</{element}>"
-        output = list(case.notes)
-    elif case.status == "skip":
-        inner, output = f"<skipped{_attributes(message=case.summary)}/>", []
-    if any(output):
-        inner += f"<system-out>{_text(filter(None, output))}</system-out>"
-    about = _attributes(classname=classname, name=case.name, time=f"{case.seconds:.3f}")
-    return f"  <testcase{about}>{inner}</testcase>\n"
+def _suites(report: Report) -> Iterator[tuple[str, str, list[_Case]]]:
+    """Each suite's name, the `classname` of its cases, and the cases."""
+    yield "(gate)", "(gate)", list(_gate_cases(report))
+    for node in report.nodes:
+        yield node.name, f"{node.group}.{node.name}", list(_node_cases(node))
 
 
-def _counts(statuses: Counter[Status]) -> str:
-    return _attributes(
-        tests=statuses.total(),
-        failures=statuses["fail"],
-        errors=statuses["error"],
-        skipped=statuses["skip"],
-    )
+def _gate_cases(report: Report) -> Iterator[_Case]:
+    """With these, a run that checked nothing, or lacks nodes, also fails in CI."""
+    summary = f"{passing_count(report)} ({scope(report)})"
+    yield _Case("verdict", report.verdict, summary, report.findings)
+    for group in report.groups:
+        yield _Case(f"group {group.name}", group.verdict, group_count(group), group.findings)
 
 
-def _result_case(result: Result) -> _Case:
-    notes = [f"not checked: {part.subject}: {part.reason}" for part in result.not_checked]
-    notes += [
-        f"{describe(m.name, m.labels)}: {show(m.value, m.unit)}"
-        for m in result.measurements
-        if m.better
-    ]
-    return _Case(result.name, result.status, result.summary, result.findings, notes, result.seconds)
-
-
-def _node_cases(node: NodeReport) -> list[_Case]:
-    cases = [_result_case(result) for result in node.results]
+def _node_cases(node: NodeReport) -> Iterator[_Case]:
+    for r in node.results:
+        notes = [f"not checked: {part.subject}: {part.reason}" for part in r.not_checked]
+        notes += [
+            f"{describe(m.name, m.labels)}: {show(m.value, m.unit)}"
+            for m in r.measurements
+            if m.better
+        ]
+        yield _Case(r.name, r.status, r.summary, r.findings, notes, r.seconds)
     if node.findings:
         # No check can have this name.
-        summary = headline(node.findings[0])
-        cases.append(_Case("(node)", status_of(node.findings), summary, node.findings))
-    return cases
-
-
-def _gate_cases(report: Report) -> list[_Case]:
-    """These make a run that checked nothing, or lacks nodes, fail in CI too."""
-    summary = f"{tally(report)} ({scope(report)})"
-    cases = [_Case("verdict", report.verdict, summary, report.findings)]
-    for group in report.groups:
-        summary = f"{group.passing} of {group.expected} pass, {group.min_passing} needed"
-        cases.append(_Case(f"group {group.name}", group.verdict, summary, group.findings))
-    return cases
-
-
-def _suites(report: Report) -> Iterator[tuple[str, str, list[_Case]]]:
-    yield "(gate)", "(gate)", _gate_cases(report)
-    for node in report.nodes:
-        yield node.name, f"{node.group}.{node.name}", _node_cases(node)
-
-
-def render(report: Report) -> str:
-    total: Counter[Status] = Counter()
-    parts = []
-    for name, classname, cases in _suites(report):
-        statuses = Counter(case.status for case in cases)
-        total += statuses
-        times = _attributes(
-            time=f"{sum(case.seconds for case in cases):.3f}",
-            timestamp=report.started.removesuffix("Z"),
-        )
-        body = "".join(_case(case, classname) for case in cases)
-        opening = f"testsuite{_attributes(name=name)}{_counts(statuses)}{times}"
-        parts.append(f" <{opening}>\n{body} </testsuite>\n")
-    about = _attributes(name=report.name, time=f"{report.seconds:.3f}") + _counts(total)
-    head = f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites{about}>\n'
-    return "".join([head, *parts, "</testsuites>\n"])
+        yield _Case("(node)", status_of(node.findings), headline(node.findings[0]), node.findings)

@@ -1,135 +1,130 @@
-"""Plots each measurement across the fleet, as inline SVG."""
+"""Chooses the plots of the HTML page and computes their coordinates. plots.html draws them."""
 
 from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from fleetcheck.checks.lib.text import counted, markup, some
-from fleetcheck.checks.observations import Measurement
 from fleetcheck.checks.units import show
-from fleetcheck.coordinator.judge.figures import Series, slot_of
-from fleetcheck.coordinator.judge.limits import describe
+from fleetcheck.coordinator.judge.series import Series, describe, series_and_gpu
 from fleetcheck.coordinator.report.codes import BAD_MEASUREMENT
 from fleetcheck.coordinator.report.model import Report
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 118, 372, 12, 118
+_LABEL_HEIGHT = 11
+# The axis reaches at least this far from the median, so that noise looks small.
+_MIN_AXIS_SHARE = 0.15
 # A check may time each of a model's thousand operations.
-_MOST_ALIKE = 12
-_MOST_PLOTS = 400
-# Up to here, every point says what it is when pointed at.
-_MOST_TITLED = 64
-# Beyond it, the height of a plot would overflow.
-_LARGEST = 1e300
+_MAX_PLOTS_PER_NAME = 12
+_MAX_PLOTS = 400
+_MAX_POINTS_WITH_TOOLTIP = 64
+# Larger values would overflow when the axis is computed.
+_MAX_VALUE = 1e300
+
+
+class Line(NamedTuple):
+    style: str
+    y: int
+    label: str
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+    label: str
+    # That of the finding about this value, if there is one.
+    severity: str | None
+
+
+class Chart(NamedTuple):
+    lines: list[Line]
+    points: list[Point]
+    # Drawn as one path, without tooltips, to keep the page small.
+    small_points: list[tuple[int, int]]
+    left: int = _LEFT
+    right: int = _RIGHT
 
 
 @dataclass
-class _Plot:
+class Plot:
+    # Empty if the report has only one group.
     group: str
     check: str
     series: Series
-    # Each with its node's name.
-    points: list[tuple[str, Measurement]] = field(default_factory=list)
-    # The severity with which a point is blamed, by its position.
-    blamed: dict[int, str] = field(default_factory=dict)
+    values: list[float] = field(default_factory=list)
+    # The node or GPU of each value.
+    names: list[str] = field(default_factory=list)
+    # For each value that has a finding, by index: the finding's severity.
+    marked: dict[int, str] = field(default_factory=dict)
 
-    def name_of(self, at: int) -> str:
-        node, measured = self.points[at]
-        return f"{node} GPU {measured.labels['gpu']}" if "gpu" in measured.labels else node
+    @property
+    def marked_names(self) -> list[str]:
+        return [self.names[index] for index in self.marked]
+
+    def chart(self) -> Chart:
+        values, unit = self.values, self.series.unit
+        median = statistics.median_low(values)
+        margin = abs(median) * _MIN_AXIS_SHARE
+        low, high = min(*values, median - margin), max(*values, median + margin)
+
+        def y(value: float) -> int:
+            return round(_BOTTOM - (value - low) / ((high - low) or 1) * (_BOTTOM - _TOP))
+
+        def position(index: int) -> tuple[int, int]:
+            return round(_LEFT + (index + 0.5) / len(values) * (_RIGHT - _LEFT)), y(values[index])
+
+        def point(index: int) -> Point:
+            label = f"{self.names[index]}: {show(values[index], unit)}"
+            return Point(*position(index), label, self.marked.get(index))
+
+        lines = [
+            Line(style, y(value), show(value, unit))
+            for style, value in (("median", median), ("bound", low), ("bound", high))
+            if style == "median" or abs(y(value) - y(median)) >= _LABEL_HEIGHT
+        ]
+        normal = [index for index in range(len(values)) if index not in self.marked]
+        if len(values) <= _MAX_POINTS_WITH_TOOLTIP:
+            return Chart(lines, [*map(point, [*normal, *self.marked])], [])
+        return Chart(lines, [*map(point, self.marked)], [*dict.fromkeys(map(position, normal))])
 
 
-def _gather(report: Report) -> list[_Plot]:
-    found: dict[tuple[str, str, Series], _Plot] = {}
+class Plots(NamedTuple):
+    # Those with a marked point, then other performance measurements.
+    main: list[Plot]
+    # Readings that are not compared, shown on a click.
+    folded: list[Plot]
+    omitted: int
+
+
+def choose_plots(report: Report) -> Plots:
+    all_plots = sorted(_all_plots(report), key=lambda plot: not plot.marked)
+    per_name: Counter[tuple[str, str, str]] = Counter()
+    main: list[Plot] = []
+    folded: list[Plot] = []
+    for plot in all_plots:
+        per_name[key := (plot.group, plot.check, plot.series.name)] += 1
+        has_room = len(main) + len(folded) < _MAX_PLOTS
+        if has_room and (plot.marked or per_name[key] <= _MAX_PLOTS_PER_NAME):
+            (main if plot.marked or plot.series.better else folded).append(plot)
+    return Plots(main, folded, len(all_plots) - len(main) - len(folded))
+
+
+def _all_plots(report: Report) -> list[Plot]:
+    plots: dict[tuple[str, str, Series], Plot] = {}
     for node in report.nodes:
+        group = node.group if len(report.groups) > 1 else ""
         for result in node.results:
             if result.ran_on not in (None, node.name):
                 continue
-            blamed = {f.subject: f.severity for f in result.findings if f.code in BAD_MEASUREMENT}
+            bad = {f.subject: f.severity for f in result.findings if f.code in BAD_MEASUREMENT}
             for measured in result.measurements:
-                key = node.group, result.name, slot_of(measured)[0]
-                plot = found.get(key) or found.setdefault(key, _Plot(*key))
-                if blamed and (severity := blamed.get(describe(measured.name, measured.labels))):
-                    plot.blamed[len(plot.points)] = severity
-                plot.points.append((node.name, measured))
-    return sorted(found.values(), key=lambda plot: not plot.blamed)
-
-
-def _svg(plot: _Plot, values: Sequence[float], middle: float) -> Iterator[str]:
-    # At least 15% each way, so that noise looks like noise.
-    low, high = min(*values, middle - abs(middle) * 0.15), max(*values, middle + abs(middle) * 0.15)
-
-    def y(value: float) -> int:
-        return round(_BOTTOM - (value - low) / ((high - low) or 1) * (_BOTTOM - _TOP))
-
-    def x(at: int) -> int:
-        return round(_LEFT + (at + 0.5) / len(values) * (_RIGHT - _LEFT))
-
-    def dot(at: int, look: str, radius: int) -> str:
-        title = markup(f"{plot.name_of(at)}: {show(values[at], plot.series.unit)}")
-        place = f'cx="{x(at)}" cy="{y(values[at])}" r="{radius}"'
-        return f'<circle class="{look}" {place}><title>{title}</title></circle>'
-
-    yield '<svg viewBox="0 0 380 130" role="img" aria-label="The values, node by node">'
-    for value, look in ((middle, "median"), (low, "bound"), (high, "bound")):
-        if look == "median" or abs(y(value) - y(middle)) >= 11:
-            yield f'<path class="{look}" d="M{_LEFT} {y(value)}H{_RIGHT}"/>'
-            text = show(value, plot.series.unit)
-            yield f'<text x="{_LEFT - 6}" y="{y(value) + 3}">{text}</text>'
-    plain = [at for at in range(len(values)) if at not in plot.blamed]
-    if len(values) <= _MOST_TITLED:
-        yield from (dot(at, "point", 3) for at in plain)
-    else:
-        places = dict.fromkeys((x(at), y(values[at])) for at in plain)
-        yield f'<path class="points" d="{"".join(f"M{a} {b}h0" for a, b in places)}"/>'
-    yield from (dot(at, f"outlier {severity}", 5) for at, severity in plot.blamed.items())
-    yield "</svg>"
-
-
-def _figure(plot: _Plot, name_group: bool) -> Iterator[str]:
-    series = plot.series
-    values = [min(max(measured.value, -_LARGEST), _LARGEST) for _, measured in plot.points]
-    title = f"{plot.check}: {describe(series.name, dict(series.labels))}"
-    about = [plot.group * name_group, series.hardware, counted(len(values), "value")]
-    about.append(f"{series.better} is better" if series.better else "")
-    yield f"<figure><figcaption><b>{markup(title)}</b>"
-    yield f'<span class="quiet">{markup("; ".join(filter(None, about)))}</span></figcaption>'
-    if min(values) == max(values) and not plot.blamed:
-        yield f'<p class="same">{"all " * (len(values) > 1)}{show(values[0], series.unit)}</p>'
-    else:
-        yield from _svg(plot, values, statistics.median_low(values))
-        if plot.blamed:
-            named = f"marked: {some([plot.name_of(at) for at in plot.blamed], 4)}"
-        else:
-            ends = (plot.name_of(values.index(end(values))) for end in (min, max))
-            named = "lowest: {}; highest: {}".format(*ends)
-        yield f'<p class="{"marked" if plot.blamed else "quiet"}">{markup(named)}</p>'
-    yield "</figure>"
-
-
-def plots(report: Report) -> Iterator[str]:
-    """Those with a blamed point come first; plain readings are folded away."""
-    everything = _gather(report)
-    if not everything:
-        return
-    alike: Counter[tuple[str, str, str]] = Counter()
-    kept = []
-    for plot in everything:
-        alike[key := (plot.group, plot.check, plot.series.name)] += 1
-        if plot.blamed or alike[key] <= _MOST_ALIKE:
-            kept.append(plot)
-    first: list[str] = []
-    folded: list[str] = []
-    for plot in (kept := kept[:_MOST_PLOTS]):
-        figures = first if plot.blamed or plot.series.better else folded
-        figures.append("".join(_figure(plot, len(report.groups) > 1)))
-    yield '<section id="plots"><h2>Measurements</h2><p class="quiet">One point for each node or '
-    yield "GPU, in the order of their names. The dashed line is the median.</p>"
-    yield f'<div class="plots">{"".join(first)}</div>'
-    if folded:
-        yield f"<details{'' if first else ' open'}><summary>{counted(len(folded), 'reading')}, "
-        yield f'not compared</summary><div class="plots">{"".join(folded)}</div></details>'
-    if more := len(everything) - len(kept):
-        yield f'<p class="quiet">{more:,} more are not plotted; the grid has their values.</p>'
-    yield "</section>"
+                key = group, result.name, series_and_gpu(measured)[0]
+                plot = plots.get(key) or plots.setdefault(key, Plot(*key))
+                if bad and (severity := bad.get(describe(measured.name, measured.labels))):
+                    plot.marked[len(plot.values)] = severity
+                gpu = measured.labels.get("gpu")
+                plot.names.append(node.name if gpu is None else f"{node.name} GPU {gpu}")
+                plot.values.append(min(max(measured.value, -_MAX_VALUE), _MAX_VALUE))
+    return list(plots.values())

@@ -1,1 +1,1 @@
-"""The report: its types, how it is loaded, and how it reads as text."""
+"""The report: its types and finding codes, loading it, and writing it as text."""

@@ -10,10 +10,18 @@ from dataclasses import dataclass, field
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding, Severity
 from fleetcheck.coordinator.report.codes import Code
-from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, TOO_FEW, Report, headline
+from fleetcheck.coordinator.report.model import (
+    TOO_FEW_PEERS,
+    TOO_FEW_PEERS_PREFIX,
+    GroupReport,
+    Report,
+    headline,
+    severity_rank,
+)
 
-# Naming more nodes than this makes a command unreadable; it then rechecks them all.
-_MOST_NODES_TO_NAME = 20
+# More names would make the recheck command caveatable, so it then checks all nodes.
+_MAX_NODES_IN_COMMAND = 20
+_MAX_HINTS = 3
 
 
 @dataclass
@@ -24,25 +32,29 @@ class Cause:
     severity: Severity
     nodes: dict[str, None] = field(default_factory=dict)
     checks: dict[str, None] = field(default_factory=dict)
-    # What was said, and of which nodes.
+    # Each message, and the nodes that have it.
     messages: dict[str, dict[str, None]] = field(default_factory=dict)
     hints: dict[str, None] = field(default_factory=dict)
 
+    @property
+    def top_hints(self) -> list[str]:
+        return list(self.hints)[:_MAX_HINTS]
+
     def add(self, finding: Finding, node: str = "", check: str = "") -> None:
         text = headline(finding)
-        # Such a code does not say which check it befell.
+        # Name the check, unless the code or the message already does.
         if check and not finding.code.startswith(f"{check}.") and not text.startswith(f"{check}: "):
             text = f"{check}: {text}"
-        said_of = self.messages.setdefault(text, {})
-        for bag, item in ((said_of, node), (self.nodes, node), (self.checks, check)):
+        message_nodes = self.messages.setdefault(text, {})
+        for names, item in ((message_nodes, node), (self.nodes, node), (self.checks, check)):
             if item:
-                bag[item] = None
+                names[item] = None
         if finding.hint:
             self.hints[finding.hint] = None
 
 
 def causes(report: Report) -> list[Cause]:
-    """Worst first, then the most widespread."""
+    """Worst first, then those with the most nodes."""
     found: dict[tuple[str, Severity], Cause] = {}
 
     def add(finding: Finding, node: str = "", check: str = "") -> None:
@@ -59,30 +71,30 @@ def causes(report: Report) -> list[Cause]:
         for result in node.results:
             for finding in result.findings:
                 add(finding, node.name, result.name)
-    return sorted(
-        found.values(), key=lambda c: (STATUSES_WORST_FIRST.index(c.severity), -len(c.nodes))
-    )
+    return sorted(found.values(), key=lambda c: (severity_rank(c.severity), -len(c.nodes)))
 
 
-def unjudged(report: Report) -> dict[str, dict[str, None]]:
+def not_checked(report: Report) -> dict[str, dict[str, None]]:
     """Each thing that was not checked, and on which nodes."""
     notes: dict[str, dict[str, None]] = {}
     for node in report.nodes:
-        # A lone node would otherwise say this of every benchmark, and crowd out the rest.
-        peerless = []
+        # One line for all such checks. A single node would otherwise have one per benchmark.
+        without_peers = []
         for result in node.results:
             for part in result.not_checked:
-                if part.reason == TOO_FEW:
-                    peerless.append(result.name)
+                if part.reason.startswith(TOO_FEW_PEERS_PREFIX):
+                    without_peers.append(result.name)
                 else:
                     text = f"{result.name}: {part.subject}: {part.reason}"
                     notes.setdefault(text, {})[node.name] = None
-        if peerless:
-            notes.setdefault(f"outliers in {some(peerless)}: {TOO_FEW}", {})[node.name] = None
+        if without_peers:
+            notes.setdefault(f"outliers in {some(without_peers)}: {TOO_FEW_PEERS}", {})[
+                node.name
+            ] = None
     return notes
 
 
-def _pattern(node: str) -> str:
+def _node_pattern(node: str) -> str:
     # `--nodes` splits at commas and strips spaces, and a control character cannot be pasted.
     return re.sub(r"[,\s\x00-\x1f\x7f-\x9f]", "?", glob.escape(node))
 
@@ -96,9 +108,9 @@ def recheck(report: Report, cause: Cause) -> str:
     if (level := report.filters.level) and (has_spec or level.value != "quick"):
         words += ["--level", level.value]
     # Some findings come from comparing nodes, and need them all.
-    together = cause.code.startswith(("fleet.", "network."))
-    if "--local" not in words and len(cause.nodes) <= _MOST_NODES_TO_NAME and not together:
-        words += ["--nodes", ",".join(map(_pattern, cause.nodes))]
+    needs_all_nodes = cause.code.startswith(("fleet.", "network."))
+    if "--local" not in words and len(cause.nodes) <= _MAX_NODES_IN_COMMAND and not needs_all_nodes:
+        words += ["--nodes", ",".join(map(_node_pattern, cause.nodes))]
     elif report.filters.nodes:
         words += ["--nodes", ",".join(report.filters.nodes)]
     if cause.code.startswith("node.") and report.filters.only:
@@ -108,7 +120,7 @@ def recheck(report: Report, cause: Cause) -> str:
     return shlex.join(words)
 
 
-def tally(report: Report) -> str:
+def passing_count(report: Report) -> str:
     """Write `30 of 32 nodes pass, 31 needed`."""
     if not report.groups:
         return "nothing was checked"
@@ -119,12 +131,16 @@ def tally(report: Report) -> str:
     return text if needed == expected or len(report.groups) > 1 else f"{text}, {needed:,} needed"
 
 
+def group_count(group: GroupReport) -> str:
+    return f"{group.passing:,} of {group.expected:,} pass, {group.min_passing:,} needed"
+
+
 def scope(report: Report) -> str:
     """What the verdict covers, and how the nodes were reached."""
     kinds = {r.check for node in report.nodes for r in node.results if r.status != "skip"}
-    unread = ": tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
+    caveat = ": tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
     parts = ["partial" if report.partial and report.nodes else ""]
-    parts.append(f"level {report.level.value}{unread}")
+    parts.append(f"level {report.level.value}{caveat}")
     for label, words in (("only", report.filters.only), ("nodes", report.filters.nodes)):
         parts.append(f"{label} {','.join(words)}" if words else "")
     parts.append(f"baseline of {report.baseline}" if report.baseline else "")

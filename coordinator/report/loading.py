@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
+import re
 import sys
 from collections import Counter
-from datetime import datetime
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.report.model import SCHEMA, Report, report_adapter
+from fleetcheck.coordinator.garbage import gc_paused
+from fleetcheck.coordinator.report.model import SCHEMA, Report, report_adapter, start_time
 
 STDIN = "-"
 _ADVICE = "`fleetcheck run --json FILE` writes one"
-# Enough of a file to tell that it is no JSON object, before reading gigabytes of it.
-_OPENING = 4096
-_LONGEST_RUN = 1e9
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_NOT_AN_OBJECT = f"not a fleetcheck report, which is a JSON object; {_ADVICE}"
+_DAMAGED = "not a fleetcheck report, or a damaged one"
+# This much is parsed first, so that a large file of another type is refused without reading it.
+_PREVIEW_BYTES = 4096
+_MAX_RUN_SECONDS = 1e9
+# The start of a number, or of `true`, `false` or `null`.
+_PART_OF_A_WORD = re.compile(r"[\w.+-]{0,20}")
+
+
+class _IncompleteError(ValueError):
+    """The content may be the start of a report."""
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
@@ -32,56 +39,77 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         return parse_report(sys.stdin.buffer.read(), "stdin")
     try:
         with open(name, "rb") as file:
-            content = file.read(_OPENING)
-            if content.startswith(_UTF16) or _plain(content).lstrip()[:1] in (b"{", b""):
+            content = file.read(_PREVIEW_BYTES)
+            if _may_start_a_report(content):
                 content += file.read()
     except OSError as error:
         raise UsageError(f"{name}: cannot read the report: {error.strerror}") from None
     return parse_report(content, name)
 
 
+@gc_paused()
 def parse_report(content: bytes, origin: str) -> Report:
     """`origin` names the content in errors. Raises UsageError."""
     try:
-        return _parse(_plain(content))
+        return _validated(_json_object(content))
     except ValueError as error:
         raise UsageError(f"{origin}: {error}") from None
 
 
-def _plain(content: bytes) -> bytes:
-    # PowerShell's `>` writes UTF-16.
-    if content.startswith(_UTF16):
-        return content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+def _may_start_a_report(content: bytes) -> bool:
+    try:
+        _json_object(content)
+    except ValueError as error:
+        return isinstance(error, _IncompleteError)
+    return True
 
 
-def _parse(content: bytes) -> Report:
-    document = _document(content)
+def _json_object(content: bytes) -> dict[str, Any]:
+    cut_short = f"the report is cut short after {len(content):,} bytes; copy it again"
+    try:
+        document = json.loads(content)
+    except UnicodeDecodeError as error:
+        if error.end == len(error.object) and _may_start_a_report(
+            content[: error.start - error.end]
+        ):
+            raise _IncompleteError(cut_short) from None
+        raise ValueError(f"{_DAMAGED}: {error}") from None
+    except json.JSONDecodeError as error:
+        first = error.doc.lstrip()[:1]
+        if not first:
+            raise _IncompleteError("it is empty, so the run may not have ended") from None
+        if first != "{":
+            raise ValueError(_NOT_AN_OBJECT) from None
+        if _is_at_the_end(error):
+            raise _IncompleteError(cut_short) from None
+        raise ValueError(f"{_DAMAGED}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{_DAMAGED}: it is nested too deeply") from None
+    if not isinstance(document, dict):
+        raise ValueError(_NOT_AN_OBJECT)
+    return document
+
+
+def _is_at_the_end(error: json.JSONDecodeError) -> bool:
+    if error.msg.startswith("Unterminated string"):
+        return True
+    rest = error.doc[error.pos :]
+    return error.msg != "Extra data" and bool(_PART_OF_A_WORD.fullmatch(rest))
+
+
+def _validated(document: dict[str, Any]) -> Report:
     _require_known_schema(document)
     try:
-        report = report_adapter().validate_python(document)
+        # Validating it as JSON also refuses what could not be saved again, such as deep nesting.
+        report = report_adapter().validate_json(json.dumps(document, allow_nan=False))
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise ValueError(f"the report is damaged at {place}: {first['msg']}") from None
+        place = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
+        raise ValueError(f"the report is damaged{place}: {first['msg']}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{_DAMAGED}: {error}") from None
     _require_consistent(report)
     return report
-
-
-def _document(content: bytes) -> Any:
-    opening = content[:_OPENING].lstrip()
-    if not opening:
-        raise ValueError("it is empty, so the run may not have ended")
-    if not opening.startswith(b"{"):
-        raise ValueError(f"not a fleetcheck report, which is a JSON object; {_ADVICE}")
-    try:
-        return from_json(content, allow_inf_nan=False)
-    except ValueError as error:
-        if str(error).startswith("EOF"):
-            raise ValueError(
-                f"the report is cut short after {len(content):,} bytes; copy it again"
-            ) from None
-        raise ValueError(f"not a fleetcheck report, or a damaged one: {error}") from None
 
 
 def _require_known_schema(document: dict[str, Any]) -> None:
@@ -91,25 +119,25 @@ def _require_known_schema(document: dict[str, Any]) -> None:
             f"this is a schema {schema} report, and this fleetcheck reads up to {SCHEMA}; "
             "upgrade fleetcheck"
         )
-    lacking = [key for key in ("schema", "verdict", "groups", "nodes") if key not in document]
-    if lacking:
-        raise ValueError(f"not a fleetcheck report: it has no `{lacking[0]}`; {_ADVICE}")
+    missing = [key for key in ("schema", "verdict", "groups", "nodes") if key not in document]
+    if missing:
+        raise ValueError(f"not a fleetcheck report: it has no `{missing[0]}`; {_ADVICE}")
     if type(schema) is not int or schema < 1:
         raise ValueError(f"not a fleetcheck report: its `schema` is {schema!r:.40}")
 
 
 def _require_consistent(report: Report) -> None:
     try:
-        datetime.fromisoformat(report.started.replace("Z", "+00:00")).timestamp()
+        start_time(report).timestamp()
     except (ValueError, OverflowError):
-        raise ValueError(f"the report is damaged: {report.started!r:.40} is no time") from None
+        raise ValueError(f"the report is damaged: {report.started!r:.40} is not a time") from None
     for seconds in (report.seconds, *(r.seconds for node in report.nodes for r in node.results)):
-        if not 0 <= seconds < _LONGEST_RUN:
-            raise ValueError(f"the report is damaged: {seconds} is no duration")
+        if not 0 <= seconds < _MAX_RUN_SECONDS:
+            raise ValueError(f"the report is damaged: {seconds} is not a duration")
     for group in report.groups:
         if not all(0 <= n < 1 << 32 for n in (group.expected, group.passing, group.min_passing)):
             raise ValueError(f"the report is damaged: group {group.name} has impossible counts")
-    # A name that two groups both expect and lack is listed under each.
+    # A missing node that two groups expect is listed under both.
     for (name, _), count in Counter((node.name, node.group) for node in report.nodes).items():
         if count > 1:
             raise ValueError(f"the report is damaged: it lists node {name} twice")

@@ -21,17 +21,24 @@ STATUSES_WORST_FIRST: tuple[Status, ...] = ("fail", "error", "warn", "pass", "sk
 PASSING = ("pass", "warn")
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 3}
 
-# The reason under `not_checked` for a measurement that had nothing to be compared with.
+# Fewer values than this have no majority.
 MIN_PEERS = 3
-TOO_FEW = f"too few peers: it takes {MIN_PEERS} nodes or GPUs of like hardware"
+# A reason under `not_checked`. Outputs know it by its prefix, in saved reports too.
+TOO_FEW_PEERS_PREFIX = "too few peers"
+TOO_FEW_PEERS = f"{TOO_FEW_PEERS_PREFIX}: it needs {MIN_PEERS} nodes or GPUs of the same model"
+
+
+def severity_rank(status: Status) -> int:
+    """0 is the worst."""
+    return STATUSES_WORST_FIRST.index(status)
 
 
 def worst(statuses: Iterable[Status]) -> Status:
-    return min(statuses, key=STATUSES_WORST_FIRST.index, default="skip")
+    return min(statuses, key=severity_rank, default="skip")
 
 
 def headline(finding: Finding) -> str:
-    # Drift's message is a sentence that names its subject.
+    # A drift message already names its subject.
     if not finding.subject or finding.code == Code.FLEET_DRIFT:
         return finding.message
     return f"{finding.subject}: {finding.message}"
@@ -50,9 +57,9 @@ class Result:
     not_checked: tuple[NotChecked, ...] = ()
     facts: dict[str, Any] = field(default_factory=dict)
     measurements: tuple[Measurement, ...] = ()
-    # For a `once` check, the node that ran it on behalf of the group.
+    # For a `once` check, the node that ran it for the whole group.
     ran_on: str | None = None
-    # It was run again because a figure fell short; such figures are the better of the two.
+    # It ran twice because a measurement was slow. That measurement has the better value.
     measured_again: bool = False
 
 
@@ -62,7 +69,7 @@ class NodeReport:
     group: str
     status: Status
     results: tuple[Result, ...] = ()
-    # About the node itself, such as its being lost.
+    # About the node itself, such as `node.lost`.
     findings: tuple[Finding, ...] = ()
 
 
@@ -78,7 +85,7 @@ class GroupReport:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Filters:
-    """What the caller narrowed the spec to. A pass says nothing of the rest."""
+    """The part of the spec that the caller chose. A pass says nothing about the rest."""
 
     level: Level | None = None
     only: tuple[str, ...] = ()
@@ -99,12 +106,12 @@ class Report:
     version: str = ""
     # How the nodes were reached.
     via: str = ""
-    # The command that repeats the audit, as words; suggestions add their filters to it.
+    # The command that repeats the audit, as words. Recheck commands add filters to it.
     command: tuple[str, ...] = ()
     filters: Filters = Filters()
     # When the run that served as the baseline started.
     baseline: str | None = None
-    # The run was cut short, so checks are missing from it.
+    # The run ended early, so some checks are missing.
     partial: bool = False
     # About the run itself, such as an unreachable cluster.
     findings: tuple[Finding, ...] = ()

@@ -1,4 +1,4 @@
-"""The verdict for people: what is wrong and what to do, never a wall of green rows."""
+"""The report as text for people: what is wrong and what to do. Passes are only counted."""
 
 from __future__ import annotations
 
@@ -6,22 +6,29 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from fleetcheck.checks.lib.text import counted, printable, some
-from fleetcheck.coordinator.report.causes import Cause, causes, recheck, scope, tally, unjudged
+from fleetcheck.coordinator.report.causes import (
+    Cause,
+    causes,
+    group_count,
+    not_checked,
+    passing_count,
+    recheck,
+    scope,
+)
 from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, Report
 
 # Pieces of text, each with its style.
 Line = list[tuple[str, str]]
 
-STYLES = {
+_STYLES = {
     "pass": "bold green",
     "warn": "bold yellow",
     "fail": "bold red",
     "error": "bold magenta",
     "skip": "dim",
 }
-_MOST_MESSAGES = 8
-_MOST_HINTS = 3
-_MOST_NOTES = 8
+_MAX_MESSAGES = 8
+_MAX_NOTES = 8
 
 
 def _indented(text: str, style: str = "") -> Iterator[Line]:
@@ -32,20 +39,20 @@ def _indented(text: str, style: str = "") -> Iterator[Line]:
 
 
 def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
-    grade = {"fail": "", "error": " (could not check)", "warn": " (warning)"}[cause.severity]
-    yield [(cause.code, STYLES[cause.severity]), (f"{grade}  {some(list(cause.nodes))}", "")]
-    for text, nodes in list(cause.messages.items())[:_MOST_MESSAGES]:
-        who = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""
-        yield from _indented(who + text)
-    if (more := len(cause.messages) - _MOST_MESSAGES) > 0:
+    suffix = {"fail": "", "error": " (could not check)", "warn": " (warning)"}[cause.severity]
+    yield [(cause.code, _STYLES[cause.severity]), (f"{suffix}  {some(list(cause.nodes))}", "")]
+    for text, nodes in list(cause.messages.items())[:_MAX_MESSAGES]:
+        prefix = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""
+        yield from _indented(prefix + text)
+    if (more := len(cause.messages) - _MAX_MESSAGES) > 0:
         yield [(f"  and {more:,} more; --json has them all", "dim")]
-    for hint in list(cause.hints)[:_MOST_HINTS]:
+    for hint in cause.top_hints:
         yield from _indented(f"fix: {hint}", "cyan")
     if cause.severity != "warn" and (command := recheck(report, cause)):
         yield [(f"  recheck: {command}", "dim")]
 
 
-def _where(report: Report, nodes: Collection[str]) -> str:
+def _nodes_unless_all(report: Report, nodes: Collection[str]) -> str:
     return f" [{some(list(nodes), 3)}]" if len(nodes) < len(report.nodes) else ""
 
 
@@ -60,19 +67,21 @@ def _skips(report: Report) -> list[str]:
     for (check, reason), names in nodes_of.items():
         checks_of.setdefault((reason, tuple(names)), []).append(check)
     return [
-        f"{some(checks)}: {reason}{_where(report, nodes)}"
+        f"{some(checks)}: {reason}{_nodes_unless_all(report, nodes)}"
         for (reason, nodes), checks in checks_of.items()
     ]
 
 
 def _capped(texts: list[str]) -> list[str]:
-    more = len(texts) - _MOST_NOTES
-    return texts if more <= 0 else [*texts[:_MOST_NOTES], f"{more:,} more in --json"]
+    more = len(texts) - _MAX_NOTES
+    return texts if more <= 0 else [*texts[:_MAX_NOTES], f"{more:,} more in --json"]
 
 
 def _notes(report: Report) -> Iterator[Line]:
     """What a pass does not cover."""
-    for text in _capped([text + _where(report, nodes) for text, nodes in unjudged(report).items()]):
+    for text in _capped(
+        [text + _nodes_unless_all(report, nodes) for text, nodes in not_checked(report).items()]
+    ):
         yield [("not checked: ", "yellow"), (text, "")]
     for text in _capped(_skips(report)):
         yield [(f"skipped {text}", "dim")]
@@ -91,24 +100,23 @@ def _totals(report: Report) -> Iterator[Line]:
 
 def lines(report: Report) -> Iterator[Line]:
     yield [
-        (report.verdict.upper(), STYLES[report.verdict]),
+        (report.verdict.upper(), _STYLES[report.verdict]),
         (f"  {report.name}  ", "bold"),
-        (tally(report), ""),
+        (passing_count(report), ""),
         (f"  ({scope(report)})", "dim"),
     ]
     if len(report.groups) > 1:
         for group in report.groups:
-            counts = f"{group.passing:,} of {group.expected:,} pass, {group.min_passing:,} needed"
             yield [
-                (f"  {group.verdict:5}", STYLES[group.verdict]),
-                (f" {group.name}: {counts}", ""),
+                (f"  {group.verdict:5}", _STYLES[group.verdict]),
+                (f" {group.name}: {group_count(group)}", ""),
             ]
     for cause in causes(report):
         yield []
         yield from cause_lines(report, cause)
-    if closing := [*_notes(report), *_totals(report)]:
+    if footer := [*_notes(report), *_totals(report)]:
         yield []
-        yield from closing
+        yield from footer
 
 
 def plain_text(report: Report) -> str:

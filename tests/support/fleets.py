@@ -1,17 +1,20 @@
-"""Takes made-up observations through the real judgement, without running any check."""
+"""Takes made-up observations through the real audit, on a fleet that exists only in memory."""
 
 import random
+import threading
+from dataclasses import replace
 from datetime import date
 
+from fleetcheck.agent.protocol import Finished, Observed
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Fact, Finding, Measurement, NotChecked, Summary
 from fleetcheck.checks.units import Unit
-from fleetcheck.coordinator.audit.run import gated
-from fleetcheck.coordinator.judge.comparison import Comparison
-from fleetcheck.coordinator.judge.result import judge_result
-from fleetcheck.coordinator.judge.roster import Members, Roster
-from fleetcheck.coordinator.judge.waivers import waive
-from fleetcheck.coordinator.report.model import Report
+from fleetcheck.coordinator.audit.pairing import RENDEZVOUS
+from fleetcheck.coordinator.audit.rounds import Watcher
+from fleetcheck.coordinator.audit.run import run_on_fleet
+from fleetcheck.coordinator.fleet.base import Node
+from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.model import Filters, Report
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.problems import Problems
 
@@ -23,9 +26,16 @@ HOSTILE = (
 )
 
 
-def group_of(*checks, **keys):
+def spec_of(*checks, **keys):
     document = {"checks": list(checks or [COMMAND]), **keys}
-    return spec_from(document, Problems("spec.yaml"), "fleet").groups[0]
+    return spec_from(document, Problems("spec.yaml"), "fleet")
+
+
+def group_of(*checks, **keys):
+    return spec_of(*checks, **keys).groups[0]
+
+
+_SPEC = spec_of()
 
 
 def blank(**fields):
@@ -38,21 +48,49 @@ def speed(value, better="higher", hardware="H100", name="speed", **labels):
     return Measurement(name, value, Unit.NUMBER, better, labels, hardware)
 
 
+class MemoryFleet:
+    """A Fleet whose checks report what `observe(node, entry)` returns."""
+
+    via = ""
+
+    def __init__(self, group, nodes, observe):
+        self.nodes = [Node(name=name, hostname=name) for name in nodes]
+        self._entries = {entry.name: entry for entry in group.entries}
+        self._observe = observe
+        self._waiting = []
+        # The first node of each pair, which ends only after its partner has started.
+        self._listening = {}
+
+    def submit(self, node, tasks):
+        self._waiting += [(node, task) for task in tasks]
+
+    def poll(self):
+        waiting, self._waiting = self._waiting, []
+        for node, task in waiting:
+            if task.role.get("rank") == 0:
+                self._listening[node] = task
+                yield node, Observed(task.id, Fact(RENDEZVOUS, node))
+                continue
+            if partner := task.role.get("partner"):
+                yield from self._run(partner, self._listening.pop(partner))
+            yield from self._run(node, task)
+
+    def _run(self, node, task):
+        for observation in self._observe(node, self._entries[task.name]):
+            yield node, Observed(task.id, observation)
+        yield node, Finished(task.id, 0.5)
+
+    def close(self, keep_log=False):
+        pass
+
+
 def judge(group, nodes, observe, baseline=None, missing=(), **fields):
     """`observe(node, entry)` is called again for each check that is measured again."""
-    roster = Roster((Members(group, tuple(nodes), tuple(missing)),))
-
-    def run(node, entry):
-        return judge_result(entry, observe(node, entry), 0.5)
-
-    results = {
-        node: {e.name: waive(run(node, e), node, group.waivers, TODAY) for e in group.entries}
-        for node in nodes
-    }
-    comparison = Comparison(roster.groups, results, baseline)
-    again = {(node, entry.name): run(node, entry) for node, entry in comparison.to_measure_again()}
-    report = blank(findings=comparison.findings, **fields)
-    return gated(report, roster, comparison.judged(again, TODAY), {})
+    if missing:
+        group = replace(group, expect=(*nodes, *missing))
+    plan = Plan(replace(_SPEC, groups=(group,)), Filters(), (group,), Level.DEEP, baseline)
+    fleet = MemoryFleet(group, nodes, observe)
+    return run_on_fleet(plan, fleet, Watcher(), threading.Event(), blank(**fields))
 
 
 def judged(seen, check=COMMAND, again=None, baseline=None, **keys):

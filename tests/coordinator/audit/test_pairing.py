@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck import Finding, Measurement, Unit
-from fleetcheck.coordinator.audit.pairing import Meeting, single_out
+from fleetcheck.coordinator.audit.pairing import PairRun, results_by_pairing
 from fleetcheck.coordinator.report.model import Result
 
 
@@ -19,13 +19,13 @@ def simulate(count, broken=(), slow=(), unaware=False):
         status = "fail" if failed else "pass"
         return Result(name="n", check="n", status=status, findings=findings, measurements=(speed,))
 
-    def meet(pairs):
+    def run_pairs(pairs):
         busy = [node for pair in pairs for node in pair]
         assert len(busy) == len(set(busy))
         rounds.append(pairs)
-        return [Meeting({node: side(node, pair) for node in pair}) for pair in pairs]
+        return [PairRun({node: side(node, pair) for node in pair}) for pair in pairs]
 
-    return single_out([f"n{number}" for number in range(count)], meet), len(rounds)
+    return results_by_pairing([f"n{number}" for number in range(count)], run_pairs), len(rounds)
 
 
 def failed(results):

@@ -35,8 +35,8 @@ def test_the_minority_is_blamed_and_a_version_only_warns():
 
 
 def test_a_tie_names_both_sides():
-    said = ["no majority: gpu-0, gpu-2 have driver a; gpu-1, gpu-3 have b"]
-    assert messages(judged(fleet("driver", "abab"), GPUS)) == numbered([said] * 4)
+    texts = ["no majority: gpu-0, gpu-2 have driver a; gpu-1, gpu-3 have b"]
+    assert messages(judged(fleet("driver", "abab"), GPUS)) == numbered([texts] * 4)
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=9), st.randoms())
@@ -44,17 +44,18 @@ def test_exactly_those_outside_a_clear_majority_are_blamed_in_any_order(values, 
     seen = fleet("driver", values)
     (most, votes), *others = Counter(values).most_common()
     tied = bool(others) and others[0][1] == votes
-    said = messages(judged(seen, GPUS))
-    assert said.keys() == {
+    texts = messages(judged(seen, GPUS))
+    assert texts.keys() == {
         node for node, value in numbered(values).items() if tied or value != most
     }
-    assert messages(judged(dict(random.sample(list(seen.items()), len(seen))), GPUS)) == said
+    assert messages(judged(dict(random.sample(list(seen.items()), len(seen))), GPUS)) == texts
 
 
+@pytest.mark.slow
 @given(JSON, JSON)
 def test_whatever_a_fact_holds_the_majority_is_never_blamed(usual, odd):
-    said = messages(judged(fleet("driver", [usual, usual, odd]), GPUS))
-    assert said.keys() <= (set() if usual == odd else {"gpu-2"})
+    texts = messages(judged(fleet("driver", [usual, usual, odd]), GPUS))
+    assert texts.keys() <= (set() if usual == odd else {"gpu-2"})
 
 
 @pytest.mark.parametrize(
@@ -86,9 +87,9 @@ def test_fingerprints_are_compared_only_on_one_platform():
 def test_the_file_that_differs_is_named_and_a_flood_is_cut():
     good = {f"shard-{n:02}": "aa" for n in range(49)}
     values = [good, good, good, good | {"shard-07": "bb"}, dict.fromkeys(good, "cc")]
-    said = messages(judged(fleet("files", values), DIGEST))
-    assert said["gpu-3"] == ["3 nodes have files.shard-07 aa, gpu-3 has bb"]
-    assert (len(said["gpu-4"]), said["gpu-4"][-1]) == (9, "41 more entries of files differ")
+    texts = messages(judged(fleet("files", values), DIGEST))
+    assert texts["gpu-3"] == ["3 nodes have files.shard-07 aa, gpu-3 has bb"]
+    assert (len(texts["gpu-4"]), texts["gpu-4"][-1]) == (9, "41 more entries of files differ")
 
 
 def test_a_missing_gpu_reads_well_and_a_few_pages_of_memory_do_not_count():
@@ -104,23 +105,23 @@ def test_a_missing_gpu_reads_well_and_a_few_pages_of_memory_do_not_count():
 
 def test_long_values_are_cut_to_where_they_differ():
     values = ["x" * 900 + word + "y" * 900 for word in ("OLD", "OLD", "NEW")]
-    (said,) = messages(judged(fleet("driver", values), GPUS))["gpu-2"]
-    assert "OLD" in said
-    assert "NEW" in said
-    assert len(said) < 300
+    (texts,) = messages(judged(fleet("driver", values), GPUS))["gpu-2"]
+    assert "OLD" in texts
+    assert "NEW" in texts
+    assert len(texts) < 300
 
 
-def test_facts_that_differ_by_nature_never_count():
+def test_facts_that_differ_on_every_node_never_count():
     assert not messages(judged(fleet("addresses", "aab"), GPUS))
     for name in ("gpu_uuid", "UUIDs", "free_bytes", "serial"):
         assert not messages(judged(fleet(name, "ab")))
     unique = judged(fleet("rack", "abc"))
     assert not messages(unique)
-    assert "by nature" in result_on(unique, "gpu-0").not_checked[0].reason
+    assert "not counted as drift" in result_on(unique, "gpu-0").not_checked[0].reason
     assert messages(judged(fleet("machine", "aab"))).keys() == {"gpu-2"}
 
 
-def test_failed_nodes_do_not_outvote_sound_ones_and_unfinished_ones_do_not_vote():
+def test_failed_nodes_do_not_outvote_passing_ones_and_unfinished_ones_do_not_vote():
     old, new = Fact("driver", "570"), Fact("driver", "580")
     wrong = Finding("gpus.driver", message="too old")
     assert "gpu-2" not in messages(judged(numbered([[old, wrong], [old, wrong], [new]]), GPUS))

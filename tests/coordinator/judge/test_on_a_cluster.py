@@ -23,7 +23,11 @@ def times_run(folder, name):
     return {f.name.split(".")[1]: f.read_text().count("\n") for f in folder.glob(f"{name}.*.runs")}
 
 
-def test_drift_and_a_straggler_are_blamed_and_a_blip_is_not(cluster, tmp_path):
+def test_drift_outliers_a_baseline_and_diff(cluster, tmp_path):
+    runs = dict.fromkeys(cluster.nodes, speeds(100, 80, 80))
+    checks = reporting(tmp_path, "each", runs), reporting(tmp_path, "shared", runs, once=True)
+
+    # Drift and a slow node are reported. A node that is slow only once is not.
     drivers = {"head": "580", "gpu-1": "570", "gpu-2": "580"}
     ran = cluster.run(
         tmp_path,
@@ -34,6 +38,7 @@ def test_drift_and_a_straggler_are_blamed_and_a_blip_is_not(cluster, tmp_path):
         reporting(
             tmp_path, "blip", {"head": speeds(50, 99), "gpu-1": speeds(99), "gpu-2": speeds(99)}
         ),
+        *checks,
         compare={"outliers": "fail"},
     )
     assert ran.code == 1
@@ -43,12 +48,9 @@ def test_drift_and_a_straggler_are_blamed_and_a_blip_is_not(cluster, tmp_path):
     assert times_run(tmp_path, "slow") == {"head": 1, "gpu-1": 1, "gpu-2": 2}
     assert times_run(tmp_path, "blip") == {"head": 2, "gpu-1": 1, "gpu-2": 1}
 
-
-def test_a_baseline_catches_a_slowed_fleet_and_diff_shows_it(cluster, tmp_path):
-    runs = dict.fromkeys(cluster.nodes, speeds(100, 80, 80))
-    checks = reporting(tmp_path, "each", runs), reporting(tmp_path, "shared", runs, once=True)
+    # With that run as the baseline, a whole fleet that has slowed is caught.
     good, bad = tmp_path / "good.json", tmp_path / "bad.json"
-    good.write_text(cluster.run(tmp_path, *checks).stdout)
+    good.write_text(ran.stdout)
     ran = cluster.run(tmp_path, *checks, flags=["--baseline", good])
     assert ran.code == 1
     for node in cluster.nodes:

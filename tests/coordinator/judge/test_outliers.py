@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.judge.comparison import Comparison
 from fleetcheck.coordinator.judge.outliers import outliers
+from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.report.model import Result
-from tests.support.fleets import blamed, group_of, judge, judged, numbered, result_on, speed
+from tests.support.fleets import TODAY, blamed, group_of, judged, numbered, result_on, speed
 
 CODE = "fleet.outlier"
 STRICT = {"compare": {"outliers": "fail"}}
@@ -24,7 +26,9 @@ def reasons(report, node):
 def test_a_slow_node_warns_by_default_and_fails_on_request():
     seen = fleet(100, 101, 99, 100, 75)
     (finding,) = blamed(judged(seen), CODE)["gpu-4"]
-    assert finding.message == "is 75, 25% below the median of 5 like nodes (100); measured twice"
+    assert (
+        finding.message == "is 75, 25% below the median of 5 comparable nodes (100); measured twice"
+    )
     assert (judged(seen).verdict, judged(seen, **STRICT).verdict) == ("pass", "fail")
     assert [r.measured_again for n in judged(seen).nodes for r in n.results] == [False] * 4 + [True]
 
@@ -32,7 +36,7 @@ def test_a_slow_node_warns_by_default_and_fails_on_request():
 @pytest.mark.parametrize(
     "compare", [{"tolerance": "30%"}, {"outliers": "off"}, {"ignore": "command"}]
 )
-def test_the_spec_can_let_it_off(compare):
+def test_the_spec_can_allow_it(compare):
     assert not blamed(judged(fleet(100, 100, 75), compare=compare), CODE)
 
 
@@ -72,7 +76,7 @@ def test_pairs_are_not_measured_again():
     assert (result.status, result.measured_again) == ("fail", False)
 
 
-def test_unlike_hardware_and_labels_are_never_compared_and_too_few_peers_is_said():
+def test_different_hardware_and_labels_are_never_compared_and_too_few_peers_is_reported():
     seen = fleet(100, 100, 100) | {
         "old": [speed(30, hardware="V100")],
         "f32": [speed(9, dtype="f32")],
@@ -97,7 +101,7 @@ def test_a_node_s_own_gpus_show_what_a_scattered_fleet_hides():
     assert "vary too widely" in reasons(report, "gpu-0")[0]
 
 
-def test_a_link_is_held_against_the_same_link_elsewhere():
+def test_a_link_is_compared_with_the_same_link_elsewhere():
     def links(bridged):
         return [speed(bridged if n < 4 else 20, gpu="0", peer=str(n)) for n in range(1, 6)]
 
@@ -125,6 +129,7 @@ def test_blame_falls_on_a_minority_of_the_slowest_whatever_the_unit(values, scal
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("better", ["higher", "lower"])
 @pytest.mark.parametrize("lasting", [False, True], ids=["noise of a run", "noise of a node"])
 def test_of_noisy_fleets_99_in_100_raise_no_alarm_and_show_a_slow_node(better, lasting):
@@ -132,13 +137,19 @@ def test_of_noisy_fleets_99_in_100_raise_no_alarm_and_show_a_slow_node(better, l
     nodes = list(numbered(range(64)))
 
     def simulate(factor):
+        """The nodes with a finding. Only the comparison runs, since there are 1,000 fleets."""
         own = {node: seeded.gauss(1, 0.03) for node in nodes}
 
-        def observe(node, _):
+        def measure(node):
             value = own[node] if lasting else seeded.gauss(1, 0.03)
-            return [speed(value * (factor if node == "gpu-17" else 1), better)]
+            measured = speed(value * (factor if node == "gpu-17" else 1), better)
+            return Result(name="command", check="command", status="pass", measurements=(measured,))
 
-        return blamed(judge(group, nodes, observe), CODE)
+        comparison = Comparison(
+            [Members(group, nodes)], {n: {"command": measure(n)} for n in nodes}
+        )
+        again = {(n, "command"): measure(n) for n, _ in comparison.to_measure_again()}
+        return [n for n, r in comparison.judged(again, TODAY).items() if r["command"].findings]
 
     slowed = 0.75 if better == "higher" else 1.25
     assert sum(not simulate(1) for _ in range(fleets)) >= 0.99 * fleets

@@ -8,6 +8,7 @@ from tests.support.fleets import COMMAND
 SECRET = "hf_0123456789"
 
 
+@pytest.mark.slow
 def test_no_output_holds_a_secret_that_the_coordinator_handled(tmp_path):
     folder = tmp_path / SECRET
     folder.mkdir()
@@ -33,6 +34,7 @@ def test_a_secret_cannot_be_a_name(tmp_path, check, keys):
     assert SECRET not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_an_argument_that_is_not_utf8_does_not_cost_the_report(tmp_path):
     spec = write_spec(tmp_path, COMMAND).rename(tmp_path / "caf\udce9.yaml")
     assert fleetcheck("run", spec, "--local", "--json", "-").report["name"] == "caf\\udce9"

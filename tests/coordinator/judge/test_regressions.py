@@ -17,8 +17,8 @@ def fleet(*values, **about):
 def test_a_whole_fleet_that_slowed_has_no_outlier_and_fails():
     report = judged(fleet(80, 80, 80), baseline=judged(fleet(100, 100, 100)))
     assert (report.verdict, blamed(report, "fleet.outlier")) == ("fail", {})
-    said = "is 80, 20% below its own in the baseline (100); measured twice"
-    assert [found[0].message for found in blamed(report, CODE).values()] == [said] * 3
+    expected = "is 80, 20% below its own value in the baseline (100); measured twice"
+    assert [found[0].message for found in blamed(report, CODE).values()] == [expected] * 3
 
 
 @pytest.mark.parametrize(("rule", "status"), [("warn", "warn"), ("off", "pass")])
@@ -33,7 +33,7 @@ def test_a_run_never_regresses_from_itself(values, better):
     assert not blamed(judged(seen, baseline=judged(seen)), CODE)
 
 
-def test_a_passing_dip_and_a_gain_are_no_regressions():
+def test_a_short_dip_and_a_gain_are_no_regressions():
     report = judged(fleet(50, 300), again={"gpu-0": [speed(99)]}, baseline=judged(fleet(100, 100)))
     assert [node.status for node in report.nodes] == ["pass", "pass"]
 
@@ -45,7 +45,7 @@ def test_luck_in_the_baseline_is_no_standard_but_a_faster_node_keeps_its_own():
     }
 
 
-def test_renamed_nodes_are_held_to_the_median_of_like_hardware():
+def test_renamed_nodes_are_compared_with_the_median_for_their_hardware():
     report = judged(
         {"pod-x": [speed(70)], "pod-y": [speed(97)]}, baseline=judged(fleet(100, 101, 99))
     )
@@ -61,6 +61,7 @@ def test_a_baseline_with_nothing_to_compare_says_so(before):
     assert "regressions in speed" in [p.subject for p in result_on(report, "gpu-0").not_checked]
 
 
+@pytest.mark.slow
 def test_noise_in_both_runs_raises_no_alarm_in_99_of_100_fleets():
     seeded, group, nodes = random.Random(6), group_of(), list(numbered(range(64)))
 

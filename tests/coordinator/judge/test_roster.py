@@ -41,7 +41,7 @@ def test_a_node_must_meet_every_key_of_select(roster, select, live):
     assert set(taken.left_out) == {"head", "gpu-1", "gpu-2"} - set(live)
 
 
-def test_a_drained_node_is_not_mourned(roster):
+def test_a_drained_node_is_not_listed_as_dead(roster):
     assert roster().groups[0].dead == ("gpu-3",)
 
 

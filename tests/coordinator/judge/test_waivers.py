@@ -4,8 +4,8 @@ import yaml
 from fleetcheck.checks.observations import Fact, Finding
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.spec.loading import load_spec
-from tests.support.cli import run_local, write_spec
-from tests.support.fleets import COMMAND, TODAY, judged, numbered, result_on
+from tests.support.cli import write_spec
+from tests.support.fleets import COMMAND, TODAY, group_of, judge, judged, numbered, result_on
 
 FAILED = Finding("command.failed", subject="probe", message="exited with 1\nits output")
 WAIVER = {"check": "command", "reason": "fan on order", "expires": str(TODAY)}
@@ -44,16 +44,16 @@ def test_it_covers_what_comparing_finds():
     assert (report.verdict, result_on(report, "gpu-2").status) == ("pass", "warn")
 
 
-def test_a_waived_need_is_met(tmp_path):
-    first, second = {"check": "command", "run": "false", "name": "fan"}, {**COMMAND, "needs": "fan"}
-    waiver = WAIVER | {"check": "fan", "expires": "2999-01-01"}
-    ran = run_local(tmp_path, first, second, waivers=[waiver])
-    assert (ran.code, ran.result("command")["status"]) == (0, "pass")
-    assert "waived until 2999-01-01: fan on order" in ran.stderr
+def test_a_waived_need_is_met():
+    first, second = {**COMMAND, "name": "fan"}, {**COMMAND, "needs": "fan"}
+    group = group_of(first, second, waivers=[WAIVER | {"check": "fan", "expires": "2999-01-01"}])
+    report = judge(group, ["a"], lambda _, entry: [FAILED] * (entry.name == "fan"))
+    assert (report.exit_code, report.nodes[0].results[1].status) == (0, "pass")
+    assert "waived until 2999-01-01: fan on order" in str(report)
 
 
 @pytest.mark.parametrize(
-    ("keys", "said"),
+    ("keys", "expected"),
     [
         ({"waivers": [WAIVER | {"check": "comand"}]}, "did you mean `command`"),
         ({"waivers": [WAIVER | {"code": "command.faild"}]}, "did you mean `command.failed`"),
@@ -69,10 +69,10 @@ def test_a_waived_need_is_met(tmp_path):
         ({"compare": {"ignore": ["driver"]}}, "takes CHECK.NAME"),
     ],
 )
-def test_a_mistake_is_refused_with_its_line(tmp_path, keys, said):
+def test_a_mistake_is_refused_with_its_line(tmp_path, keys, expected):
     with pytest.raises(UsageError, match=r"spec\.yaml:\d+: ") as caught:
         load_spec(write_spec(tmp_path, COMMAND, **keys))
-    assert said in str(caught.value)
+    assert expected in str(caught.value)
 
 
 def test_a_group_adds_to_the_top_level(tmp_path):

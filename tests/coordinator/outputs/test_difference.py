@@ -8,7 +8,7 @@ def changes(old, new):
     return Difference(*reports, 0.12).text().splitlines()[2:]
 
 
-def test_every_sort_of_change_is_told_once_with_its_nodes():
+def test_each_type_of_change_is_listed_once_with_its_nodes():
     before = [Fact("versions", {"torch": "2.12", "vllm": "1"}), speed(100, gpu="0")]
     after = [Fact("versions", {"torch": "2.13", "vllm": "1"}), speed(105, gpu="0")]
     broken = [after[0], speed(50, gpu="0"), Finding("x.y", subject="shard", message="cut")]
@@ -28,8 +28,8 @@ def test_a_count_that_moves_at_all_is_shown():
 
 
 def test_what_a_skipped_check_did_not_report_has_not_changed():
-    said = changes({"a": [Fact("bios", 1), speed(1)]}, {"a": [Skipped("no GPU")]})
-    assert not {"Facts", "Measurements"} & set(said)
+    lines = changes({"a": [Fact("bios", 1), speed(1)]}, {"a": [Skipped("no GPU")]})
+    assert not {"Facts", "Measurements"} & set(lines)
 
 
 def test_no_change_and_nothing_in_common_are_told_apart():

@@ -46,7 +46,7 @@ def test_a_link_and_the_mode_survive(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("paths", "said"),
+    ("paths", "expected"),
     [
         ({"json": "nowhere/x"}, "its folder does not exist"),
         ({"json": "."}, "it is a folder"),
@@ -56,9 +56,9 @@ def test_a_link_and_the_mode_survive(tmp_path):
         ({"json": "good.json"}, "already an input"),
     ],
 )
-def test_an_output_that_would_be_lost_is_refused_beforehand(tmp_path, monkeypatch, paths, said):
+def test_an_output_that_would_be_lost_is_refused_beforehand(tmp_path, monkeypatch, paths, expected):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(UsageError, match=said):
+    with pytest.raises(UsageError, match=expected):
         Delivery(paths, [tmp_path / "good.json"])
 
 

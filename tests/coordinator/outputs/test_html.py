@@ -17,7 +17,7 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
 
-pytestmark = pytest.mark.xdist_group("chromium")
+pytestmark = [pytest.mark.xdist_group("chromium"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_a_thousand_nodes_can_be_searched_filtered_and_opened(opened):
     page.fill("#search", "GPU-05")
     assert shown(page) == ["gpu-0571", "gpu-0517", "gpu-0542"]
     page.click("tr[data-node='542'] td.warn:nth-of-type(2)")
-    assert "below the median of 8,000 like GPUs" in page.inner_text("#details")
+    assert "below the median of 8,000 comparable GPUs" in page.inner_text("#details")
     assert page.locator("#details section").count() == 1
     page.click("tr[data-node='542'] button")
     assert page.locator("#details section").count() == 25

@@ -23,6 +23,7 @@ def every_unit():
     return judge(group_of(), ["a"], lambda *_: seen, missing=["b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [every_unit, hostile_report, blank, LargeFleet(20).report])
 def test_promtool_finds_nothing_and_no_series_comes_twice(make):
     report = make()

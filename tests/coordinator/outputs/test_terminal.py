@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.base import Level
-from fleetcheck.checks.observations import Fact, Finding, Skipped
+from fleetcheck.checks.observations import Fact, Finding, NotChecked, Skipped
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.plan import make_filters
 from fleetcheck.coordinator.report.causes import causes, recheck
 from fleetcheck.coordinator.report.model import Filters
 from tests.support.commands import parsed
-from tests.support.fleets import group_of, hostile_report, judge, judged, numbered
+from tests.support.fleets import group_of, hostile_report, judge, judged, numbered, speed
 
 FAILED = Finding("command.failed", subject="probe", message="exited with 1", hint="run it")
 
@@ -22,7 +22,7 @@ def suggested(report):
     return parsed(shlex.split(recheck(report, causes(report)[0]))[1:])
 
 
-def test_the_verdict_comes_first_and_one_cause_is_told_once():
+def test_the_verdict_comes_first_and_one_cause_is_shown_once():
     report = judged(numbered([[FAILED]] * 2 + [[]] * 30), min_passing="31")
     assert str(report).split("\n")[:6] == [
         "FAIL  fleet  30 of 32 nodes pass, 31 needed  (level standard; 21.4 s)",
@@ -50,12 +50,19 @@ def test_a_skip_names_its_nodes_unless_all_share_it():
     assert str(judged(numbered([no_gpu] * 2))).endswith("skipped command: there is no GPU")
 
 
+def test_too_few_peers_is_one_line_in_the_wording_of_any_release():
+    old = NotChecked(
+        "outliers in speed", "too few peers: it takes 3 nodes or GPUs of like hardware"
+    )
+    assert str(judged({"a": [old, speed(1)]})).count("too few peers") == 1
+
+
 def test_skips_that_do_not_fit_are_counted():
     report = judged(numbered([Skipped(f"reason {n}")] for n in range(11)))
     assert "skipped 3 more in --json" in str(report)
 
 
-def test_hostile_text_can_neither_steer_a_terminal_nor_forge_a_line():
+def test_hostile_text_cannot_control_a_terminal_or_add_a_line():
     class Terminal(io.StringIO):
         def isatty(self):
             return True

@@ -1,16 +1,17 @@
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.coordinator.errors import UsageError
+from fleetcheck import Report, UsageError, load_report
 from fleetcheck.coordinator.outputs.difference import Difference
 from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report.loading import load_report, parse_report
+from fleetcheck.coordinator.report.loading import parse_report
 from fleetcheck.coordinator.report.model import Filters
 from fleetcheck.coordinator.spec.loading import load_spec
 from tests.support.cli import fleetcheck, write_spec
@@ -26,6 +27,7 @@ def changed(**keys):
     return json.dumps(json.loads(CONTENT) | keys).encode()
 
 
+@pytest.mark.slow
 def test_a_schema_1_report_opens_and_renders_in_every_form(tmp_path):
     flags = [word for flag in FLAGS for word in (flag, tmp_path / flag)]
     ran = fleetcheck("report", SCHEMA_1, *flags)
@@ -36,24 +38,59 @@ def test_a_schema_1_report_opens_and_renders_in_every_form(tmp_path):
     assert load_report(tmp_path / "--json") == load_report(SCHEMA_1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_report_comes_back_as_it_was(tmp_path, encoding):
     (path := tmp_path / "r.json").write_bytes(hostile_report().to_json().encode(encoding))
     assert load_report(path) == hostile_report()
 
 
-def test_keys_that_a_later_release_adds_are_passed_over():
+def test_load_report_is_public(tmp_path):
+    report = load_report(str(SCHEMA_1))
+    assert isinstance(report, Report)
+    assert (report.exit_code, report.passing_nodes) == (1, ["gpu-1", "head"])
+    with pytest.raises(UsageError, match="cannot read the report"):
+        load_report(tmp_path / "absent.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_report_opens_wherever_the_preview_splits_a_character(tmp_path, encoding, padding):
+    report = blank(name="x" * padding + "😀" * 3000)
+    (path := tmp_path / "r.json").write_bytes(report.to_json().encode(encoding))
+    assert load_report(path) == report
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"",
+        b"GGUF",
+        b"[" + b"1, " * 2000,
+        b'{"a": 1}\n' * 9,
+        ("a" + "é" * 3000).encode(),
+        "log".encode("utf-16"),
+    ],
+    ids=["zeros", "model", "array", "json lines", "text", "utf-16 text"],
+)
+def test_a_huge_file_of_another_type_is_refused_without_reading_it(tmp_path, start):
+    (path := tmp_path / "huge").write_bytes(start)
+    os.truncate(path, 1 << 40)
+    with pytest.raises(UsageError, match="not a fleetcheck report"):
+        load_report(path)
+
+
+def test_keys_that_a_later_release_adds_are_ignored():
     assert parse_report(changed(novel=1), "it") == load_report(SCHEMA_1)
 
 
 @given(st.integers(1, len(CONTENT.rstrip()) - 1))
-def test_a_report_cut_anywhere_is_said_to_be_cut_short(length):
+def test_a_report_cut_anywhere_is_reported_as_cut_short(length):
     with pytest.raises(UsageError, match=r"^it: the report is cut short"):
         parse_report(CONTENT[:length], "it")
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "expected"),
     [
         (b" \n", "it is empty"),
         (b"version: 1", "not a fleetcheck report"),
@@ -61,16 +98,19 @@ def test_a_report_cut_anywhere_is_said_to_be_cut_short(length):
         (b'{"model_type": "llama"}', "not a fleetcheck report"),
         (b'{"a":' * 9999, "not a fleetcheck report"),
         (b'{"schema": 2}', "upgrade fleetcheck"),
+        (changed(seconds=float("nan")), "a damaged one"),
+        (changed(name="\ud800"), "is damaged"),
+        (changed(novel=json.loads("[" * 300 + "]" * 300)), "is damaged"),
         (changed(schema="1"), "its `schema` is '1'"),
         (changed(verdict="green"), "damaged at verdict"),
-        (changed(started="today"), "is no time"),
-        (changed(seconds="inf"), "is no duration"),
+        (changed(started="today"), "is not a time"),
+        (changed(seconds="inf"), "is not a duration"),
         (changed(nodes=json.loads(CONTENT)["nodes"] * 2), "twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_no_usable_report_gets_a_clear_message(content, said):
-    with pytest.raises(UsageError, match=said):
+def test_an_unusable_report_gets_a_clear_message(content, expected):
+    with pytest.raises(UsageError, match=expected):
         parse_report(content, "it")
 
 
@@ -93,6 +133,7 @@ def test_whatever_opens_can_be_rendered(data, value):
         assert Difference(load_report(SCHEMA_1), report, 0.1).text().startswith("old")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [["report"], ["diff", SCHEMA_1], ["run", "--local", "--baseline"]]
 )

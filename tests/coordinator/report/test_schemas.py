@@ -16,6 +16,7 @@ def validator(name):
     return Draft202012Validator(json.loads((FOLDER / f"{name}.schema.json").read_text()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spec.schema.json", "report.schema.json"])
 def test_the_published_schema_is_a_valid_schema(name):
     Draft202012Validator.check_schema(json.loads((FOLDER / name).read_text()))
@@ -26,6 +27,7 @@ def test_the_shipped_specs_are_valid(path):
     validator("spec").validate(yaml.safe_load(path.read_text()))
 
 
+@pytest.mark.slow
 def test_what_init_and_run_write_is_valid(tmp_path):
     assert fleetcheck("init", "--local", cwd=tmp_path).code in (0, 1)
     validator("spec").validate(yaml.safe_load((tmp_path / "fleetcheck.yaml").read_text()))

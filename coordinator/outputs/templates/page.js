@@ -1,15 +1,15 @@
 "use strict";
-// Text from the report only ever enters the page as text nodes.
+// Text from the report is added only as text nodes, never as HTML.
 const byId = (id) => document.getElementById(id);
 const rows = [...document.querySelectorAll("tr[data-node]")];
 const panel = byId("details");
 let data;
 
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const created = document.createElement(tag);
+  created.className = className;
+  created.append(...children);
+  return created;
 }
 
 const text = (id) => data.texts[id];

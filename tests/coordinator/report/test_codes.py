@@ -1,0 +1,27 @@
+import re
+
+from fleetcheck.coordinator.report.codes import Code
+from tests.support.needs import ROOT
+
+
+def source(folder):
+    files = [path for path in (ROOT / folder).rglob("*.py") if path.name != "codes.py"]
+    return "".join(path.read_text() for path in files)
+
+
+def test_the_agent_reports_exactly_the_declared_check_codes():
+    used = set(re.findall(r'"(check\.[a-z_]+)"', source("agent")))
+    assert used == {code.value for code in Code if code.startswith("check.")}
+
+
+def test_the_coordinator_uses_every_other_code_and_never_as_a_string():
+    text = source("coordinator")
+    assert set(re.findall(r"\bCode\.([A-Z_]+)", text)) >= {
+        code.name for code in Code if not code.startswith("check.")
+    }
+    assert [code for code in Code if f'"{code.value}"' in text] == []
+
+
+def test_a_finding_holds_its_code_as_plain_text():
+    finding = Code.NODE_LOST.finding("it died")
+    assert (type(finding.code), finding.code, finding.severity) == (str, "node.lost", "error")
