@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from fleetcheck.checks.lib.formats.faults import fault, refusal
 from fleetcheck.checks.lib.formats.files import gc_paused, opened, read_json
@@ -16,12 +16,18 @@ from fleetcheck.checks.lib.formats.layout import FileSet, Format
 from fleetcheck.checks.lib.formats.pickle_onnx import read_onnx, read_pickle
 from fleetcheck.checks.lib.formats.safetensors_header import read_safetensors
 from fleetcheck.checks.lib.formats.shard_names import parse_shard_name
-from fleetcheck.checks.lib.formats.tensors import Header, Tensor, WeightFile
+from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError, Step
 
 MAX_SHARDS = 10_000
 _SAME_REVISION = "files of different revisions are mixed: copy the whole checkpoint again"
+_READERS = {
+    "safetensors": read_safetensors,
+    "gguf": read_gguf,
+    "pytorch": read_pickle,
+    "onnx": read_onnx,
+}
 
 
 @dataclass(kw_only=True)
@@ -51,20 +57,10 @@ class WeightSet:
         return self.files[0].metadata if self.files else {}
 
 
-def read_header(stream: BinaryIO, size: int, name: str, kind: Format) -> Header:
-    readers = {
-        "safetensors": read_safetensors,
-        "gguf": read_gguf,
-        "pytorch": read_pickle,
-        "onnx": read_onnx,
-    }
-    return readers[kind](stream, size, name)
-
-
 def read_weight_file(path: Path, name: str, kind: Format) -> WeightFile:
     """Read one file's header, or raise a FindingError."""
     with opened(path, name) as (stream, size), gc_paused():
-        return WeightFile(path=path, name=name, **vars(read_header(stream, size, name, kind)))
+        return WeightFile(path=path, name=name, **vars(_READERS[kind](stream, size, name)))
 
 
 def read_set(folder: Path, found: FileSet, into: WeightSet) -> Iterator[Step]:
@@ -158,11 +154,9 @@ def _split_faults(found: WeightSet) -> Iterator[Finding]:
         # A merged file keeps the keys, with a count of 0.
         declared = file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1
         if declared != (number, parts) and ("split.count" in file.metadata or parts > 1):
-            message = (
-                f"is part {number + 1} of {parts} by its name, but has "
-                f"split.no {shortened(declared[0], 20)} (from 0) "
-                f"and split.count {shortened(declared[1], 20)}"
-            )
+            index, count = (shortened(value, 20) for value in declared)
+            in_header = f"split.no {index} (from 0) and split.count {count}"
+            message = f"is part {number + 1} of {parts} by its name, but has {in_header}"
             hint = "keep the names NAME-00001-of-0000N.gguf, and copy all parts from one source"
             yield fault("index_mismatch", file.name, message, hint)
     expected, stored = found.metadata.get("split.tensors.count"), len(found.tensors)

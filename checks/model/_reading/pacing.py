@@ -5,17 +5,30 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
+from fleetcheck.checks.base import Check
 from fleetcheck.checks.observations import Step
-from fleetcheck.checks.units import Unit, show
+from fleetcheck.checks.units import BytesPerSecond, Unit, show
 
 _HOUR_SECONDS = 3600.0
 _LARGE_MODEL_BYTES = 1e12
 
 
-def read_timeout(rate: float) -> float:
-    """Seconds to allow a read of a model of unknown size: from an hour to a day."""
-    return min(max(_LARGE_MODEL_BYTES / rate if rate else 0, _HOUR_SECONDS), 24 * _HOUR_SECONDS)
+@dataclass(frozen=True, kw_only=True)
+class FullReadCheck(Check):
+    """The options of a kind that reads every byte of a model."""
+
+    path: Path
+    """A model's folder or file, or a hub id in the node's cache."""
+    max_read_rate: BytesPerSecond = 0
+    """A limit on the read speed, such as `200MB/s`, to protect shared storage. 0 is no limit."""
+
+    def default_timeout(self) -> float:
+        # The model's size is not known yet, so allow for a large one: from an hour to a day.
+        seconds = _LARGE_MODEL_BYTES / self.max_read_rate if self.max_read_rate else 0
+        return min(max(seconds, _HOUR_SECONDS), 24 * _HOUR_SECONDS)
 
 
 class Throttle:

@@ -9,12 +9,12 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.text import counted, shortened, some
-from fleetcheck.checks.model._reading.pacing import Throttle, read_timeout
+from fleetcheck.checks.model._reading.pacing import FullReadCheck, Throttle
 from fleetcheck.checks.model._reading.source import CHANGED_CODES, DOWNLOAD_AGAIN
 from fleetcheck.checks.model.digest.hashing import Digests, Hasher
 from fleetcheck.checks.model.digest.references import (
@@ -33,7 +33,7 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import BytesPerSecond, Unit, show
+from fleetcheck.checks.units import Unit, show
 
 _MAX_THREADS = 64
 # Besides weights, these decide what a model does: settings, tokenizer, code and ONNX's data.
@@ -43,7 +43,7 @@ _SUPPORT_FILE = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Digest(Check):
+class Digest(FullReadCheck):
     """Each file's SHA-256 matches a manifest or the hub's record, and is equal on all nodes."""
 
     kind = "digest"
@@ -69,15 +69,8 @@ class Digest(Check):
         **READ_CODES,
     }
 
-    path: Path
-    """A model's folder or file, or a hub id in the node's cache."""
     manifest: Path | None = None
     """A file of `sha256sum` output on the node. Its path may be relative to the model's folder."""
-    max_read_rate: BytesPerSecond = 0
-    """A limit on the read speed, such as `200MB/s`, to protect shared storage. 0 is no limit."""
-
-    def default_timeout(self) -> float:
-        return read_timeout(self.max_read_rate)
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)

@@ -175,7 +175,8 @@ class Fit(Check):
         limit = sum(sizes) * (self.utilization or 1)
         if self.utilization:
             arithmetic += f", of which {usable:.0%} may be used"
-        if model.weights + self._cache_bytes(model, context) > limit:
+        load = model.weights + self._cache_bytes(model, context)
+        if load > limit:
             severity, hint = self._severity_and_hint(model, limit, sum(sizes) * usable)
             subject = str(self.path)
             yield Finding(
@@ -183,7 +184,6 @@ class Fit(Check):
             )
             return
         # llama.cpp splits layers by each GPU's size. Tensor parallelism splits equally.
-        load = model.weights + self._cache_bytes(model, context)
         where, room = "the GPUs hold", sum(sizes)
         if not model.offloads:
             elements = model.cache.elements_per_gpu(context, len(sizes)) if model.cache else 0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.tensors import WeightFile
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.model._reading.pacing import Progress, Throttle, read_timeout
+from fleetcheck.checks.model._reading.pacing import FullReadCheck, Progress, Throttle
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.observations import (
     FindingError,
@@ -21,14 +20,14 @@ from fleetcheck.checks.observations import (
     Skipped,
     Summary,
 )
-from fleetcheck.checks.units import BytesPerSecond, Unit, show
+from fleetcheck.checks.units import Unit, show
 
 # More threads than this only queue for the interpreter's lock.
 _MAX_THREADS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weights(Check):
+class Weights(FullReadCheck):
     """The weights have no NaN, no infinity, and no hole of zeros from an unfinished copy."""
 
     kind = "weights"
@@ -46,14 +45,6 @@ class Weights(Check):
         **CHANGED_CODES,
         **READ_CODES,
     }
-
-    path: Path
-    """A model's folder or file, or a hub id in the node's cache."""
-    max_read_rate: BytesPerSecond = 0
-    """A limit on the read speed, such as `200MB/s`, to protect shared storage. 0 is no limit."""
-
-    def default_timeout(self) -> float:
-        return read_timeout(self.max_read_rate)
 
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
