@@ -154,7 +154,7 @@ class Gpus(ReadingCheck):
                 subject=gpu.subject,
                 message=_too_little(gpu.memory_bytes or 0, self.min_memory, "of memory"),
                 hint="raise the APU's GTT (ttm.pages_limit) or its VRAM in the firmware"
-                if gpu.integrated
+                if gpu.integrated and gpu.vendor == "amd"
                 else "check the card's model; cards show a little less than their nominal size",
             )
         if self.min_free and gpu.free_bytes is None:

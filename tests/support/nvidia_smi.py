@@ -99,7 +99,7 @@ class Capture:
             "MemoryInfo_v2": "!13" if sizes[1] is None else in_bytes,
             "MigMode": self.numbers("current_mig|mig_mode/current"),
             "MaxMigDeviceCount": 7,
-            **{f"MigDevice.{n}": 0 if n < instances else "!6" for n in range(7)},
+            **{f"MigDevice.{n}": 99 if n < instances else "!6" for n in range(7)},
         }
 
     def _health(self):

@@ -91,7 +91,10 @@ GET(MemoryInfo_v2, Memory2 *out) {
     ASK("MemoryInfo_v2") memcpy(out->value, a.number, sizeof out->value); return OK;
 }
 
-GET(MigDeviceHandleByIndex, uint i, intptr_t *out) { ASK("MigDevice.%u", i) *out = 99; return OK; }
+/* The file holds the number under which the instance has its own answers. */
+GET(MigDeviceHandleByIndex, uint i, intptr_t *out) {
+    ASK("MigDevice.%u", i) *out = a.number[0] + 1; return OK;
+}
 GET(TemperatureV, int *out) { ASK("TemperatureV") out[2] = a.number[0]; return OK; }
 GET(MarginTemperature, int *out) { ASK("MarginTemperature") out[1] = a.number[0]; return OK; }
 GET(RemappedRows, uint *corrected, uint *uncorrected, uint *pending, uint *failed) {

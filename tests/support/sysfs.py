@@ -48,6 +48,23 @@ class Tree:
         self.write(node, {"properties": properties, "gpu_id": 1000 + self._cards})
         return folder
 
+    def mi300(self, address="0000:05:00.0", partitions=8, **files):
+        """As newer kernels show it: each partition has a `unique_id` of its own."""
+        folder = self.amd(address, "1002:74a1", 90402, mem_info_vram_total=192 * GIB, **files)
+        first, self._cards = self._cards, self._cards + partitions - 1
+        for part in range(partitions):
+            location = int(address[5:7], 16) << 8 | part
+            properties = f"simd_count 152\ngfx_target_version 90402\nlocation_id {location}"
+            bank = f"heap_type 1\nsize_in_bytes {192 * GIB // partitions}"
+            self.write(
+                self.path / f"class/kfd/kfd/topology/nodes/{first + part}",
+                {
+                    "properties": f"{properties}\ndomain 0\nunique_id {location}",
+                    "mem_banks/0/properties": bank,
+                },
+            )
+        return folder
+
     def bc250(self, **files):
         board = {"mem_info_vram_total": GIB // 2, "mem_info_gtt_total": int(7.4 * GIB)}
         board |= {"pp_dpm_pcie": "", "gpu_busy_percent": 655}

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Part
 from fleetcheck.checks.lib.hardware.pci import PciGpu, read_device
 from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_pairs, read_text, to_int
 
@@ -45,6 +45,10 @@ class _Node:
         total = sum(to_int(bank.get("size_in_bytes")) or 0 for bank in own)
         return total or self.number("local_mem_size")
 
+    @property
+    def uuid(self) -> str:
+        return f"GPU-{self.number('unique_id'):016x}" if self.number("unique_id") else ""
+
     def belongs_to(self, card: PciGpu) -> bool:
         render = card.folder / "drm" / f"renderD{self.number('drm_render_minor')}"
         return card.address[:-1] in ("", self.address[:-1]) or os.path.exists(render)
@@ -62,10 +66,13 @@ def read_gpus(sysfs: Path, first_index: int = 0) -> list[Gpu]:
     nodes = [
         _Node(path, read_pairs(path / "properties")) for path in children(sysfs / _NODES, r"\d+")
     ]
-    groups: dict[object, list[_Node]] = {}
+    groups: dict[tuple[str, str], list[_Node]] = {}
     for node in nodes:
         if node.number("simd_count") > 0:
-            groups.setdefault(node.number("unique_id") or node.address, []).append(node)
+            # Newer kernels give each partition a `unique_id` of its own, so the address decides.
+            # Old kernels have no partitions, but omit the PCI domain from the address.
+            own_id = "" if "domain" in node.properties else node.uuid
+            groups.setdefault((node.address, own_id), []).append(node)
     cards = _cards(sysfs)
     pairs: list[tuple[list[_Node], PciGpu | None]] = []
     for group in groups.values():
@@ -114,7 +121,8 @@ def _gpu(index: int, nodes: list[_Node], card: PciGpu | None, driver: str | None
     )
     pool, total = ("gtt", gtt) if integrated and gtt > vram else ("vram", vram or bank)
     used = to_int(text(f"mem_info_{pool}_used"))
-    unique_id = nodes[0].number("unique_id") if nodes else 0
+    # KFD divides the memory among the partitions that share it.
+    parts = tuple(Part(memory_bytes=node.memory_bytes or None, uuid=node.uuid) for node in nodes)
     return Gpu(
         index=index,
         vendor="amd",
@@ -124,11 +132,11 @@ def _gpu(index: int, nodes: list[_Node], card: PciGpu | None, driver: str | None
         free_bytes=max(total - used, 0) if total and used is not None else None,
         used_bytes=used,
         address=(card.address if card else "") or (nodes[0].address if nodes else ""),
-        uuid=f"GPU-{unique_id:016x}" if unique_id else "",
+        uuid=nodes[0].uuid if nodes else "",
         driver=driver,
         vbios=text("vbios_version") or None,
         integrated=integrated,
-        partitions=max(len(nodes), 1),
+        split=parts if len(parts) > 1 else None,
         folder=card.folder if card else None,
         kfd_ids=tuple(filter(None, (read_int(node.folder / "gpu_id") for node in nodes))),
     )

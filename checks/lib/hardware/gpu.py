@@ -12,6 +12,16 @@ Vendor = Literal["nvidia", "amd"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Part:
+    """What a program sees as one device: a MIG instance, an AMD partition or a whole GPU."""
+
+    # None if the driver does not report it.
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    uuid: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
     """One physical GPU. A field is None if the driver does not report it."""
 
@@ -21,7 +31,8 @@ class Gpu:
     name: str
     # Such as `sm_120` or `gfx1013`.
     arch: str | None = None
-    # What a model can use. For an APU, the larger of its VRAM carve-out and GTT.
+    # What a model can use. For an APU, the larger of its VRAM carve-out and GTT. For a GB10, the
+    # host's memory.
     memory_bytes: int | None = None
     free_bytes: int | None = None
     # Held by processes. The driver's own reserve is neither used nor free.
@@ -34,12 +45,22 @@ class Gpu:
     # Shares the host's memory.
     integrated: bool = False
     mig: bool = False
-    # MIG instances, or AMD's compute partitions. 1 for an undivided GPU.
-    partitions: int = 1
+    # MIG instances, or AMD's compute partitions. None for an undivided GPU.
+    split: tuple[Part, ...] | None = None
     # The PCI device's folder in sysfs.
     folder: Path | None = None
     # AMD: the ids by which KFD knows the partitions.
     kfd_ids: tuple[int, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The devices that programs can use. With MIG on and no instance, there are none."""
+        whole = Part(memory_bytes=self.memory_bytes, free_bytes=self.free_bytes, uuid=self.uuid)
+        return (whole,) if self.split is None else self.split
+
+    @property
+    def partitions(self) -> int:
+        return len(self.parts)
 
     @property
     def subject(self) -> str:

@@ -1,4 +1,4 @@
-"""How much of the host's memory this process can take without being killed for it."""
+"""The host's memory, and how much of it this process can take without being killed for it."""
 
 from __future__ import annotations
 
@@ -18,10 +18,19 @@ _CGROUPS = (
 )
 
 
-def available_host_bytes(root: Path = Path("/")) -> int:
+def _meminfo_bytes(root: Path, *keys: str) -> int:
+    """The value of the first key that /proc/meminfo has, or 0."""
     meminfo = read_pairs(root / "proc/meminfo", ":")
-    kibibytes = meminfo.get("MemAvailable", meminfo.get("MemFree", "")).removesuffix(" kB")
-    room = [(to_int(kibibytes) or 0) * 1024]
+    written = next((meminfo[key] for key in keys if key in meminfo), "")
+    return (to_int(written.removesuffix(" kB")) or 0) * 1024
+
+
+def total_host_bytes(root: Path = Path("/")) -> int:
+    return _meminfo_bytes(root, "MemTotal")
+
+
+def available_host_bytes(root: Path = Path("/")) -> int:
+    room = [_meminfo_bytes(root, "MemAvailable", "MemFree")]
     own = [
         Path(line.split(":", 2)[-1]) for line in read_text(root / "proc/self/cgroup").splitlines()
     ]

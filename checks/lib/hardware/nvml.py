@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Part
+from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes, total_host_bytes
 from fleetcheck.checks.lib.hardware.pci import parse_address
 from fleetcheck.checks.lib.hardware.sysfs import read_text
 from fleetcheck.checks.lib.vendored import import_vendored
@@ -44,6 +45,8 @@ _UNSUPPORTED = (
 )
 # The GPU itself is broken, whatever the query was.
 _FATAL = (INSUFFICIENT_POWER, IRQ_ISSUE, GPU_IS_LOST, RESET_REQUIRED)
+# The chips that have no memory of their own: Orin, Thor (under both its numbers) and GB10.
+_INTEGRATED_ARCHS = ("sm_87", "sm_101", "sm_110", "sm_121")
 
 
 class NvmlError(Exception):
@@ -125,8 +128,11 @@ def read_gpu(nvml: Nvml, index: int, sysfs: Path) -> Gpu:
     if name is None and "Name" in card.refused:
         raise card.refused["Name"]
     capability = card.get("CudaComputeCapability")
-    # The first version counts the driver's reserve as used.
-    memory = card.get("MemoryInfo", nvml.binding.nvmlMemory_v2) or card.get("MemoryInfo")
+    arch = f"sm_{capability[0]}{capability[1]}" if capability else None
+    integrated = arch in _INTEGRATED_ARCHS or "GB10" in (name or "").split()
+    total, free, used = _memory(card)
+    if integrated and not total:
+        total, free = total_host_bytes(sysfs.parent), available_host_bytes(sysfs.parent)
     mig = bool((card.get("MigMode") or [0])[0])
     address = ""
     with suppress(ValueError):
@@ -135,25 +141,39 @@ def read_gpu(nvml: Nvml, index: int, sysfs: Path) -> Gpu:
         index=index,
         vendor="nvidia",
         name=name or "NVIDIA GPU",
-        arch=f"sm_{capability[0]}{capability[1]}" if capability else None,
-        memory_bytes=memory.total if memory else None,
-        free_bytes=memory.free if memory else None,
-        used_bytes=memory.used if memory else None,
+        arch=arch,
+        memory_bytes=total or None,
+        free_bytes=free if total else None,
+        used_bytes=used,
         address=address,
         uuid=card.get("UUID") or "",
         driver=nvml.driver(),
         vbios=card.get("VbiosVersion"),
+        integrated=integrated,
         mig=mig,
-        partitions=_mig_instances(card) if mig else 1,
+        split=_mig_instances(card) if mig else None,
         folder=sysfs / "bus/pci/devices" / address if address else None,
     )
 
 
-def _mig_instances(card: Card) -> int:
+def _memory(card: Card) -> tuple[int, int, int] | tuple[None, None, None]:
+    """The bytes in all, free and used."""
+    # The first version counts the driver's reserve as used.
+    memory = card.get("MemoryInfo", card.binding.nvmlMemory_v2) or card.get("MemoryInfo")
+    return (memory.total, memory.free, memory.used) if memory else (None, None, None)
+
+
+def _mig_instances(card: Card) -> tuple[Part, ...]:
     slots = range(card.get("MaxMigDeviceCount") or 0)
-    found = sum(card.get("MigDeviceHandleByIndex", slot) is not None for slot in slots)
+    parts = []
+    for slot in slots:
+        if (handle := card.get("MigDeviceHandleByIndex", slot)) is not None:
+            instance = Card(card.binding, handle)
+            total, free, _ = _memory(instance)
+            parts.append(Part(memory_bytes=total, free_bytes=free, uuid=instance.get("UUID") or ""))
     # If the driver refuses to list the instances, assume that there is at least one.
-    return found if slots and "MigDeviceHandleByIndex" not in card.refused else max(found, 1)
+    listed = slots and "MigDeviceHandleByIndex" not in card.refused
+    return tuple(parts) if parts or listed else (Part(),)
 
 
 def read_holders(gpu: Gpu, proc: Path) -> list[Holder]:

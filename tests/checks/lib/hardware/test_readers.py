@@ -12,6 +12,7 @@ from fleetcheck.checks.gpu.transfer.pcie_link import read_link
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.lib.hardware.pci import parse_address
+from tests.support.nvml import GIB, blackwell, memory
 from tests.support.observing import observe
 
 NOISE = st.binary(max_size=30) | st.text("0123456789x-: \n*ue.GT/s,", max_size=40).map(str.encode)
@@ -58,3 +59,32 @@ def test_each_interface_is_found_by_its_first_address():
         for first in [a.address for a in addresses if a.family == socket.AF_INET][:1]:
             assert interface_of(first) in (name, None if ":" in name else name)
     assert (interface_of("::1"), interface_of("2001:db8::dead")) == ("lo", None)
+
+
+def sizes(tree):
+    return [[part.memory_bytes for part in gpu.parts] for gpu in read_inventory(tree.path).gpus]
+
+
+def test_partitions_with_ids_of_their_own_are_one_gpu(nvml, tree):
+    for bus, partitions in (("05", 8), ("27", 2), ("47", 1)):
+        tree.mi300(f"0000:{bus}:00.0", partitions)
+    assert sizes(tree) == [[24 * GIB] * 8, [96 * GIB] * 2, [192 * GIB]]
+    assert observe(Gpus(sysfs=tree.path, count=3)).status == "pass"
+
+
+def test_mig_instances_have_their_own_memory(nvml, tree):
+    mig = {"MigMode": (1, 1), "MaxMigDeviceCount": 4}
+    split = blackwell(0, **mig, **{"MigDevice.0": 10, "MigDevice.2": 11})
+    nvml.install(split, blackwell(1, **mig), blackwell(2, MemoryInfo_v2=memory(96 * GIB)))
+    nvml.answer(10, {"MemoryInfo_v2": memory(48 * GIB), "UUID": "MIG-a"})
+    nvml.answer(11, {"MemoryInfo": memory(24 * GIB)})
+    assert sizes(tree) == [[48 * GIB, 24 * GIB], [], [96 * GIB]]
+    assert read_inventory(tree.path).gpus[0].parts[0].uuid == "MIG-a"
+
+
+def test_a_gb10_has_the_hosts_memory(nvml, tree):
+    spark = {"Name": "NVIDIA GB10", "CudaComputeCapability": (12, 1), "MemoryInfo_v2": None}
+    nvml.install(blackwell(0, **spark), blackwell(1, MemoryInfo_v2=None))
+    tree.write(tree.root, {"proc/meminfo": "MemTotal: 4000 kB\nMemAvailable: 1000 kB"})
+    found = [(g.integrated, g.memory_bytes, g.free_bytes) for g in read_inventory(tree.path).gpus]
+    assert found == [(True, 4_096_000, 1_024_000), (False, None, None)]
