@@ -1,12 +1,13 @@
 """Judging a fleet and writing every output, at 2,000 nodes against 200.
 
-Each node has 25 checks and 45 measurements (see LargeFleet). Timed: judging every result, drift,
-outliers, regressions against a baseline of the same size, the gate, and writing the JSON, metrics,
-JUnit, HTML, passing nodes and the terminal's text to files. Making up the observations is part of
-it. Each size runs in a fresh process, which also gives the peak memory. The small fleet is run
-ten times and averaged, since one short run can fall into a quiet moment that a long one cannot. The
-sizes take turns twice, and the better of each counts. The times are CPU time: the work has one
-thread, and other load on the machine would swamp the ratio.
+Each node has 25 checks and 45 measurements (see LargeFleet). Timed: the audit on an in-memory fleet
+(making up the observations, dispatch, judging, drift, outliers, regressions against a baseline of
+the same size, and the gate), then writing every file output and the terminal's text.
+
+Each size runs in a fresh process, which also gives the peak memory. The small fleet runs ten times
+and is averaged, because one short run is noisy. The sizes alternate twice, and the better run of
+each counts. The times are CPU time: the work has one thread, and other load would distort
+the ratio.
 """
 
 import contextlib

@@ -65,7 +65,8 @@ class MemoryFleet:
         self._waiting += [(node, task) for task in tasks]
 
     def poll(self):
-        waiting, self._waiting = self._waiting, []
+        # A real fleet also reports a part of its results at each poll.
+        waiting, self._waiting = self._waiting[:1000], self._waiting[1000:]
         for node, task in waiting:
             if task.role.get("rank") == 0:
                 self._listening[node] = task

@@ -29,7 +29,7 @@ def test_no_output_holds_a_secret_that_the_coordinator_handled(tmp_path):
     ("check", "keys"), [({"name": "${KEY}"}, {}), ({}, {"expect": ["${KEY}"]})]
 )
 def test_a_secret_cannot_be_a_name(tmp_path, check, keys):
-    with pytest.raises(UsageError, match="holds a secret") as caught:
+    with pytest.raises(UsageError, match="contains a secret") as caught:
         load_spec(write_spec(tmp_path, COMMAND | check, **keys), variables={"KEY": SECRET})
     assert SECRET not in str(caught.value)
 
