@@ -10,7 +10,13 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from fleetcheck.checks.observations import FindingError, NotApplicableError, Observation, Skipped
+from fleetcheck.checks.observations import (
+    Action,
+    FindingError,
+    NotApplicableError,
+    Observation,
+    Skipped,
+)
 
 
 class Level(str, Enum):
@@ -37,6 +43,14 @@ class FactInfo:
     drift: Literal["ignore", "warn", "fail"] = "warn"
     # Compare only nodes that agree on these other facts of the same result.
     among: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CodeInfo:
+    """Describes a finding code, and what a program should do about it."""
+
+    doc: str
+    action: Action
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +93,8 @@ class Check(ABC):
     # What the kind can report, by name. `fleetcheck checks` and docs/checks.md show these.
     facts: ClassVar[Mapping[str, FactInfo]] = {}
     measurements: ClassVar[Mapping[str, str]] = {}
-    codes: ClassVar[Mapping[str, str]] = {}
+    # Plain text in place of a CodeInfo declares the action `none`.
+    codes: ClassVar[Mapping[str, CodeInfo | str]] = {}
 
     @abstractmethod
     def run(self, host: Host) -> Iterator[Observation]:
@@ -96,6 +111,11 @@ class Check(ABC):
     def uses_gpu(self) -> bool:
         """Whether the node's GPUs should be reserved in Ray while this runs."""
         return False
+
+
+def code_info(kind: Check | type[Check], code: str) -> CodeInfo:
+    info = kind.codes.get(code, "")
+    return info if isinstance(info, CodeInfo) else CodeInfo(info, "none")
 
 
 def run_check(check: Check, host: Host) -> Iterator[Observation]:

@@ -12,6 +12,17 @@ from fleetcheck.checks.units import Unit
 
 # `error` means "could not check"; the spec's `severity: warn` changes only `fail`.
 Severity = Literal["warn", "fail", "error"]
+# What a program should do about a finding.
+Action = Literal[
+    "none",
+    "fix_spec",
+    "replace_file",
+    "fix_software",
+    "restart_server",
+    "reset_gpu",
+    "reboot",
+    "inspect_hardware",
+]
 Better = Literal["higher", "lower"]
 
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,99}")
@@ -45,11 +56,19 @@ class Finding:
     # Says what was expected and what was found.
     message: str
     hint: str = ""
+    # Default: the action that its code declares.
+    action: Action | None = None
+    # The full path on the node, if the finding is about a file.
+    path: str = ""
 
     def __post_init__(self) -> None:
         _require_word("a finding's code", self.code)
         if self.severity not in get_args(Severity):
             raise ValueError(f"severity must be warn, fail or error: {self.severity!r}")
+        if self.action not in (None, *get_args(Action)):
+            raise ValueError(
+                f"action must be one of {', '.join(get_args(Action))}: {self.action!r}"
+            )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fleetcheck.checks.base import Check, FactInfo, Host, Level
+    from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
     from fleetcheck.checks.observations import (
         Fact,
         Finding,
@@ -32,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Bytes",
     "Check",
+    "CodeInfo",
     "Fact",
     "FactInfo",
     "Finding",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu._workloads.all_reduce import NCCL_LOG, AllReduceCheck, bus_bandwidth
 from fleetcheck.checks.gpu._workloads.supervisor import STAGES, Outcome
 from fleetcheck.checks.lib.devices.errors import failure, is_crowded_out
@@ -31,10 +31,12 @@ class Collective(AllReduceCheck):
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it, by `ranks`."}
     codes = {
         **WORKLOAD_CODES,
-        "collective.wrong_result": "The sums are wrong.",
-        "collective.hang": "The all-reduce does not finish.",
-        "collective.p2p_hang": "It hangs with peer-to-peer copies, and works without them.",
-        "collective.failed": "A rank raised an error or died.",
+        "collective.wrong_result": CodeInfo("The sums are wrong.", "inspect_hardware"),
+        "collective.hang": CodeInfo("The all-reduce does not finish.", "inspect_hardware"),
+        "collective.p2p_hang": CodeInfo(
+            "It hangs with peer-to-peer copies, and works without them.", "fix_software"
+        ),
+        "collective.failed": CodeInfo("A rank raised an error or died.", "fix_software"),
     }
 
     cpu_ranks: int = 2

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu._workloads.matmul import (
     LACKS_TYPE,
     Dtype,
@@ -43,8 +43,12 @@ class Gemm(ComputingCheck):
     }
     codes = {
         **WORKLOAD_CODES,
-        "gemm.wrong_result": "A product is outside the error bound of its type.",
-        "gemm.unsupported": "The device cannot multiply in a type that `dtypes` lists.",
+        "gemm.wrong_result": CodeInfo(
+            "A product is outside the error bound of its type.", "inspect_hardware"
+        ),
+        "gemm.unsupported": CodeInfo(
+            "The device cannot multiply in a type that `dtypes` lists.", "fix_spec"
+        ),
     }
 
     dtypes: tuple[Dtype, ...] = ()

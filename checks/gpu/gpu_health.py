@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._state import health_rules as rules
 from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck, lost
@@ -54,7 +54,9 @@ class GpuHealth(ReadingCheck):
     codes = {
         **PRESENCE_CODES,
         **rules.HEALTH_CODES,
-        "gpu_health.unreadable": "The driver failed to give a reading that the GPU supports.",
+        "gpu_health.unreadable": CodeInfo(
+            "The driver failed to give a reading that the GPU supports.", "reset_gpu"
+        ),
     }
 
     def run(self, host: Host) -> Iterator[Observation]:

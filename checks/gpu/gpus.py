@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor
 from fleetcheck.checks.lib.hardware.holders import read_holders
@@ -66,14 +66,18 @@ class Gpus(ReadingCheck):
     }
     codes = {
         **PRESENCE_CODES,
-        "gpus.count": "There are more or fewer GPUs than `count`.",
-        "gpus.model": "A GPU's name does not contain `model`.",
-        "gpus.arch": "A GPU has another architecture.",
-        "gpus.memory": "A GPU has less memory than `min_memory`.",
-        "gpus.in_use": "A GPU has less free memory than `min_free`.",
-        "gpus.driver": "The driver's version is outside `driver`.",
-        "gpus.mig": "MIG is on with no instance, or is not as `mig` asks.",
-        "gpus.unknown": "The driver does not report a value that an option needs.",
+        "gpus.count": CodeInfo("There are more or fewer GPUs than `count`.", "inspect_hardware"),
+        "gpus.model": CodeInfo("A GPU's name does not contain `model`.", "inspect_hardware"),
+        "gpus.arch": CodeInfo("A GPU has another architecture.", "inspect_hardware"),
+        "gpus.memory": CodeInfo("A GPU has less memory than `min_memory`.", "inspect_hardware"),
+        "gpus.in_use": CodeInfo("A GPU has less free memory than `min_free`.", "none"),
+        "gpus.driver": CodeInfo("The driver's version is outside `driver`.", "fix_software"),
+        "gpus.mig": CodeInfo(
+            "MIG is on with no instance, or is not as `mig` asks.", "fix_software"
+        ),
+        "gpus.unknown": CodeInfo(
+            "The driver does not report a value that an option needs.", "fix_spec"
+        ),
     }
 
     count: int | None = None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.programs import MAX_STDOUT_BYTES, Finished, describe_exit, run_program
 from fleetcheck.checks.observations import Fact, Finding, Measurement, Observation, Step, Summary
 
@@ -25,9 +25,15 @@ class Command(Check):
     kind = "command"
     level = Level.QUICK
     codes = {
-        "command.failed": "It exited with another code, or was killed by a signal.",
-        "command.not_started": "The program is missing or cannot be executed.",
-        "command.bad_json": "With `json: true`, its stdout was not in the expected form.",
+        "command.failed": CodeInfo(
+            "It exited with another code, or was killed by a signal.", "none"
+        ),
+        "command.not_started": CodeInfo(
+            "The program is missing or cannot be executed.", "fix_software"
+        ),
+        "command.bad_json": CodeInfo(
+            "With `json: true`, its stdout was not in the expected form.", "fix_spec"
+        ),
     }
 
     # The key is `run`, which in Python is the method's name.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
 from fleetcheck.checks.units import Unit
@@ -25,9 +25,13 @@ class Imports(Check):
     level = Level.STANDARD
     measurements = {"import": "Seconds to import each `module`, after those listed before it."}
     codes = {
-        "imports.missing": "The module, or one that it imports, is not installed.",
-        "imports.failed": "Importing it raised an exception.",
-        "imports.no_attribute": "The module lacks the name after the colon.",
+        "imports.missing": CodeInfo(
+            "The module, or one that it imports, is not installed.", "fix_software"
+        ),
+        "imports.failed": CodeInfo("Importing it raised an exception.", "fix_software"),
+        "imports.no_attribute": CodeInfo(
+            "The module lacks the name after the colon.", "fix_software"
+        ),
     }
 
     names: tuple[str, ...]

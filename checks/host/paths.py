@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Unit, show
@@ -30,10 +30,14 @@ class Paths(Check):
     level = Level.QUICK
     measurements = {"free": "Space left to this user, in bytes, by `path`."}
     codes = {
-        "paths.missing": "The path does not exist, or is a broken link.",
-        "paths.not_writable": "A file could not be created, written and synced there.",
-        "paths.not_readable": "The file could not be read, or the folder listed.",
-        "paths.full": "There is less free space than asked for, or none.",
+        "paths.missing": CodeInfo("The path does not exist, or is a broken link.", "replace_file"),
+        "paths.not_writable": CodeInfo(
+            "A file could not be created, written and synced there.", "fix_software"
+        ),
+        "paths.not_readable": CodeInfo(
+            "The file could not be read, or the folder listed.", "fix_software"
+        ),
+        "paths.full": CodeInfo("There is less free space than asked for, or none.", "fix_software"),
     }
 
     writable: tuple[Path, ...] = ()

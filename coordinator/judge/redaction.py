@@ -13,7 +13,13 @@ Redact = Callable[[str], str]
 
 def _findings(findings: Iterable[Finding], redact: Redact) -> tuple[Finding, ...]:
     return tuple(
-        replace(f, subject=redact(f.subject), message=redact(f.message), hint=redact(f.hint))
+        replace(
+            f,
+            subject=redact(f.subject),
+            message=redact(f.message),
+            hint=redact(f.hint),
+            path=redact(f.path),
+        )
         for f in findings
     )
 

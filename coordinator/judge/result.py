@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from fleetcheck.checks.base import code_info
 from fleetcheck.checks.observations import (
     Fact,
     Finding,
@@ -15,6 +16,7 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.coordinator.judge.limits import unmatched, violations
+from fleetcheck.coordinator.report.codes import ACTIONS
 from fleetcheck.coordinator.report.model import Result, Status, headline, worst
 from fleetcheck.coordinator.spec.model import Entry
 
@@ -56,8 +58,14 @@ def _is_too_deep(value: object, levels: int = _MAX_FACT_DEPTH) -> bool:
     return not levels or any(_is_too_deep(member, levels - 1) for member in members)
 
 
+def _with_action(entry: Entry, finding: Finding) -> Finding:
+    declared = ACTIONS.get(finding.code) or code_info(entry.check, finding.code).action
+    return finding if finding.action else replace(finding, action=declared)
+
+
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
-    findings = apply_severity(entry, (each for each in observations if isinstance(each, Finding)))
+    found = (_with_action(entry, each) for each in observations if isinstance(each, Finding))
+    findings = apply_severity(entry, found)
     measurements = [each for each in observations if isinstance(each, Measurement)]
     skip = next((each for each in observations if isinstance(each, Skipped)), None)
     # A check that failed or was skipped may not have measured, so unmatched limits are expected.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from fleetcheck.checks.observations import Finding, Severity
+from fleetcheck.checks.observations import Action, Finding, Severity
 
 _WARN: tuple[Severity, ...] = ("warn",)
 _FAIL: tuple[Severity, ...] = ("fail",)
@@ -12,96 +12,151 @@ _ERROR: tuple[Severity, ...] = ("error",)
 
 
 class Code(str, Enum):
-    """A code, the severities that it can have (the default first), and its meaning."""
+    """A code, the severities that it can have (the default first), its action and its meaning."""
 
     severities: tuple[Severity, ...]
+    action: Action
     meaning: str
 
-    def __new__(cls, code: str, severities: tuple[Severity, ...], meaning: str) -> Code:
+    def __new__(
+        cls, code: str, severities: tuple[Severity, ...], action: Action, meaning: str
+    ) -> Code:
         member = str.__new__(cls, code)
-        member._value_, member.severities, member.meaning = code, severities, meaning
+        member._value_, member.severities = code, severities
+        member.action, member.meaning = action, meaning
         return member
 
     # The agent reports these. It cannot import this module, so a test keeps the two in step.
     CHECK_TIMEOUT = (
         "check.timeout",
         _ERROR,
+        "none",
         "No result within `timeout`. The message names the step that hung.",
     )
-    CHECK_CRASHED = "check.crashed", _ERROR, "The check's process died."
-    CHECK_EXCEPTION = "check.exception", _ERROR, "The check raised an exception."
+    CHECK_CRASHED = "check.crashed", _ERROR, "none", "The check's process died."
+    CHECK_EXCEPTION = "check.exception", _ERROR, "none", "The check raised an exception."
     CHECK_MISSING_LIBRARY = (
         "check.missing_library",
         _ERROR,
+        "fix_software",
         "The interpreter lacks a library that the check needs.",
     )
     CHECK_BAD_INTERPRETER = (
         "check.bad_interpreter",
         _ERROR,
+        "fix_spec",
         "`python` cannot be started, or is too old.",
     )
-    CHECK_NOT_STARTED = "check.not_started", _ERROR, "The agent could not start the check."
-    CHECK_LOCKED_OUT = "check.locked_out", _ERROR, "Another audit held the machine for too long."
+    CHECK_NOT_STARTED = (
+        "check.not_started",
+        _ERROR,
+        "fix_software",
+        "The agent could not start the check.",
+    )
+    CHECK_LOCKED_OUT = (
+        "check.locked_out",
+        _ERROR,
+        "none",
+        "Another audit held the machine for too long.",
+    )
     CHECK_TOO_MUCH_OUTPUT = (
         "check.too_much_output",
         _ERROR,
+        "fix_spec",
         "The check reported too many facts or measurements.",
     )
     CHECK_UNKILLABLE = (
         "check.unkillable",
         _WARN,
+        "reboot",
         "A process of the check is stuck in the kernel, and survived SIGKILL.",
     )
 
-    LIMIT_BELOW = "limit.below", _FAIL, "A measurement is below its `min`."
-    LIMIT_ABOVE = "limit.above", _FAIL, "A measurement is above its `max`."
-    LIMIT_UNMATCHED = "limit.unmatched", _ERROR, "A limit matches no measurement."
-    LIMIT_WRONG_UNIT = "limit.wrong_unit", _ERROR, "A limit has the wrong unit."
+    LIMIT_BELOW = "limit.below", _FAIL, "none", "A measurement is below its `min`."
+    LIMIT_ABOVE = "limit.above", _FAIL, "none", "A measurement is above its `max`."
+    LIMIT_UNMATCHED = "limit.unmatched", _ERROR, "fix_spec", "A limit matches no measurement."
+    LIMIT_WRONG_UNIT = "limit.wrong_unit", _ERROR, "fix_spec", "A limit has the wrong unit."
 
-    NODE_MISSING = "node.missing", _ERROR, "An expected node is not alive in its group."
-    NODE_LOST = "node.lost", _ERROR, "The node died or stopped answering during the run."
-    NODE_UNCHECKED = "node.unchecked", _ERROR, "Every check on the node was skipped."
+    NODE_MISSING = "node.missing", _ERROR, "none", "An expected node is not alive in its group."
+    NODE_LOST = "node.lost", _ERROR, "none", "The node died or stopped answering during the run."
+    NODE_UNCHECKED = "node.unchecked", _ERROR, "fix_spec", "Every check on the node was skipped."
     NODE_NO_PARTNER = (
         "node.no_partner",
         _ERROR,
+        "none",
         "A check needs two nodes, and every partner stopped before they connected.",
     )
 
-    GROUP_EMPTY = "group.empty", _ERROR, "The group has no nodes."
-    GROUP_SHORT = "group.short", _ERROR, "The group has fewer nodes than `expect` or `min_passing`."
+    GROUP_EMPTY = "group.empty", _ERROR, "fix_spec", "The group has no nodes."
+    GROUP_SHORT = (
+        "group.short",
+        _ERROR,
+        "none",
+        "The group has fewer nodes than `expect` or `min_passing`.",
+    )
     GROUP_DEAD_NODES = (
         "group.dead_nodes",
         _WARN,
+        "none",
         "Ray lists nodes of the group as dead, and the group has no `expect`.",
     )
 
-    RUN_UNREACHABLE = "run.unreachable", _ERROR, "The cluster could not be reached or started."
-    RUN_INTERRUPTED = "run.interrupted", _ERROR, "A signal ended the run."
-    RUN_CRASHED = "run.crashed", _ERROR, "A fault in fleetcheck, or on the machine that ran it."
-    RUN_BAD_SPEC = "run.bad_spec", _ERROR, "`serve` could not apply the spec in this round."
+    RUN_UNREACHABLE = (
+        "run.unreachable",
+        _ERROR,
+        "none",
+        "The cluster could not be reached or started.",
+    )
+    RUN_INTERRUPTED = "run.interrupted", _ERROR, "none", "A signal ended the run."
+    RUN_CRASHED = (
+        "run.crashed",
+        _ERROR,
+        "none",
+        "A fault in fleetcheck, or on the machine that ran it.",
+    )
+    RUN_BAD_SPEC = (
+        "run.bad_spec",
+        _ERROR,
+        "fix_spec",
+        "`serve` could not apply the spec in this round.",
+    )
     RUN_STALE = (
         "run.stale",
         _ERROR,
+        "none",
         "A round of `serve` is overdue, so the old results are no longer shown.",
     )
 
-    JOB_STOPPED = "job.stopped", _ERROR, "The Ray job of `submit` was stopped."
-    JOB_NO_REPORT = "job.no_report", _ERROR, "The Ray job of `submit` ended without a report."
+    JOB_STOPPED = "job.stopped", _ERROR, "none", "The Ray job of `submit` was stopped."
+    JOB_NO_REPORT = (
+        "job.no_report",
+        _ERROR,
+        "none",
+        "The Ray job of `submit` ended without a report.",
+    )
 
-    FLEET_DRIFT = "fleet.drift", _WARN + _FAIL, "A fact differs from that of most nodes."
+    FLEET_DRIFT = (
+        "fleet.drift",
+        _WARN + _FAIL,
+        "fix_software",
+        "A fact differs from that of most nodes.",
+    )
     FLEET_OUTLIER = (
         "fleet.outlier",
         _WARN + _FAIL + _ERROR,
+        "inspect_hardware",
         "Performance is much worse than on other nodes or GPUs of the same model.",
     )
     FLEET_REGRESSION = (
         "fleet.regression",
         _FAIL + _WARN + _ERROR,
+        "inspect_hardware",
         "Performance is much worse than in the baseline.",
     )
     FLEET_BASELINE_UNUSED = (
         "fleet.baseline_unused",
         _WARN,
+        "none",
         "The baseline has no performance measurement in common with the run.",
     )
 
@@ -109,9 +164,17 @@ class Code(str, Enum):
         self, message: str, *, subject: str = "", hint: str = "", severity: Severity | None = None
     ) -> Finding:
         severity = severity or self.severities[0]
-        return Finding(self.value, severity=severity, subject=subject, message=message, hint=hint)
+        return Finding(
+            self.value,
+            severity=severity,
+            subject=subject,
+            message=message,
+            hint=hint,
+            action=self.action,
+        )
 
 
+ACTIONS = {code.value: code.action for code in Code}
 # Only a failure can be waived.
 WAIVABLE = tuple(sorted(code.value for code in Code if "fail" in code.severities))
 # A waiver's code or pattern must not start with one of these.

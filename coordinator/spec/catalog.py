@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass, is_dataclass
 from enum import Enum
 from typing import Any
 
-from fleetcheck.checks.base import Check
+from fleetcheck.checks.base import Check, CodeInfo, code_info
 from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.spec.declarations import keys_of
 
@@ -41,11 +41,15 @@ def options(cls: type) -> Iterator[Option]:
         yield Option(key.name, key.type.name, default, key.doc)
 
 
+def _describe_code(info: CodeInfo) -> str:
+    return info.doc if info.action == "none" else f"{info.doc} Action: `{info.action}`."
+
+
 def declarations(kind: type[Check]) -> dict[str, dict[str, str]]:
     """What the kind can report, under headings. Empty sections are left out."""
     sections = {
         "Facts": {name: fact.doc for name, fact in kind.facts.items()},
         "Measurements": dict(kind.measurements),
-        "Finding codes": dict(kind.codes),
+        "Finding codes": {code: _describe_code(code_info(kind, code)) for code in kind.codes},
     }
     return {heading: rows for heading, rows in sections.items() if rows}

@@ -5,22 +5,39 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.gpu._state.health import HARDWARE_SLOWDOWNS, IDLE, SOFTWARE_THERMAL, Health
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Severity
 
 HEALTH_CODES = {
-    "gpu_health.ecc": "Uncorrectable errors since the last reset, or too many SRAM errors.",
-    "gpu_health.repair_pending": "A bad row or page is taken out of use at the next reset.",
-    "gpu_health.repair_failed": "A bad row or page could not be taken out of use.",
-    "gpu_health.retired_pages": "The GPU is close to its limit of retired pages.",
-    "gpu_health.recovery_action": "The driver asks for a reset, a drain or a reboot.",
-    "gpu_health.slowdown": "Heat or the power supply throttles the clocks.",
-    "gpu_health.temperature": "A sensor has reached the card's own limit.",
-    "gpu_health.pcie_replays": "The PCIe link has had to resend many packets.",
-    "gpu_health.nvlink": "Some NVLinks are down.",
-    "gpu_health.fabric": "The GPU has not joined its NVSwitch fabric.",
+    "gpu_health.ecc": CodeInfo(
+        "Uncorrectable errors since the last reset, or too many SRAM errors.", "reset_gpu"
+    ),
+    "gpu_health.repair_pending": CodeInfo(
+        "A bad row or page is taken out of use at the next reset.", "reset_gpu"
+    ),
+    "gpu_health.repair_failed": CodeInfo(
+        "A bad row or page could not be taken out of use.", "inspect_hardware"
+    ),
+    "gpu_health.retired_pages": CodeInfo(
+        "The GPU is close to its limit of retired pages.", "inspect_hardware"
+    ),
+    "gpu_health.recovery_action": CodeInfo(
+        "The driver asks for a reset, a drain or a reboot.", "reset_gpu"
+    ),
+    "gpu_health.slowdown": CodeInfo(
+        "Heat or the power supply throttles the clocks.", "inspect_hardware"
+    ),
+    "gpu_health.temperature": CodeInfo(
+        "A sensor has reached the card's own limit.", "inspect_hardware"
+    ),
+    "gpu_health.pcie_replays": CodeInfo(
+        "The PCIe link has had to resend many packets.", "inspect_hardware"
+    ),
+    "gpu_health.nvlink": CodeInfo("Some NVLinks are down.", "reset_gpu"),
+    "gpu_health.fabric": CodeInfo("The GPU has not joined its NVSwitch fabric.", "fix_software"),
 }
 
 _RECOVERY_ACTIONS = {

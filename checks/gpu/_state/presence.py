@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from fleetcheck.checks.base import Check, Level
+from fleetcheck.checks.base import Check, CodeInfo, Level
 from fleetcheck.checks.lib.hardware import nvml
 from fleetcheck.checks.lib.hardware.inventory import DRIVERS, Inventory, read_inventory
 from fleetcheck.checks.lib.hardware.pci import PciGpu, parse_address
@@ -18,11 +18,11 @@ from fleetcheck.checks.observations import Finding, NotChecked, Observation, Ski
 from fleetcheck.checks.units import Parsed
 
 PRESENCE_CODES = {
-    "gpus.none": "The node has no GPU that this process can use.",
-    "gpus.missing": "A GPU is on the PCI bus, but the driver does not show it.",
-    "gpus.lost": "The driver lists a GPU that does not answer.",
-    "gpus.driver_broken": "NVIDIA's management library does not start.",
-    "gpus.no_sysfs": "The `sysfs` option is not a folder.",
+    "gpus.none": CodeInfo("The node has no GPU that this process can use.", "fix_software"),
+    "gpus.missing": CodeInfo("A GPU is on the PCI bus, but the driver does not show it.", "reboot"),
+    "gpus.lost": CodeInfo("The driver lists a GPU that does not answer.", "reboot"),
+    "gpus.driver_broken": CodeInfo("NVIDIA's management library does not start.", "fix_software"),
+    "gpus.no_sysfs": CodeInfo("The `sysfs` option is not a folder.", "fix_spec"),
 }
 
 

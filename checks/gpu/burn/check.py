@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from fleetcheck.checks.base import Host, Level
+from fleetcheck.checks.base import CodeInfo, Host, Level
 from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.health_rules import hardware_slowdown, thermal_slowdown
 from fleetcheck.checks.gpu._state.watching import watching
@@ -53,12 +53,14 @@ class Burn(ComputingCheck):
     }
     codes = {
         **WORKLOAD_CODES,
-        "burn.wrong_result": "A matrix product was wrong under load.",
-        "burn.hang": "A device stopped finishing its work.",
-        "burn.throttled": "Heat or the power supply throttled the clocks.",
-        "burn.decay": "The speed fell by more than `max_decay`.",
-        "burn.unsupported": "The device cannot multiply in `dtype`.",
-        "burn.ecc": "Uncorrectable memory errors occurred under load.",
+        "burn.wrong_result": CodeInfo("A matrix product was wrong under load.", "inspect_hardware"),
+        "burn.hang": CodeInfo("A device stopped finishing its work.", "reset_gpu"),
+        "burn.throttled": CodeInfo(
+            "Heat or the power supply throttled the clocks.", "inspect_hardware"
+        ),
+        "burn.decay": CodeInfo("The speed fell by more than `max_decay`.", "inspect_hardware"),
+        "burn.unsupported": CodeInfo("The device cannot multiply in `dtype`.", "fix_spec"),
+        "burn.ecc": CodeInfo("Uncorrectable memory errors occurred under load.", "reset_gpu"),
     }
 
     duration: Seconds = 60.0

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._workloads.matmul import precision_of
 from fleetcheck.checks.gpu.compute import seeded
 from fleetcheck.checks.gpu.compute.wheel import has_kernels, runtime_arch
@@ -44,10 +44,18 @@ class Compute(ComputingCheck):
     }
     codes = {
         **WORKLOAD_CODES,
-        "compute.count": "torch does not see `count` GPUs, or sees fewer than the driver does.",
-        "compute.no_kernels": "This torch was not built for the GPU's architecture.",
-        "compute.wrong_result": "An answer is outside its error bound.",
-        "compute.mismatch": "GPUs of the same model on one node gave different answers.",
+        "compute.count": CodeInfo(
+            "torch does not see `count` GPUs, or sees fewer than the driver does.", "fix_software"
+        ),
+        "compute.no_kernels": CodeInfo(
+            "This torch was not built for the GPU's architecture.", "fix_software"
+        ),
+        "compute.wrong_result": CodeInfo(
+            "An answer is outside its error bound.", "inspect_hardware"
+        ),
+        "compute.mismatch": CodeInfo(
+            "GPUs of the same model on one node gave different answers.", "inspect_hardware"
+        ),
     }
 
     count: int | None = None

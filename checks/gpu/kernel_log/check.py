@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.gpu.kernel_log.faults import FAULT_CODES, Fault, FaultSeverity
 from fleetcheck.checks.gpu.kernel_log.scan import Scan, boot_date, scan_log
 from fleetcheck.checks.gpu.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
@@ -58,7 +58,10 @@ class KernelLog(Check):
     kind = "kernel_log"
     level = Level.QUICK
     measurements = {"faults": "Lines within `since` that report a GPU fault, by `severity`."}
-    codes = {**FAULT_CODES, "kernel_log.unreadable": "The log could not be read."}
+    codes = {
+        **FAULT_CODES,
+        "kernel_log.unreadable": CodeInfo("The log could not be read.", "fix_software"),
+    }
 
     path: Path = KMSG
     """/dev/kmsg, or a file written by dmesg, journalctl or syslog, which may be gzipped. If

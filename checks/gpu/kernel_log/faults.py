@@ -6,18 +6,29 @@ import re
 from dataclasses import dataclass, replace
 from typing import Final, Literal
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.hardware.pci import parse_address
 
 FaultSeverity = Literal["fail", "warn", "ignore"]
 
 FAULT_CODES = {
-    "kernel_log.xid": "The NVIDIA driver reported an Xid, or an NVSwitch an SXid.",
-    "kernel_log.fallen_off_bus": "A GPU stopped answering on the PCI bus.",
-    "kernel_log.init_failed": "The driver could not start a GPU.",
-    "kernel_log.amdgpu_timeout": "A ring or a queue of an AMD GPU stopped responding.",
-    "kernel_log.amdgpu_reset": "An AMD GPU was reset, lost its memory or is wedged.",
-    "kernel_log.amdgpu_uncorrectable": "An AMD GPU had an uncorrectable hardware error.",
-    "kernel_log.amdgpu_page_fault": "A program made an AMD GPU access invalid memory.",
+    "kernel_log.xid": CodeInfo(
+        "The NVIDIA driver reported an Xid, or an NVSwitch an SXid.", "reset_gpu"
+    ),
+    "kernel_log.fallen_off_bus": CodeInfo("A GPU stopped answering on the PCI bus.", "reboot"),
+    "kernel_log.init_failed": CodeInfo("The driver could not start a GPU.", "reboot"),
+    "kernel_log.amdgpu_timeout": CodeInfo(
+        "A ring or a queue of an AMD GPU stopped responding.", "reset_gpu"
+    ),
+    "kernel_log.amdgpu_reset": CodeInfo(
+        "An AMD GPU was reset, lost its memory or is wedged.", "reset_gpu"
+    ),
+    "kernel_log.amdgpu_uncorrectable": CodeInfo(
+        "An AMD GPU had an uncorrectable hardware error.", "inspect_hardware"
+    ),
+    "kernel_log.amdgpu_page_fault": CodeInfo(
+        "A program made an AMD GPU access invalid memory.", "none"
+    ),
 }
 
 _RESET_HINT = "drain the node, then reset the GPU or reboot; have the GPU checked if this returns"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu.memory.pattern import PatternTest
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
@@ -44,8 +44,10 @@ class Memory(ComputingCheck):
     }
     codes = {
         **WORKLOAD_CODES,
-        "memory.wrong_result": "A copy differs from its source.",
-        "memory.pattern": "A value read from memory differs from the one written.",
+        "memory.wrong_result": CodeInfo("A copy differs from its source.", "inspect_hardware"),
+        "memory.pattern": CodeInfo(
+            "A value read from memory differs from the one written.", "inspect_hardware"
+        ),
     }
 
     size: Bytes | None = None

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import FactInfo, Host, Level
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.gpu._workloads.all_reduce import NCCL_LOG, AllReduceCheck, bus_bandwidth
 from fleetcheck.checks.gpu._workloads.supervisor import STAGES, Outcome
 from fleetcheck.checks.gpu.network.interfaces import interface_of
@@ -45,11 +45,19 @@ class Network(AllReduceCheck):
     measurements = {"bus_bandwidth": "Bytes a second as nccl-tests defines it."}
     codes = {
         **DEVICE_CODES,
-        "network.unreachable": "The nodes could not reach each other.",
-        "network.hang": "The nodes connected, but the all-reduce does not finish.",
-        "network.wrong_result": "The sums are wrong.",
-        "network.failed": "The all-reduce raised an error, or its process died.",
-        "network.not_started": "This node could not start, or only one of the two uses a GPU.",
+        "network.unreachable": CodeInfo(
+            "The nodes could not reach each other.", "inspect_hardware"
+        ),
+        "network.hang": CodeInfo(
+            "The nodes connected, but the all-reduce does not finish.", "inspect_hardware"
+        ),
+        "network.wrong_result": CodeInfo("The sums are wrong.", "inspect_hardware"),
+        "network.failed": CodeInfo(
+            "The all-reduce raised an error, or its process died.", "fix_software"
+        ),
+        "network.not_started": CodeInfo(
+            "This node could not start, or only one of the two uses a GPU.", "fix_software"
+        ),
     }
 
     meet_within: Seconds = 120.0

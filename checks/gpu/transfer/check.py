@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu._state.watching import watching
 from fleetcheck.checks.gpu.transfer.link_rules import LINK_CODES, LoadedLink, judge_links
 from fleetcheck.checks.gpu.transfer.pcie_link import read_link
@@ -57,7 +57,9 @@ class Transfer(ComputingCheck):
     codes = {
         **WORKLOAD_CODES,
         **LINK_CODES,
-        "transfer.wrong_result": "The data received differs from the data sent.",
+        "transfer.wrong_result": CodeInfo(
+            "The data received differs from the data sent.", "inspect_hardware"
+        ),
     }
 
     size: Bytes | None = None

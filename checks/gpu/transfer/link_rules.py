@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.gpu.transfer.pcie_link import Link, LinkState
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.observations import Finding, NotChecked, Observation
 from fleetcheck.checks.units import Unit
 
 LINK_CODES = {
-    "transfer.link": "Under load, the PCIe link is slower or narrower than it should be.",
-    "transfer.replays": "The PCIe link had to resend many packets during the copies.",
+    "transfer.link": CodeInfo(
+        "Under load, the PCIe link is slower or narrower than it should be.", "inspect_hardware"
+    ),
+    "transfer.replays": CodeInfo(
+        "The PCIe link had to resend many packets during the copies.", "inspect_hardware"
+    ),
 }
 _MAX_REPLAYS = 80
 # A link fails at this share of its possible bandwidth, or less. Above it, it only warns.

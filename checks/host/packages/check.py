@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.host.packages.distributions import Copy, Lookup, look_up
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.lib.vendored import import_vendored
@@ -49,11 +49,21 @@ class Packages(Check):
         "python": FactInfo("The interpreter's version."),
     }
     codes = {
-        "packages.missing": "Not installed, or only its metadata is left.",
-        "packages.version": "The copy that would be imported has another version.",
-        "packages.shadowed": "`import` finds another folder before the installed package.",
-        "packages.ambiguous": "Its metadata gives no version, or several.",
-        "packages.overwritten": "Another package's files were installed over its own.",
+        "packages.missing": CodeInfo(
+            "Not installed, or only its metadata is left.", "fix_software"
+        ),
+        "packages.version": CodeInfo(
+            "The copy that would be imported has another version.", "fix_software"
+        ),
+        "packages.shadowed": CodeInfo(
+            "`import` finds another folder before the installed package.", "fix_software"
+        ),
+        "packages.ambiguous": CodeInfo(
+            "Its metadata gives no version, or several.", "fix_software"
+        ),
+        "packages.overwritten": CodeInfo(
+            "Another package's files were installed over its own.", "fix_software"
+        ),
     }
 
     require: dict[str, str | None]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Literal
 
-from fleetcheck.checks.base import Host
+from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.holders import read_holders, why_busy
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
@@ -14,7 +14,9 @@ from fleetcheck.checks.observations import Finding, NotChecked, Observation, Ski
 
 WhenBusy = Literal["error", "skip", "share"]
 
-BUSY_CODES = {"device.busy": "Other work is using the GPU, so it was not checked."}
+BUSY_CODES = {
+    "device.busy": CodeInfo("Other work is using the GPU, so it was not checked.", "none")
+}
 # The previous check may still be freeing its memory.
 SETTLE_SECONDS = 3.0
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy, idle_gpus, ray_allows
 from fleetcheck.checks.lib.devices.visibility import active_masks, visible_gpus
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
@@ -28,7 +28,9 @@ TORCH_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?")
 # A kind that computes declares `codes = {**DEVICE_CODES, ...}`.
 DEVICE_CODES = {
     **BUSY_CODES,
-    "device.unavailable": "torch or llama.cpp cannot use a GPU that should be checked.",
+    "device.unavailable": CodeInfo(
+        "torch or llama.cpp cannot use a GPU that should be checked.", "fix_software"
+    ),
 }
 
 

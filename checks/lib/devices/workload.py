@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.devices.errors import failure
 from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, Device
 from fleetcheck.checks.observations import Finding, Observation
 
 WORKLOAD_CODES = {
     **DEVICE_CODES,
-    "device.failed": "The device or its runtime raised an error.",
-    "device.out_of_memory": "There was too little free memory for the work.",
+    "device.failed": CodeInfo("The device or its runtime raised an error.", "reset_gpu"),
+    "device.out_of_memory": CodeInfo("There was too little free memory for the work.", "none"),
 }
 
 

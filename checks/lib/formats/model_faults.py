@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, Severity
 
 MODEL_CODES = {
-    "model.bad_config": "A settings file is not valid JSON, or transformers refuses it.",
-    "model.unknown_type": "The serving transformers does not know the `model_type`.",
-    "model.wrong_type": "The `model_type` is not the one asked for.",
-    "model.newer_config": "The config was saved by a newer major version of transformers.",
-    "model.remote_code": "The model needs its own code, and `trust_remote_code` is not set.",
-    "model.missing_tensor": "The model needs a tensor that the checkpoint lacks.",
-    "model.wrong_shape": "A tensor's shape does not match the config.",
-    "model.unused_tensor": "The checkpoint has layers or biases that the config leaves out.",
-    "model.quantization": "A quantized weight lacks its scales, or does not match the config.",
-    "model.bad_tokenizer": "The tokenizer is missing, does not load, or encodes nothing.",
-    "model.vocabulary": "The tokenizer and the embedding disagree in size.",
+    "model.bad_config": CodeInfo(
+        "A settings file is not valid JSON, or transformers refuses it.", "replace_file"
+    ),
+    "model.unknown_type": CodeInfo(
+        "The serving transformers does not know the `model_type`.", "fix_software"
+    ),
+    "model.wrong_type": CodeInfo("The `model_type` is not the one asked for.", "fix_spec"),
+    "model.newer_config": CodeInfo(
+        "The config was saved by a newer major version of transformers.", "fix_software"
+    ),
+    "model.remote_code": CodeInfo(
+        "The model needs its own code, and `trust_remote_code` is not set.", "fix_spec"
+    ),
+    "model.missing_tensor": CodeInfo(
+        "The model needs a tensor that the checkpoint lacks.", "replace_file"
+    ),
+    "model.wrong_shape": CodeInfo("A tensor's shape does not match the config.", "replace_file"),
+    "model.unused_tensor": CodeInfo(
+        "The checkpoint has layers or biases that the config leaves out.", "replace_file"
+    ),
+    "model.quantization": CodeInfo(
+        "A quantized weight lacks its scales, or does not match the config.", "replace_file"
+    ),
+    "model.bad_tokenizer": CodeInfo(
+        "The tokenizer is missing, does not load, or encodes nothing.", "replace_file"
+    ),
+    "model.vocabulary": CodeInfo(
+        "The tokenizer and the embedding disagree in size.", "replace_file"
+    ),
 }
 SAME_SOURCE = "take the config and all weights from one revision of one model"
 

@@ -8,11 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.formats.faults import CHECK_STORAGE, fault
 from fleetcheck.checks.lib.formats.files import opened
 from fleetcheck.checks.observations import FindingError, Severity
 
-CHANGED_CODES = {"checkpoint.changed": "A file shrank, grew or was written to while it was read."}
+CHANGED_CODES = {
+    "checkpoint.changed": CodeInfo(
+        "A file shrank, grew or was written to while it was read.", "none"
+    )
+}
 # Delete first: a resumed copy keeps the bad bytes. In a hub cache, the name is only a link.
 DOWNLOAD_AGAIN = "delete this file and copy it again (from the hub: `hf download --force-download`)"
 

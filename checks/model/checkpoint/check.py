@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES, fault
 from fleetcheck.checks.lib.text import counted, shortened, some
@@ -39,7 +39,9 @@ class Checkpoint(Check):
     codes = {
         **READ_CODES,
         **gguf_model.CODES,
-        "checkpoint.shard_count": "The number of weight files is not `shards`.",
+        "checkpoint.shard_count": CodeInfo(
+            "The number of weight files is not `shards`.", "replace_file"
+        ),
     }
 
     path: Path

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.formats.faults import fault
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.lib.formats.gguf_values import Unread
@@ -22,9 +23,15 @@ from fleetcheck.checks.model._architecture.gguf_tables import (
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 
 CODES = {
-    "checkpoint.missing_tensor": "A GGUF lacks a tensor that its architecture needs.",
-    "checkpoint.wrong_shape": "A GGUF tensor's shape disagrees with the hyperparameters.",
-    "checkpoint.vocabulary": "A GGUF's token list and its embedding differ in length.",
+    "checkpoint.missing_tensor": CodeInfo(
+        "A GGUF lacks a tensor that its architecture needs.", "replace_file"
+    ),
+    "checkpoint.wrong_shape": CodeInfo(
+        "A GGUF tensor's shape disagrees with the hyperparameters.", "replace_file"
+    ),
+    "checkpoint.vocabulary": CodeInfo(
+        "A GGUF's token list and its embedding differ in length.", "replace_file"
+    ),
 }
 EMBEDDING = "token_embd.weight"
 _CONVERT = "the conversion went wrong: convert the model again, or use another publisher's file"

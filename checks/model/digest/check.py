@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetcheck.checks.base import FactInfo, Host, Level
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.layout import format_of
@@ -61,10 +61,14 @@ class Digest(FullReadCheck):
         "read": "Bytes hashed per second. Nodes are not compared: it depends on the page cache.",
     }
     codes = {
-        "digest.mismatch": "A file's digest is not the one in the manifest or the hub cache.",
-        "digest.missing": "The manifest lists a file that is not there.",
-        "digest.unlisted": "The manifest leaves out a weight file (warns).",
-        "digest.bad_manifest": "The manifest cannot be read, or is for other files.",
+        "digest.mismatch": CodeInfo(
+            "A file's digest is not the one in the manifest or the hub cache.", "replace_file"
+        ),
+        "digest.missing": CodeInfo("The manifest lists a file that is not there.", "replace_file"),
+        "digest.unlisted": CodeInfo("The manifest leaves out a weight file (warns).", "fix_spec"),
+        "digest.bad_manifest": CodeInfo(
+            "The manifest cannot be read, or is for other files.", "fix_spec"
+        ),
         **CHANGED_CODES,
         **READ_CODES,
     }

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fleetcheck.checks.base import Check, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
@@ -58,10 +58,18 @@ class Fit(Check):
         "share": "Weights and cache, as a share of that memory.",
     }
     codes = {
-        "fit.too_large": "The weights, or weights and cache, exceed the GPUs' memory.",
-        "fit.tight": "The model fits, but takes more of some GPU than `utilization` allows.",
-        "fit.no_gpu": "There are too few GPUs, or their memory sizes cannot be read.",
-        "fit.unknown_cache": "The size of the cache at `context` cannot be calculated.",
+        "fit.too_large": CodeInfo(
+            "The weights, or weights and cache, exceed the GPUs' memory.", "fix_spec"
+        ),
+        "fit.tight": CodeInfo(
+            "The model fits, but takes more of some GPU than `utilization` allows.", "fix_spec"
+        ),
+        "fit.no_gpu": CodeInfo(
+            "There are too few GPUs, or their memory sizes cannot be read.", "fix_software"
+        ),
+        "fit.unknown_cache": CodeInfo(
+            "The size of the cache at `context` cannot be calculated.", "fix_spec"
+        ),
         "model.bad_config": MODEL_CODES["model.bad_config"],
         **READ_CODES,
     }

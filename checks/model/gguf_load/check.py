@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, ComputingCheck, Device
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
@@ -62,13 +62,23 @@ class GgufLoad(ComputingCheck):
         "tensor_time": "Seconds to dequantize one tensor, by `stat`: mean, median or max.",
     }
     codes = {
-        "gguf_load.wrong_values": "Dequantized values differ from gguf-py's.",
-        "gguf_load.dequantize_failed": "ComfyUI-GGUF failed, or gave the wrong shape or type.",
-        "gguf_load.copy_failed": "The copy to a GPU, or back from it, raised an error.",
-        "gguf_load.copy_corrupt": "A tensor came back changed from a GPU.",
-        "gguf_load.no_comfyui": "ComfyUI-GGUF's dequant.py is missing, or cannot be imported.",
-        "weights.nan": "A quantized block's scale is NaN.",
-        "weights.infinity": "A quantized block's scale is infinite.",
+        "gguf_load.wrong_values": CodeInfo(
+            "Dequantized values differ from gguf-py's.", "fix_software"
+        ),
+        "gguf_load.dequantize_failed": CodeInfo(
+            "ComfyUI-GGUF failed, or gave the wrong shape or type.", "fix_software"
+        ),
+        "gguf_load.copy_failed": CodeInfo(
+            "The copy to a GPU, or back from it, raised an error.", "inspect_hardware"
+        ),
+        "gguf_load.copy_corrupt": CodeInfo(
+            "A tensor came back changed from a GPU.", "inspect_hardware"
+        ),
+        "gguf_load.no_comfyui": CodeInfo(
+            "ComfyUI-GGUF's dequant.py is missing, or cannot be imported.", "fix_software"
+        ),
+        "weights.nan": CodeInfo("A quantized block's scale is NaN.", "replace_file"),
+        "weights.infinity": CodeInfo("A quantized block's scale is infinite.", "replace_file"),
         **DEVICE_CODES,
         **CHANGED_CODES,
         **READ_CODES,

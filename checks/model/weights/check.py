@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fleetcheck.checks.base import Host, Level
+from fleetcheck.checks.base import CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.tensors import WeightFile
@@ -37,11 +37,19 @@ class Weights(FullReadCheck):
         "read": "Bytes read per second. Nodes are not compared: it depends on the page cache.",
     }
     codes = {
-        "weights.nan": "A value, or a quantized block's scale, is NaN.",
-        "weights.infinity": "A value or scale is infinite, outside a mask or a clipping bound.",
-        "weights.hole": "A part of a file is zeros, as after an unfinished download.",
-        "weights.suspect_zeros": "A long run of zeros may be pruned rows or a hole (warns).",
-        "weights.zero_tensor": "A weight matrix is all zeros (warns; fails for embedding or head).",
+        "weights.nan": CodeInfo("A value, or a quantized block's scale, is NaN.", "replace_file"),
+        "weights.infinity": CodeInfo(
+            "A value or scale is infinite, outside a mask or a clipping bound.", "replace_file"
+        ),
+        "weights.hole": CodeInfo(
+            "A part of a file is zeros, as after an unfinished download.", "replace_file"
+        ),
+        "weights.suspect_zeros": CodeInfo(
+            "A long run of zeros may be pruned rows or a hole (warns).", "replace_file"
+        ),
+        "weights.zero_tensor": CodeInfo(
+            "A weight matrix is all zeros (warns; fails for embedding or head).", "replace_file"
+        ),
         **CHANGED_CODES,
         **READ_CODES,
     }

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.lib.devices.errors import is_device_error
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each
@@ -70,12 +70,24 @@ class BatchDecode(ComputingCheck):
     codes = {
         **WORKLOAD_CODES,
         **READ_CODES,
-        "batch_decode.cannot_load": "transformers could not load the model.",
-        "batch_decode.no_room": "The device has too little free memory, even for the first layer.",
-        "batch_decode.missing_weights": "The checkpoint lacks weights, so random ones were used.",
-        "batch_decode.step_failed": "The model loaded, but a step raised an error.",
-        "batch_decode.bad_logits": "Logits are NaN or infinite, or the same for every token.",
-        "batch_decode.mismatch": "A sequence's logits in a batch differ from its logits alone.",
+        "batch_decode.cannot_load": CodeInfo(
+            "transformers could not load the model.", "fix_software"
+        ),
+        "batch_decode.no_room": CodeInfo(
+            "The device has too little free memory, even for the first layer.", "fix_spec"
+        ),
+        "batch_decode.missing_weights": CodeInfo(
+            "The checkpoint lacks weights, so random ones were used.", "replace_file"
+        ),
+        "batch_decode.step_failed": CodeInfo(
+            "The model loaded, but a step raised an error.", "fix_software"
+        ),
+        "batch_decode.bad_logits": CodeInfo(
+            "Logits are NaN or infinite, or the same for every token.", "replace_file"
+        ),
+        "batch_decode.mismatch": CodeInfo(
+            "A sequence's logits in a batch differ from its logits alone.", "fix_software"
+        ),
     }
 
     path: Path

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
 from fleetcheck.checks.lib.programs import describe_exit
 from fleetcheck.checks.observations import (
@@ -59,12 +59,22 @@ class Build(Check):
     }
     measurements = {"build_time": "Seconds to fetch and build the source."}
     codes = {
-        "build.no_source": "The source folder is missing, unreadable or not a Python project.",
-        "build.cannot_start": "The log, pip or the project's build backend is not available.",
-        "build.failed": "Fetching, compiling or installing failed.",
-        "build.import_failed": "The package was built, but importing `module` fails or crashes.",
-        "build.wrong_module": "`module` imports from somewhere other than what was built.",
-        "build.missing_backend": "A required backend was not built, or cannot be used.",
+        "build.no_source": CodeInfo(
+            "The source folder is missing, unreadable or not a Python project.", "fix_spec"
+        ),
+        "build.cannot_start": CodeInfo(
+            "The log, pip or the project's build backend is not available.", "fix_software"
+        ),
+        "build.failed": CodeInfo("Fetching, compiling or installing failed.", "fix_software"),
+        "build.import_failed": CodeInfo(
+            "The package was built, but importing `module` fails or crashes.", "fix_software"
+        ),
+        "build.wrong_module": CodeInfo(
+            "`module` imports from somewhere other than what was built.", "fix_software"
+        ),
+        "build.missing_backend": CodeInfo(
+            "A required backend was not built, or cannot be used.", "fix_software"
+        ),
     }
 
     source: str

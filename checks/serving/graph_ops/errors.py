@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.observations import Finding, FindingError
 
 EXPORT_CODES = {
-    "graph_ops.no_library": "llama.cpp's shared library was not found, or does not load.",
-    "graph_ops.unknown_layout": "The library's structures cannot be read from its headers.",
-    "graph_ops.not_exported": "The library could not build this model's graphs.",
-    "graph_ops.bad_file": "A file of operations is malformed, or is for another build or release.",
+    "graph_ops.no_library": CodeInfo(
+        "llama.cpp's shared library was not found, or does not load.", "fix_software"
+    ),
+    "graph_ops.unknown_layout": CodeInfo(
+        "The library's structures cannot be read from its headers.", "fix_software"
+    ),
+    "graph_ops.not_exported": CodeInfo(
+        "The library could not build this model's graphs.", "fix_software"
+    ),
+    "graph_ops.bad_file": CodeInfo(
+        "A file of operations is malformed, or is for another build or release.", "fix_spec"
+    ),
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
@@ -14,14 +15,26 @@ from fleetcheck.checks.serving.graph_ops.supervisor import DeviceLost, Replayed
 from fleetcheck.checks.units import Unit
 
 REPLAY_CODES = {
-    "graph_ops.wrong": "An operation's result differs from the CPU's by more than rounding.",
-    "graph_ops.non_finite": "An operation gave NaN or infinity for finite inputs.",
-    "graph_ops.crashed": "An operation, or opening the device, crashed or raised an error.",
-    "graph_ops.hung": "An operation did not finish within `hang_after`.",
-    "graph_ops.unsupported": "The device has no kernel for an operation. With ggml, a warning.",
-    "graph_ops.no_reference": "The CPU crashed or was wrong, so the device was not checked.",
-    "graph_ops.unknown": "An exported operation or type is not in this node's library.",
-    "graph_ops.nothing_checked": "No operation could be compared on a device.",
+    "graph_ops.wrong": CodeInfo(
+        "An operation's result differs from the CPU's by more than rounding.", "fix_software"
+    ),
+    "graph_ops.non_finite": CodeInfo(
+        "An operation gave NaN or infinity for finite inputs.", "fix_software"
+    ),
+    "graph_ops.crashed": CodeInfo(
+        "An operation, or opening the device, crashed or raised an error.", "fix_software"
+    ),
+    "graph_ops.hung": CodeInfo("An operation did not finish within `hang_after`.", "fix_software"),
+    "graph_ops.unsupported": CodeInfo(
+        "The device has no kernel for an operation. With ggml, a warning.", "fix_software"
+    ),
+    "graph_ops.no_reference": CodeInfo(
+        "The CPU crashed or was wrong, so the device was not checked.", "fix_software"
+    ),
+    "graph_ops.unknown": CodeInfo(
+        "An exported operation or type is not in this node's library.", "fix_software"
+    ),
+    "graph_ops.nothing_checked": CodeInfo("No operation could be compared on a device.", "none"),
 }
 
 _COMPARE = "if other nodes with this build pass, suspect this device or its driver; else the build"

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from fleetcheck.checks.base import FactInfo, Host
+from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each
@@ -61,9 +61,15 @@ class Kernels(ComputingCheck):
     }
     codes = {
         **WORKLOAD_CODES,
-        "kernels.compile_failed": "A kernel did not compile, or its first launch failed.",
-        "kernels.wrong_result": "A kernel's result is not finite, or differs from the reference.",
-        "kernels.no_target": "`backend` is triton, and Triton cannot compile for this GPU.",
+        "kernels.compile_failed": CodeInfo(
+            "A kernel did not compile, or its first launch failed.", "fix_software"
+        ),
+        "kernels.wrong_result": CodeInfo(
+            "A kernel's result is not finite, or differs from the reference.", "fix_software"
+        ),
+        "kernels.no_target": CodeInfo(
+            "`backend` is triton, and Triton cannot compile for this GPU.", "fix_software"
+        ),
     }
 
     backend: Literal["auto", "triton", "compile", "eager"] = "auto"

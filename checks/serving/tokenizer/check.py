@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.devices.busy import BUSY_CODES, WhenBusy
 from fleetcheck.checks.lib.devices.selection import CPU, Device, choose_devices
 from fleetcheck.checks.lib.devices.visibility import visible_gpus
@@ -66,11 +66,21 @@ class Tokenizer(Check):
     codes = {
         **LOCATE_CODES,
         **BUSY_CODES,
-        "tokenizer.cannot_load": "The tokenizer does not load, or loads with no vocabulary.",
-        "tokenizer.round_trip": "Encoding and then decoding changed a text.",
-        "tokenizer.batch_mismatch": "A document's ids in a batch differ from its ids alone.",
-        "tokenizer.no_backend": "xerv-crayon fell back to the CPU from the `device` asked for.",
-        "tokenizer.on_cpu": "xerv-crayon ran on the CPU although a GPU, or its backend, exists.",
+        "tokenizer.cannot_load": CodeInfo(
+            "The tokenizer does not load, or loads with no vocabulary.", "replace_file"
+        ),
+        "tokenizer.round_trip": CodeInfo(
+            "Encoding and then decoding changed a text.", "replace_file"
+        ),
+        "tokenizer.batch_mismatch": CodeInfo(
+            "A document's ids in a batch differ from its ids alone.", "fix_software"
+        ),
+        "tokenizer.no_backend": CodeInfo(
+            "xerv-crayon fell back to the CPU from the `device` asked for.", "fix_software"
+        ),
+        "tokenizer.on_cpu": CodeInfo(
+            "xerv-crayon ran on the CPU although a GPU, or its backend, exists.", "fix_software"
+        ),
     }
 
     path: Path | None = None

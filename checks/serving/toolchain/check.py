@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.serving.toolchain import probes
@@ -56,11 +56,17 @@ class Toolchain(Check):
         "compiled_for": FactInfo("The GPU architectures for which the probe compiled."),
     }
     codes = {
-        "toolchain.missing": "A required tool was not found.",
-        "toolchain.broken": "A tool is installed, but fails when asked for its version.",
-        "toolchain.wrong_version": "A tool's version is outside the required range.",
-        "toolchain.mismatch": "A tool's version disagrees with torch's build or the interpreter.",
-        "toolchain.probe_failed": "A small program did not compile.",
+        "toolchain.missing": CodeInfo("A required tool was not found.", "fix_software"),
+        "toolchain.broken": CodeInfo(
+            "A tool is installed, but fails when asked for its version.", "fix_software"
+        ),
+        "toolchain.wrong_version": CodeInfo(
+            "A tool's version is outside the required range.", "fix_software"
+        ),
+        "toolchain.mismatch": CodeInfo(
+            "A tool's version disagrees with torch's build or the interpreter.", "fix_software"
+        ),
+        "toolchain.probe_failed": CodeInfo("A small program did not compile.", "fix_software"),
     }
 
     require: tuple[str, ...] = ()
