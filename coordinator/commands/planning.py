@@ -30,7 +30,7 @@ def load_plan(
     filters = make_filters(level, only, nodes)
     if spec_file is None:
         filters = replace(filters, level=filters.level or Level.QUICK)
-        spec = default_spec(model and from_os(model), filters.level or Level.QUICK, filters.only)
+        spec = default_spec(model, filters.level or Level.QUICK, filters.only)
     elif model is not None:
         raise UsageError('--model is for the default plan; in a spec, write `path: "${MODEL}"`')
     else:

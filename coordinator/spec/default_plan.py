@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fleetcheck.agent.os_text import from_os
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.registry import builtin_kind
 from fleetcheck.coordinator.errors import UsageError
@@ -64,8 +65,10 @@ def default_spec(model: str | None, level: Level, only: Sequence[str] = ()) -> S
     if model is not None:
         if not model.strip():
             raise UsageError("--model is empty")
+        path = os.path.abspath(model) if os.path.lexists(model) else model
+        checks += _model_checks(from_os(path))
+        model = from_os(model)
         arguments = ("--model", model)
-        checks += _model_checks(os.path.abspath(model) if os.path.lexists(model) else model)
     checks = _wanted(checks, level, only)
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")

@@ -32,5 +32,6 @@ def test_paths_arguments_and_variables(tmp_path, locale):
 
 def test_the_model_argument(tmp_path):
     (model := tmp_path / "modèle").mkdir()
-    ran = fleetcheck("run", "--local", "--model", model, "--only", "checkpoint", env=ASCII)
+    flags = ("--local", "--model", "modèle", "--only", "checkpoint")
+    ran = fleetcheck("run", *flags, env=ASCII, cwd=tmp_path)
     assert (ran.code, str(model) in ran.stdout) == (1, True), ran.stdout + ran.stderr
