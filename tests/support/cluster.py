@@ -88,8 +88,6 @@ class Cluster:
         )
         # Jobs start `python`, as a shell in this environment would.
         self._own_env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        # Nothing here reads Ray's metrics or events, and collecting them keeps idle nodes busy.
-        self._own_env |= {"RAY_enable_metrics_collection": "0", "RAY_event_stats": "0"}
         self.env = {n: v for n, v in self._own_env.items() if n.startswith("RAY_")}
         self.env["RAY_ADDRESS"] = self.address
 
