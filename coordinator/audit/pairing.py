@@ -63,7 +63,7 @@ def results_by_pairing(nodes: Sequence[str], run_pairs: RunPairs) -> dict[str, R
         if len(nodes) == 3 or (len(nodes) > 3 and not _good(runs)):
             runs += run_pairs(_neighbours(order))
     fastest_last = sorted(_good(runs), key=lambda run: run.speed)
-    good_nodes = {node: m.results[node] for m in fastest_last for node in m.results}
+    good_nodes = {node: run.results[node] for run in fastest_last for node in run.results}
     if not good_nodes:
         return _undecided(nodes, runs)
     decided = dict(good_nodes)
@@ -88,7 +88,7 @@ def _with_partner_failures(node: str, run: PairRun) -> Result:
 def _undecided(nodes: Sequence[str], runs: Iterable[PairRun]) -> dict[str, Result]:
     reason = "no pair passed, so a fault may be this node's or its partner's"
     note = NotChecked("which node is at fault", reason)
-    results = {n: _with_partner_failures(n, m) for m in runs for n in m.results}
+    results = {node: _with_partner_failures(node, run) for run in runs for node in run.results}
     return {
         node: result if result.status == "skip" else replace(result, not_checked=(note,))
         for node, result in results.items()
@@ -117,11 +117,8 @@ class _PairRunner:
         while self._dispatcher.busy:
             ended.update(self._wait())
             for (first, second), started in jobs.items():
-                if (
-                    len(started) == 1
-                    and started[0] not in ended
-                    and (address := _address(started[0]))
-                ):
+                waiting = len(started) == 1 and started[0] not in ended
+                if waiting and (address := _address(started[0])):
                     role = {"rank": 1, "partner": first, RENDEZVOUS: address}
                     same_machine = hostnames[first] == hostnames[second]
                     started.append(start(second, self._entry, role, same_machine))

@@ -80,27 +80,22 @@ class Comparison:
     def to_measure_again(self) -> list[tuple[str, Entry]]:
         """Each node and check that must run a second time."""
         wanted = {}
-        for (node, name), differences in self._differences.items():
+        for (node, name), found in self._differences.items():
             result = self._results[node][name]
-            if differences.suspects and needs_second_run(differences.entry, result):
-                wanted[result.ran_on or node, name] = differences.entry
+            if found.suspects and needs_second_run(found.entry, result):
+                wanted[result.ran_on or node, name] = found.entry
         return [(node, entry) for (node, _), entry in wanted.items()]
 
     def judged(self, again: Mapping[tuple[str, str], Result], today: date) -> Results:
         """Every result, with the new findings. `again` has second runs by node and check name."""
         results = {node: dict(own) for node, own in self._results.items()}
-        for (node, name), differences in self._differences.items():
+        for (node, name), found in self._differences.items():
             result = results[node][name]
-            if differences.suspects:
+            if found.suspects:
                 second = again.get((result.ran_on or node, name))
-                result = judge_suspects(
-                    differences.entry,
-                    result,
-                    differences.suspects,
-                    second,
-                    differences.group.compare,
-                )
-            result = with_findings(result, apply_severity(differences.entry, differences.findings))
-            result = replace(result, not_checked=(*result.not_checked, *differences.notes))
-            results[node][name] = waive(result, node, differences.group.waivers, today)
+                compare = found.group.compare
+                result = judge_suspects(found.entry, result, found.suspects, second, compare)
+            result = with_findings(result, apply_severity(found.entry, found.findings))
+            result = replace(result, not_checked=(*result.not_checked, *found.notes))
+            results[node][name] = waive(result, node, found.group.waivers, today)
         return results

@@ -1,7 +1,9 @@
 """`run --push` against a real Pushgateway."""
 
+import http.server
 import json
 import socket
+import threading
 
 import pytest
 from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
@@ -109,3 +111,21 @@ def test_a_refusal_comes_with_the_gateways_reason(gateway):
 def test_an_unusable_url_is_refused_before_the_audit(url):
     with pytest.raises(UsageError, match="--push takes"):
         Gateway(url)
+
+
+def test_a_redirect_is_an_error_and_is_not_followed():
+    paths = []
+
+    class Redirect(http.server.BaseHTTPRequestHandler):
+        def do_PUT(self):
+            paths.append(self.path)
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(307)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Redirect) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(OSError, match="answered 307"):
+            Gateway(f"127.0.0.1:{server.server_port}?tenant=1").push("a b", METRICS)
+    assert paths == ["/metrics/job/fleetcheck/instance@base64/YSBi?tenant=1"]
