@@ -21,6 +21,8 @@ _COUNT_LIMITS = (
     (re.compile(r"num_labels"), 1_000_000),
 )
 _MAX_NESTING = 8
+# How the names of classes that generate text end.
+GENERATOR_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 Settings = Mapping[str, Any]
 
@@ -96,6 +98,11 @@ def refused_config(subject: str, error: Exception) -> Finding:
 
     message = f"transformers {transformers.__version__} refuses it: {describe_error(error)}"
     return fault("bad_config", subject, message, "restore the config that came with the weights")
+
+
+def architecture_of(settings: Settings) -> str:
+    names = settings.get("architectures")
+    return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else ""
 
 
 def remote_classes(settings: Settings) -> Mapping[str, Any]:

@@ -1,14 +1,11 @@
-"""A GGUF's hyperparameters, and the tensors that llama.cpp needs for the common architectures."""
+"""The tensors that llama.cpp needs for the common architectures."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
 
-MAX_BLOCKS = 4096
 _PRE_NORMS = ("attn_norm", "ffn_norm")
 _POST_NORMS = ("post_attention_norm", "post_ffw_norm")
 _HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
@@ -25,67 +22,14 @@ KNOWN_ARCHITECTURES = {
 Expected = tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
-class Hyperparameters:
-    metadata: Mapping[str, Any]
-
-    @property
-    def architecture(self) -> str:
-        return shortened(self.metadata.get("general.architecture", "its architecture"), 80)
-
-    def value(self, key: str) -> Any:
-        return self.metadata.get(f"{self.architecture}.{key}")
-
-    def number(self, key: str, block: int | None = None) -> int | None:
-        """A whole number; some are given for each block."""
-        value = self.value(key)
-        if isinstance(value, list) and block is not None and block < len(value):
-            value = value[block]
-        return value if type(value) is int and value >= 0 else None
-
-    def head_size(self, part: str, block: int) -> int | None:
-        """The width of one attention head's `key` or `value`."""
-        width, heads = self.number("embedding_length"), self.number("attention.head_count", block)
-        return self.number(f"attention.{part}_length") or (
-            width // heads if width and heads else None
-        )
-
-    def kv_heads(self, block: int) -> int | None:
-        heads = self.number("attention.head_count_kv", block)
-        return self.number("attention.head_count", block) if heads is None else heads
-
-    @property
-    def served_blocks(self) -> int:
-        """Blocks for multi-token prediction come last, and may have been left out."""
-        return (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0)
-
-    @property
-    def is_for_ollama(self) -> bool:
-        """Ollama's own engine keeps the vision tower in the same file, and has its own rules."""
-        return self.value("vision.block_count") is not None
-
-    @property
-    def has_known_tensors(self) -> bool:
-        return self.architecture in KNOWN_ARCHITECTURES and not self.is_for_ollama
-
-    @property
-    def is_draft(self) -> bool:
-        """A model for speculative decoding may borrow its target's embedding and head."""
-        named = self.architecture.startswith(("eagle", "dflash"))
-        return named or any(".target_" in key for key in self.metadata)
-
-    @property
-    def blocks_differ(self) -> bool:
-        """Whether the file says that its blocks differ in size or layout."""
-        keys = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
-        varied = any(isinstance(v, list) and v[1:] != v[:-1] for v in map(self.value, keys))
-        return varied or bool(self.number("attention.shared_kv_layers"))
+def has_known_tensors(model: Hyperparameters) -> bool:
+    return model.architecture in KNOWN_ARCHITECTURES and not model.is_for_ollama
 
 
 def needed_keys(model: Hyperparameters) -> Iterator[str]:
     """List the metadata that llama.cpp needs of a language model."""
     yield "general.architecture"
-    if model.has_known_tensors:
+    if has_known_tensors(model):
         sizes = ("block_count", "embedding_length", "context_length")
         for key in (*sizes, "attention.layer_norm_rms_epsilon"):
             yield f"{model.architecture}.{key}"

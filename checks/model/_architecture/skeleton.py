@@ -7,12 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from fleetcheck.checks.lib.formats.config import Part, Settings, refused_config, remote_classes
+from fleetcheck.checks.lib.formats.config import (
+    Part,
+    Settings,
+    architecture_of,
+    refused_config,
+    remote_classes,
+)
 from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.observations import FindingError
-
-# How the names of classes that generate text end.
-GENERATOR_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class CannotJudgeError(Exception):
@@ -51,11 +54,6 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
             raise FindingError(refused_config(part.prefix + "config.json", error)) from error
         reason = f"{model_class.__name__} cannot be built without weights: {describe_error(error)}"
         raise CannotJudgeError(reason) from error
-
-
-def architecture_of(settings: Settings) -> str:
-    names = settings.get("architectures")
-    return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else ""
 
 
 def _model_class(part: Part, settings: Settings, config: Any) -> tuple[Any, bool]:

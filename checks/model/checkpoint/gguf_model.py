@@ -11,12 +11,12 @@ from typing import Any
 from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.formats.faults import fault
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import MAX_BLOCKS, Hyperparameters
 from fleetcheck.checks.lib.formats.gguf_values import Unread
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model._architecture.gguf_tables import (
-    MAX_BLOCKS,
-    Hyperparameters,
+    has_known_tensors,
     needed_keys,
     needed_tensors,
 )
@@ -60,7 +60,7 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
         return
     has_tokenizer = any(key.startswith("tokenizer.ggml.") for key in metadata)
     is_language_model = bool(blocks and model.number("embedding_length") and has_tokenizer)
-    known = is_language_model and model.has_known_tensors
+    known = is_language_model and has_known_tensors(model)
     findings = list(_vocabulary(metadata, shapes, name, exact=known))
     if model.is_for_ollama:
         # Its Gemma 3 lists a token for images that has no row.
@@ -146,7 +146,7 @@ def _missing_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterat
     for number in range(model.served_blocks):
         if number not in present:
             yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {declared}")
-    if model.has_known_tensors and max(present) >= (model.number("block_count") or 0):
+    if has_known_tensors(model) and max(present) >= (model.number("block_count") or 0):
         yield _fault("wrong_shape", f"blk.{max(present)}.*", f"is in {name}, but {declared}")
 
 

@@ -16,8 +16,8 @@ from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.sizing.footprint import Footprint, footprint
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.model.fit.footprint import Footprint, footprint
 from fleetcheck.checks.observations import (
     Finding,
     Measurement,

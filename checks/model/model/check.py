@@ -10,13 +10,12 @@ from pathlib import Path
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import faults
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
-from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
+from fleetcheck.checks.lib.formats.config import Part, Settings, architecture_of, read_settings
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model._architecture.skeleton import architecture_of
 from fleetcheck.checks.model.model.adapter import ADAPTER_CONFIG, adapter_faults
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer

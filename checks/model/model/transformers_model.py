@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import (
+    GENERATOR_SUFFIXES,
     Part,
     Settings,
+    architecture_of,
     load_config,
     nested_items,
     version_faults,
 )
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.model._architecture.skeleton import (
-    GENERATOR_SUFFIXES,
     CannotJudgeError,
     Skeleton,
-    architecture_of,
     build_skeleton,
 )
 from fleetcheck.checks.model.model.quantization import quantization_scheme, without_quantization

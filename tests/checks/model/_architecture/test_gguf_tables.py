@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
 from fleetcheck.checks.model._architecture.gguf_tables import (
     KNOWN_ARCHITECTURES,
-    Hyperparameters,
     needed_keys,
     needed_tensors,
 )

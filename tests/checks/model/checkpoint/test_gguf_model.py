@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.lib.formats.tensors import WeightFile
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.sizing import kv_cache
 from fleetcheck.checks.model.checkpoint.gguf_model import CODES, judge_gguf
-from fleetcheck.checks.model.fit import kv_cache
 from fleetcheck.checks.observations import Finding
 from tests.support.checkpoints.ggufs import (
     GGUF_FILE,

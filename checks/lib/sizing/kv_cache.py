@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fleetcheck.checks.lib.formats.config import Settings
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import MAX_BLOCKS, Hyperparameters
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, some
-from fleetcheck.checks.model._architecture.gguf_tables import MAX_BLOCKS, Hyperparameters
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
 _CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

@@ -8,12 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint
-from fleetcheck.checks.lib.formats.config import Part, Settings, load_config, read_settings
+from fleetcheck.checks.lib.formats.config import (
+    GENERATOR_SUFFIXES,
+    Part,
+    Settings,
+    architecture_of,
+    load_config,
+    read_settings,
+)
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.model._architecture.skeleton import GENERATOR_SUFFIXES, architecture_of
-from fleetcheck.checks.model.fit import kv_cache
-from fleetcheck.checks.model.fit.kv_cache import KvCache
+from fleetcheck.checks.lib.sizing import kv_cache
+from fleetcheck.checks.lib.sizing.kv_cache import KvCache
 from fleetcheck.checks.observations import FindingError
 
 

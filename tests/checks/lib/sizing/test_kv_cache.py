@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.model.fit.kv_cache import Layer, from_settings
+from fleetcheck.checks.lib.sizing.kv_cache import Layer, from_settings
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 GROUPED = SIZES | {"num_key_value_heads": 2, "intermediate_size": 16}
