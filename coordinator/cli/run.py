@@ -9,6 +9,7 @@ from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.commands.planning import load_plan
 from fleetcheck.coordinator.commands.run import run_audit
 from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.spec.default_plan import Served
 
 
 @options.with_outputs
@@ -25,6 +26,7 @@ def run(
     **outputs: str | None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
-    plan = load_plan(spec, model, level, only, nodes, max_parallel, baseline)
+    served = Served(model=model)
+    plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
     raise typer.Exit(run_audit(plan, target, Delivery(outputs, [spec, model, baseline])))

@@ -13,6 +13,7 @@ from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.commands.planning import load_plan
 from fleetcheck.coordinator.commands.serve.command import run_monitor
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.spec.default_plan import Served
 
 Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to listen. 0.0.0.0 is public.")]
 Every = Annotated[str, Option(metavar="TIME", help="From the start of one round to the next.")]
@@ -49,5 +50,6 @@ def serve(
 
     if not (interval := _seconds("--every", every)):
         raise UsageError("--every must be above zero")
-    load = partial(load_plan, spec, model, level, only, nodes, max_parallel, baseline)
+    served = Served(model=model)
+    load = partial(load_plan, spec, served, level, only, nodes, max_parallel, baseline)
     run_monitor(load, Target(address, local), listen, interval, _seconds("--remember", remember))

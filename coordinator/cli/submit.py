@@ -10,6 +10,7 @@ from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.commands.planning import load_plan
 from fleetcheck.coordinator.commands.submit.submission import submit_audit
 from fleetcheck.coordinator.outputs.delivery import Delivery
+from fleetcheck.coordinator.spec.default_plan import Served
 
 Url = Annotated[
     str | None,
@@ -36,5 +37,6 @@ def submit(
     **outputs: str | None,
 ) -> None:
     """Run the audit as a Ray job, write its outputs here, and exit with the audit's code."""
-    plan = load_plan(spec, model, level, only, nodes, max_parallel, baseline)
+    served = Served(model=model)
+    plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
     raise typer.Exit(submit_audit(plan, address, python, Delivery(outputs, [spec, baseline])))

@@ -12,14 +12,17 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.log import hide_secrets
 from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
 from fleetcheck.coordinator.report.loading import load_report
-from fleetcheck.coordinator.spec.default_plan import default_spec
+from fleetcheck.coordinator.spec.default_plan import Served, default_spec
 from fleetcheck.coordinator.spec.loading import load_spec
 from fleetcheck.coordinator.spec.model import Spec
+
+# What a spec has in place of each flag of the default plan.
+_IN_A_SPEC = {"--model": 'write `path: "${MODEL}"`'}
 
 
 def load_plan(
     spec_file: str | None,
-    model: str | None = None,
+    served: Served,
     level: str | None = None,
     only: list[str] | None = None,
     nodes: list[str] | None = None,
@@ -30,9 +33,9 @@ def load_plan(
     filters = make_filters(level, only, nodes)
     if spec_file is None:
         filters = replace(filters, level=filters.level or Level.QUICK)
-        spec = default_spec(model, filters.level or Level.QUICK, filters.only)
-    elif model is not None:
-        raise UsageError('--model is for the default plan; in a spec, write `path: "${MODEL}"`')
+        spec = default_spec(served, filters.level or Level.QUICK, filters.only)
+    elif flag := next(iter(served.flags), None):
+        raise UsageError(f"{flag} is for the default plan; in a spec, {_IN_A_SPEC[flag]}")
     else:
         spec = _load_spec(spec_file)
     hide_secrets(spec.secrets)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from fleetcheck.agent.os_text import from_os
@@ -16,6 +16,24 @@ from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
 
 _Entries = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Served:
+    """The flags that say what the nodes serve, for a run without a spec. Each field is one flag."""
+
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in self.flags.items():
+            if not value.strip():
+                raise UsageError(f"{flag} is empty")
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """Those that were given."""
+        values = {f"--{flag.name}": getattr(self, flag.name) for flag in fields(self)}
+        return {flag: value for flag, value in values.items() if value is not None}
 
 
 def _host_checks() -> _Entries:
@@ -59,17 +77,14 @@ def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
     return narrowed or _up_to(level, checks)
 
 
-def default_spec(model: str | None, level: Level, only: Sequence[str] = ()) -> Spec:
+def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec:
     checks = _host_checks()
-    arguments: tuple[str, ...] = ()
-    if model is not None:
-        if not model.strip():
-            raise UsageError("--model is empty")
+    if (model := served.model) is not None:
         path = os.path.abspath(model) if os.path.lexists(model) else model
         checks += _model_checks(from_os(path))
         model = from_os(model)
-        arguments = ("--model", model)
     checks = _wanted(checks, level, only)
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")
+    arguments = tuple(from_os(word) for pair in served.flags.items() for word in pair)
     return replace(spec, arguments=arguments)
