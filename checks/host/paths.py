@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleetcheck.checks.base import Check, CodeInfo, Host, Level
+from fleetcheck.checks.lib.formats.finding_paths import with_paths
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Unit, show
@@ -58,6 +59,9 @@ class Paths(Check):
             raise ValueError("there is nothing to check: give writable, readable or min_shm")
 
     def run(self, host: Host) -> Iterator[Observation]:
+        return with_paths(self._check_all(), lambda finding: Path(finding.subject))
+
+    def _check_all(self) -> Iterator[Observation]:
         needed = dict.fromkeys(self.writable, self.min_free)
         if self.min_shm:
             needed[_SHARED_MEMORY] = max(self.min_shm, needed.get(_SHARED_MEMORY, 0))

@@ -10,6 +10,7 @@ from pathlib import Path
 from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES, fault
+from fleetcheck.checks.lib.formats.finding_paths import locates_files
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model.checkpoint import gguf_model
 from fleetcheck.checks.observations import Fact, Measurement, Observation, Summary
@@ -53,6 +54,7 @@ class Checkpoint(Check):
         if self.shards is not None and self.shards < 1:
             raise ValueError("shards must be at least 1")
 
+    @locates_files
     def run(self, host: Host) -> Iterator[Observation]:
         found = yield from checkpoint.reading_checkpoint(self.path)
         yield from found.findings

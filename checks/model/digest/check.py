@@ -12,6 +12,7 @@ from pathlib import Path
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.finding_paths import locates_files
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model._reading.pacing import FullReadCheck, Throttle
@@ -76,6 +77,7 @@ class Digest(FullReadCheck):
     manifest: Path | None = None
     """A file of `sha256sum` output on the node. Its path may be relative to the model's folder."""
 
+    @locates_files
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
         folder = checkpoint.folder

@@ -12,6 +12,7 @@ from typing import Literal
 from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
+from fleetcheck.checks.lib.formats.finding_paths import locates_files
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
@@ -100,6 +101,7 @@ class Fit(Check):
     def default_env(self) -> Mapping[str, str]:
         return HUB_OFFLINE_ENV
 
+    @locates_files
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
         if checkpoint.damage:

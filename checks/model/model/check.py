@@ -11,6 +11,7 @@ from fleetcheck.checks.base import Check, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import faults
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, architecture_of, read_settings
+from fleetcheck.checks.lib.formats.finding_paths import ModelFiles, locates_files, with_paths
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
@@ -74,6 +75,7 @@ class Model(Check):
         # Importing torch and transformers from a cold network disk can take minutes.
         return 300.0
 
+    @locates_files
     def run(self, host: Host) -> Iterator[Observation]:
         if self.trust_remote_code:
             # transformers copies the code that it runs; keep that out of the user's cache.
@@ -181,7 +183,8 @@ class Model(Check):
         elif not (info.needs_tokenizer or has_tokenizer(part)):
             return None
         yield Step("load the tokenizer and encode")
-        return (yield from judge_tokenizer(part, info.embedding_rows))
+        observations = judge_tokenizer(part, info.embedding_rows)
+        return (yield from with_paths(observations, ModelFiles(self, part.root).file_of))
 
     def _expect_type(self, actual: object, subject: str) -> Iterator[Observation]:
         if self.model_type not in (None, actual):
