@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Real
 from typing import Any, get_args
 
 from fleetcheck.checks.observations import (
@@ -48,8 +50,19 @@ def _to_json_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+def _as_declared(field: dataclasses.Field[Any], observed: Observation) -> Any:
+    value = getattr(observed, field.name)
+    if field.type == "str":
+        return "" if value is None else value if isinstance(value, str) else str(value)
+    if field.type == "float | None":
+        return float(value) if isinstance(value, Real) else None
+    return value
+
+
 def encode(observed: Observation) -> bytes:
-    fields = dict(vars(observed))
+    # A user's kind may yield a subclass, or put a number or None where text belongs.
+    kind = next(base for base in _TYPES.values() if isinstance(observed, base))
+    fields = {field.name: _as_declared(field, observed) for field in dataclasses.fields(kind)}
     if isinstance(observed, Fact):
         # NaN is not JSON, and would differ from itself on every node.
         fields["value"] = json.loads(
@@ -60,7 +73,7 @@ def encode(observed: Observation) -> bytes:
             return encode(NotChecked(f"fact {observed.name}", reason))
     else:
         fields = map_text(json.loads(json.dumps(fields, default=_to_json_value)), _truncated)
-    return json.dumps([type(observed).__name__, fields]).encode()
+    return json.dumps([kind.__name__, fields]).encode()
 
 
 def decode(line: bytes, redact: Callable[[str], str] = str) -> Observation:

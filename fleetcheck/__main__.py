@@ -9,7 +9,8 @@ import traceback
 
 
 def main() -> None:
-    # Python sets it to None if it was closed, and `print` would then write to stdout instead.
+    # Python sets a stream to None if it was closed.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

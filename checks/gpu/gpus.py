@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
-from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor, normalize_arch
 from fleetcheck.checks.lib.hardware.holders import read_holders
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.lib.vendored import import_vendored
@@ -29,9 +29,11 @@ _MAX_HOLDERS = 5
 
 
 def _parse_arch(written: object) -> str:
-    if not re.fullmatch(r"sm_[0-9]{2,3}|gfx[0-9a-f]{3,4}", str(written).lower()):
+    # `sm_90a` names a build for the GPUs that are `sm_90`.
+    match = re.fullmatch(r"(sm_[0-9]{2,3})[af]?|(gfx[0-9a-f]{3,4})", normalize_arch(written))
+    if not match:
         raise ValueError(f"{written!r} is not an architecture such as sm_120 or gfx1013")
-    return str(written).lower()
+    return match[1] or match[2]
 
 
 def _driver_range(written: str) -> Any:

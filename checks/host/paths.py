@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.finding_paths import with_paths
+from fleetcheck.checks.lib.mistyped_paths import with_real_cause
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Unit, show
@@ -118,7 +119,7 @@ def _access_finding(path: Path, error: OSError, code: str, verb: str) -> Finding
         return _full(path, f"a write failed: {error.strerror}")
     if error.errno == errno.ENOENT and not os.path.exists(path):
         link = os.path.islink(path)
-        return Finding(
+        missing = Finding(
             "paths.missing",
             subject=str(path),
             message=f"is a link to {os.readlink(path)}, which does not exist"
@@ -126,6 +127,7 @@ def _access_finding(path: Path, error: OSError, code: str, verb: str) -> Finding
             else "does not exist",
             hint="mount or create it" + (", or set `create: true`" if verb == "write" else ""),
         )
+        return with_real_cause(missing, path)
     return Finding(
         code,
         subject=str(path),

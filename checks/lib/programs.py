@@ -14,7 +14,9 @@ from pathlib import Path
 MAX_STDOUT_BYTES = 1 << 20
 TAIL_BYTES = 4000
 TAIL_LINES = 20
-_CHUNK_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
+# A child that it left behind may write for ever.
+_DRAIN_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,16 @@ def run_program(
         for pipe in filter(None, (process.stdout, process.stderr)):
             selector.register(pipe, selectors.EVENT_READ)
         code = None
-        while code is None and time.monotonic() < deadline:
-            # Poll before reading, so that the last pass reads the rest of the output.
-            code = process.poll()
-            wait = 0 if code is not None else 0.05 if selector.get_map() else 0.002
-            for key, _ in selector.select(wait):
+        while time.monotonic() < deadline:
+            # Poll before reading, so that nothing that it wrote is left in the pipes.
+            if code is None and (code := process.poll()) is not None:
+                deadline = time.monotonic() + _DRAIN_SECONDS
+            ready = selector.select(
+                0 if code is not None else 0.05 if selector.get_map() else 0.002
+            )
+            if code is not None and not ready:
+                break
+            for key, _ in ready:
                 chunk = os.read(key.fd, _CHUNK_BYTES)
                 if not chunk:
                     selector.unregister(key.fileobj)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ from fleetcheck.coordinator.fleet.connect import connect
 from fleetcheck.coordinator.fleet.shipping import library_locations
 from fleetcheck.coordinator.judge.comparison import Comparison, Results
 from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
+from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.judge.redaction import Redact, redact_report, redact_result
 from fleetcheck.coordinator.judge.roster import Roster, take_roster
 from fleetcheck.coordinator.plan import Plan
@@ -95,6 +97,7 @@ def blank_report(plan: Plan, target: Target) -> Report:
         started=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         seconds=0.0,
         version=__version__,
+        hostname=socket.gethostname(),
         command=() if plan.spec.from_mapping else command,
         filters=plan.filters,
         baseline=plan.baseline.started if plan.baseline else None,
@@ -133,17 +136,29 @@ def run_on_fleet(
         for node, own in results.items()
     }
     report = _with_verdict(
-        replace(report, findings=comparison.findings), roster, results, dispatcher.lost
+        replace(report, findings=comparison.findings),
+        roster,
+        results,
+        dispatcher.lost,
+        Identities(fleet.nodes),
     )
     return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
 
 
 def _with_verdict(
-    report: Report, roster: Roster, results: Results, lost: Mapping[str, str]
+    report: Report,
+    roster: Roster,
+    results: Results,
+    lost: Mapping[str, str],
+    identities: Identities,
 ) -> Report:
     """Fill a blank report with its nodes, groups and verdict."""
-    judged = [(members, judge_members(members, results, lost)) for members in roster.groups]
-    groups = tuple(judge_group(m, nodes, bool(report.filters.nodes)) for m, nodes in judged)
+    judged = [
+        (members, judge_members(members, results, lost, identities)) for members in roster.groups
+    ]
+    groups = tuple(
+        judge_group(m, nodes, identities, bool(report.filters.nodes)) for m, nodes in judged
+    )
     return replace(
         report,
         verdict=overall(groups),

@@ -16,11 +16,20 @@ EMBEDDED_VIA = "embedded Ray"
 class Node:
     name: str
     hostname: str = ""
+    address: str = ""
+    ray_id: str = ""
+    # The name that it joined under, if `name` has a suffix to tell it from another node.
+    duplicate_of: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     head: bool = False
     alive: bool = True
     # It was removed from the cluster on purpose.
     drained: bool = False
+
+    @property
+    def machine(self) -> tuple[str, str, str]:
+        """Equal for a machine that joined twice. Different names mean separate nodes on purpose."""
+        return self.duplicate_of or self.name, self.hostname, self.address
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ class LocalFleet:
     def __init__(self, settings: Settings) -> None:
         name = socket.gethostname()
         self.via = "this machine, no Ray"
-        self.nodes: Sequence[Node] = [Node(name=name, hostname=name, head=True)]
+        self.nodes: Sequence[Node] = [
+            Node(name=name, hostname=name, address="127.0.0.1", head=True)
+        ]
         self._agent = Agent(replace(settings, node=name), Workspace())
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.judge.result import status_of
 from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.report.codes import Code
@@ -14,6 +15,7 @@ from fleetcheck.coordinator.report.model import (
     GroupReport,
     NodeReport,
     Result,
+    Status,
     Verdict,
     worst,
 )
@@ -45,24 +47,38 @@ def missing_node(name: str, group: str) -> NodeReport:
 
 
 def judge_members(
-    members: Members, results: Mapping[str, Mapping[str, Result]], lost: Mapping[str, str]
+    members: Members,
+    results: Mapping[str, Mapping[str, Result]],
+    lost: Mapping[str, str],
+    identities: Identities,
 ) -> list[NodeReport]:
     group = members.group
     nodes = [missing_node(name, group.name) for name in members.missing]
     for name in members.live:
         ordered = [results[name][e.name] for e in group.entries if e.name in results[name]]
         nodes.append(judge_node(name, group.name, ordered, lost.get(name)))
-    return sorted(nodes, key=lambda node: node.name)
+    return sorted(map(identities.add_to, nodes), key=lambda node: node.name)
 
 
-def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -> GroupReport:
+def _machine_statuses(nodes: Sequence[NodeReport], identities: Identities) -> list[Status]:
+    """A machine that joined twice counts once, with the worse of its two statuses."""
+    statuses: dict[object, list[Status]] = {}
+    for node in nodes:
+        statuses.setdefault(identities.machine(node.name), []).append(node.status)
+    return [worst(each) for each in statuses.values()]
+
+
+def judge_group(
+    members: Members, nodes: Sequence[NodeReport], identities: Identities, filtered: bool
+) -> GroupReport:
     """Under `--nodes` (`filtered`), every selected node must pass."""
     group = members.group
     count = group.expect if isinstance(group.expect, int) and not filtered else 0
-    expected = max(count, len(nodes))
+    statuses = _machine_statuses(nodes, identities)
+    expected = max(count, len(statuses))
     needed = expected if filtered else group.min_passing.of(expected)
-    passing = sum(node.status in PASSING for node in nodes)
-    failed = sum(node.status == "fail" for node in nodes)
+    passing = sum(status in PASSING for status in statuses)
+    failed = statuses.count("fail")
     verdict: Verdict = "error"
     if passing and passing >= needed:
         verdict = "pass"
@@ -74,7 +90,7 @@ def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -
         expected=expected,
         passing=passing,
         min_passing=needed,
-        findings=tuple(_size_findings(members, len(nodes), max(expected, needed))),
+        findings=tuple(_size_findings(members, len(statuses), max(expected, needed))),
     )
 
 

@@ -8,11 +8,11 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
-from fleetcheck.checks.lib.text import printable
+from fleetcheck.checks.lib.text import describe_error, printable
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.log import is_json, log_error, log_lines
-from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
+from fleetcheck.coordinator.outputs.files import STDOUT, discard, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.table import OUTPUTS
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.report.model import EXIT_CODES, Report
@@ -58,8 +58,14 @@ class Delivery:
             try:
                 with gc_paused():
                     write_atomically(path, output.render(report))
-            except OSError as error:
-                yield f"{output.flag} {path} was not written: {error.strerror}"
+            except Exception as error:
+                reason = getattr(error, "strerror", None) or describe_error(error)
+                yield f"{output.flag} {path} was not written: {reason}"
+                # An earlier pass must not be read as this run's result.
+                try:
+                    discard(path)
+                except OSError:
+                    yield f"{path} is from an earlier run and could not be removed; do not use it"
         for output, send in self._senders.items():
             try:
                 with gc_paused():

@@ -9,6 +9,7 @@ from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.judge.facts import ABSENT, flatten_all, shortened_to_difference
+from fleetcheck.coordinator.judge.identity import match_nodes
 from fleetcheck.coordinator.judge.series import Reference, Series, describe, loss, series_and_gpu
 from fleetcheck.coordinator.report.causes import passing_count, scope
 from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, NodeReport, Report, Result
@@ -24,15 +25,15 @@ class Difference:
         self._changes: dict[str, dict[str, list[str]]] = {section: {} for section in _SECTIONS}
         # By check, series and whether the value rose: the node or GPU, old value and new value.
         self._moves: dict[tuple[str, Series, bool], list[tuple[str, float, float]]] = {}
-        before, after = ({node.name: node for node in r.nodes} for r in (old, new))
-        self._share_nodes = not before.keys().isdisjoint(after)
-        for name in sorted(before.keys() | after.keys()):
-            if name not in after:
-                self._note("Nodes", "gone", name)
-            elif name not in before:
-                self._note("Nodes", f"new, {after[name].status}", name)
-            else:
-                self._compare_nodes(before[name], after[name])
+        pairs = match_nodes(old.nodes, new.nodes)
+        self._share_nodes = any(all(pair) for pair in pairs)
+        for before, after in sorted(pairs, key=lambda pair: [n.name for n in pair[::-1] if n]):
+            if before and after:
+                self._compare_nodes(before, after)
+            elif before:
+                self._note("Nodes", "gone", before.name)
+            elif after:
+                self._note("Nodes", f"new, {after.status}", after.name)
         self._add_moves()
 
     def __bool__(self) -> bool:
@@ -42,8 +43,10 @@ class Difference:
         self._changes[section].setdefault(change, []).append(node)
 
     def _compare_nodes(self, old: NodeReport, new: NodeReport) -> None:
-        if old.group != new.group:
-            self._note("Nodes", f"group {old.group} -> {new.group}", new.name)
+        for key in ("name", "hostname", "address", "group"):
+            was, now = getattr(old, key), getattr(new, key)
+            if was and now and was != now:
+                self._note("Nodes", f"{key} {was} -> {now}", new.name)
         if old.status != new.status:
             self._note("Nodes", f"{old.status} -> {new.status}", new.name)
         self._compare_findings("node", old.findings, new.findings, new.name)

@@ -1,4 +1,4 @@
-"""Writes files atomically: a reader never sees half a file, and a failure keeps the old one."""
+"""Writes files atomically: a reader never sees half a file."""
 
 from __future__ import annotations
 
@@ -43,6 +43,9 @@ def require_writable(path: str | Path) -> None:
             probe.touch(exist_ok=False)
             probe.unlink()
     except OSError as error:
+        # Space may be free by the end of the run, and the verdict is still worth having.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return
         reason = "its folder does not exist" if error.errno == errno.ENOENT else error.strerror
         raise UsageError(f"cannot write {path}: {reason}") from None
 
@@ -51,6 +54,8 @@ def write_atomically(path: str | Path, text: str, overwrite: bool = True) -> Non
     """`-` is stdout. Raises OSError; FileExistsError if the file exists and not `overwrite`."""
     content = text.encode("utf-8", "backslashreplace")
     if str(path) == STDOUT:
+        if sys.__stdout__ is None:
+            raise OSError(errno.EBADF, "stdout is closed")
         sys.stdout.flush()
         sys.stdout.buffer.write(content)
         sys.stdout.flush()
@@ -73,3 +78,13 @@ def write_atomically(path: str | Path, text: str, overwrite: bool = True) -> Non
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def discard(path: str | Path) -> None:
+    """Remove an earlier run's output, or empty it if its folder forbids that. Raises OSError."""
+    if str(path) == STDOUT or _is_stream(Path(path)):
+        return
+    try:
+        Path(os.path.realpath(path)).unlink(missing_ok=True)
+    except OSError:
+        os.truncate(path, 0)

@@ -10,6 +10,7 @@ from typing import Any
 
 from prometheus_client import Metric, generate_latest
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.report.codes import NODE_ABSENT
 from fleetcheck.coordinator.report.model import (
@@ -76,8 +77,15 @@ def _group(samples: Iterable[_Sample]) -> list[Metric]:
             help_text = HELP.get(name, f"What the checks measured, as {unit}.")
             by_name[name] = Metric(f"fleetcheck_{name}", help_text, "gauge")
         family = by_name[name]
-        family.add_sample(family.name, labels, float(value))
+        family.add_sample(family.name, _escaped(labels), float(value))
     return list(by_name.values())
+
+
+def _escaped(labels: _Labels) -> _Labels:
+    """The format escapes only line breaks, and people read /metrics in a terminal."""
+    if "".join(labels.values()).isprintable():
+        return labels
+    return {name: printable(value).replace("\t", "\\t") for name, value in labels.items()}
 
 
 def _samples(report: Report) -> Iterator[_Sample]:

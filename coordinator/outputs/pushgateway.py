@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import socket
 from collections.abc import Callable, Iterable
 from http.client import HTTPException
 from typing import Any
@@ -32,7 +31,9 @@ def _instance(report: Report) -> str:
     filters = report.filters
     parts = [report.name]
     if "--local" in report.command or report.via == EMBEDDED_VIA:
-        parts.append(f"on {socket.gethostname()}")
+        # Older reports name that machine only as their one node.
+        machine = report.hostname or next((node.name for node in report.nodes), "unknown")
+        parts.append(f"on {machine}")
     parts += [f"level {filters.level.value}"] if filters.level else []
     parts += [f"only {','.join(filters.only)}"] if filters.only else []
     parts += [f"nodes {','.join(filters.nodes)}"] if filters.nodes else []

@@ -79,6 +79,12 @@ class Code(str, Enum):
 
     NODE_MISSING = "node.missing", _ERROR, "none", "An expected node is not alive in its group."
     NODE_LOST = "node.lost", _ERROR, "none", "The node died or stopped answering during the run."
+    NODE_DUPLICATE = (
+        "node.duplicate",
+        _WARN,
+        "fix_software",
+        "Several live nodes joined the cluster under one name.",
+    )
     NODE_UNCHECKED = "node.unchecked", _ERROR, "fix_spec", "Every check on the node was skipped."
     NODE_NO_PARTNER = (
         "node.no_partner",

@@ -68,6 +68,11 @@ class NodeReport:
     name: str
     group: str
     status: Status
+    # Which machine it is. Empty for a node that Ray does not list.
+    hostname: str = ""
+    address: str = ""
+    ray_id: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
     results: tuple[Result, ...] = ()
     # About the node itself, such as `node.lost`.
     findings: tuple[Finding, ...] = ()
@@ -104,6 +109,8 @@ class Report:
     seconds: float
     # The release of fleetcheck that wrote it.
     version: str = ""
+    # The machine that ran the audit.
+    hostname: str = ""
     # How the nodes were reached.
     via: str = ""
     # The command that repeats the audit, as words. Recheck commands add filters to it.

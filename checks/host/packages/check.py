@@ -6,7 +6,7 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,17 @@ def _specifier(wanted: str | None) -> Any:
     elif text[0].isalnum():
         text = f"=={text}"
     return import_vendored("packaging.specifiers").SpecifierSet(text)
+
+
+def _from_pip_list(lines: Sequence[str] | str) -> dict[str, str | None]:
+    ranges: dict[str, list[str]] = {}
+    name = ""
+    for line in lines.strip().splitlines() if isinstance(lines, str) else lines:
+        given, wanted = re.findall(r"\s*([\w.-]*)\s*(?:\[.*\])?\s*(.*)", line)[0]
+        # In `[torch>=2.4,<3]`, YAML takes `<3` as an item of its own.
+        name = given or name
+        ranges.setdefault(name, []).append(wanted.strip())
+    return {name: ",".join(filter(None, parts)) or None for name, parts in ranges.items()}
 
 
 def _allows(wanted: str | None, version: str) -> bool:
@@ -66,15 +77,20 @@ class Packages(Check):
         ),
     }
 
-    require: dict[str, str | None]
+    require: dict[str, str | None] | tuple[str, ...] | str
     """Versions by package: a pin such as `0.28.0` or `2.13.0+cu130`, a range such as `">=5,<6"`,
-    or `"*"`. A pin without a `+` part accepts any build. `python` is the interpreter itself."""
+    or `"*"`. A pin without a `+` part accepts any build. `python` is the interpreter itself.
+    A list as pip takes it works too: `[vllm==0.28.0, torch]`."""
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        return self.require if isinstance(self.require, dict) else _from_pip_list(self.require)
 
     def __post_init__(self) -> None:
-        if not self.require:
+        if not self.versions:
             raise ValueError("`require` lists no package")
-        faults = [f"{name!r} is not a package name" for name in self.require if not _is_name(name)]
-        for name, wanted in self.require.items():
+        faults = [f"{name!r} is not a package name" for name in self.versions if not _is_name(name)]
+        for name, wanted in self.versions.items():
             if wanted is not None and not wanted.strip():
                 # An empty variable must not switch a pin off.
                 faults.append(f'{name}: the version is empty; write "*" for any')
@@ -89,7 +105,7 @@ class Packages(Check):
         python = Copy(platform.python_version(), sys.executable)
         yield Fact("python", python.version)
         versions = {}
-        for name, wanted in self.require.items():
+        for name, wanted in self.versions.items():
             yield Step(f"look up {name}")
             found = Lookup(python) if name == "python" else look_up(name)
             if found and found.imported and found.imported.version:

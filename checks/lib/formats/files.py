@@ -7,13 +7,16 @@ import gc
 import json
 import os
 import stat
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from fleetcheck.checks.lib.formats.faults import CHECK_STORAGE, fault, refusal
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.lib.mistyped_paths import with_real_cause
 from fleetcheck.checks.observations import Finding, FindingError
 
 MAX_JSON_BYTES = 100_000_000
@@ -21,6 +24,7 @@ MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DELIMITERS = 4_000_000
 MAX_DEPTH = 4
 MAX_FILES = 100_000
+_IGNORED_FOLDERS = ("lost+found", "__pycache__")
 
 
 @contextmanager
@@ -48,7 +52,9 @@ def inaccessible(path: Path, name: str, error: OSError) -> Finding:
             "download it again; when copying or mounting a hub cache, include its blobs folder",
         )
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
-        return fault("missing", name, "does not exist", "copy it to this node, or mount it")
+        return with_real_cause(
+            fault("missing", name, "does not exist", "copy it to this node, or mount it"), path
+        )
     denied = error.errno in (errno.EACCES, errno.EPERM)
     return fault(
         "unreadable",
@@ -109,24 +115,31 @@ def gc_paused() -> Iterator[None]:
 def list_files(folder: Path) -> list[str]:
     """List the files below a folder, sorted. Dangling links count; hidden entries do not."""
     names: list[str] = []
-    _walk(folder, "", (), names)
+    root = os.path.realpath(folder)
+    queue, listed, count = deque([(folder, "")]), {root}, 0
+    while queue:
+        current, prefix = queue.popleft()
+        for entry in _visible_entries(current):
+            count += 1
+            if not os.path.isdir(entry):
+                names.append(prefix + entry.name)
+            elif prefix.count("/") < MAX_DEPTH and entry.name not in _IGNORED_FOLDERS:
+                real = os.path.realpath(entry)
+                # Two components of a pipeline may be links to one folder. Deeper down, following
+                # every link would take for ever when folders link to each other.
+                if real not in listed or not entry.is_symlink() or (not prefix and real != root):
+                    listed.add(real)
+                    queue.append((Path(entry), f"{prefix}{entry.name}/"))
+        if count > MAX_FILES:
+            message = f"holds more than {MAX_FILES:,} files and folders, too many for one model"
+            raise refusal("unreadable", str(folder), message, "give the folder of one model")
     return sorted(names)
 
 
-def _walk(folder: Path, prefix: str, ancestors: tuple[str, ...], names: list[str]) -> None:
-    real = os.path.realpath(folder)
-    if real in ancestors or len(ancestors) > MAX_DEPTH:
-        return
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not entry.name.startswith(".")]
+            entries = islice((e for e in listing if not e.name.startswith(".")), MAX_FILES + 1)
+            return sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
         raise FindingError(inaccessible(folder, str(folder), error)) from error
-    for entry in entries:
-        if not os.path.isdir(entry):
-            names.append(prefix + entry.name)
-        elif entry.name not in ("lost+found", "__pycache__"):
-            _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, real), names)
-    if len(names) > MAX_FILES:
-        message = f"holds more than {MAX_FILES:,} files, too many for one model"
-        raise refusal("unreadable", str(folder), message, "give the folder of one model")

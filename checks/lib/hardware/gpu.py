@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -84,3 +85,10 @@ class Holder:
     def __str__(self) -> str:
         memory = "" if self.memory_bytes is None else f", {show(self.memory_bytes, Unit.BYTES)}"
         return f"{self.name or 'a process'} (pid {self.pid}{memory})"
+
+
+def normalize_arch(written: object) -> str:
+    """Turn `sm90`, `SM-90`, `compute_90` and `9.0` into `sm_90`."""
+    text = str(written).strip().lower()
+    match = re.fullmatch(r"(?:sm|compute)?[_ -]?([0-9]{1,2})\.?([0-9][af]?)", text)
+    return f"sm_{match[1]}{match[2]}" if match else text

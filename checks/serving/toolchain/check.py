@@ -9,8 +9,10 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
+from fleetcheck.checks.lib.hardware.gpu import normalize_arch
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
 from fleetcheck.checks.serving.toolchain import probes
@@ -28,6 +30,7 @@ from fleetcheck.checks.serving.toolchain.tools import (
     find_tool,
 )
 from fleetcheck.checks.serving.toolchain.torch_build import TorchBuild, read_torch_build
+from fleetcheck.checks.units import Parsed
 
 _HINTS = {
     "nvcc": "install the CUDA toolkit that torch was built with, or point CUDA_HOME at it",
@@ -71,7 +74,7 @@ class Toolchain(Check):
 
     require: tuple[str, ...] = ()
     """Tools that must work, each with an optional version range: `[nvcc>=12.8, cxx, ninja]`."""
-    arch: tuple[str, ...] = ()
+    arch: tuple[Annotated[str, Parsed(normalize_arch, "architecture")], ...] = ()
     """Architectures to compile for, such as `sm_120` or `gfx942`. Their compiler is then
     required. Default: those of the node's GPUs."""
 

@@ -22,25 +22,32 @@ def _preferred_name(row: Row) -> str:
     return str(name if name and name != row["NodeManagerAddress"] else row["NodeManagerHostname"])
 
 
+def _machine(row: Row) -> tuple[str, str, str]:
+    return _preferred_name(row), row["NodeManagerHostname"], row["NodeManagerAddress"]
+
+
 def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
-    """Give each live node a unique name. A dead one is kept only if no live one took its place."""
-    live = sorted(
+    """Give each node a unique name. A dead one is left out if its machine has joined again."""
+    rows = sorted(
         (row for row in table if row["Alive"]),
         key=lambda row: (not is_head(row), row["NodeManagerAddress"], row["NodeID"]),
     )
-    taken = {_preferred_name(row) for row in live}
+    machines = set(map(_machine, rows))
+    # The table has no times, and an earlier drain must not hide a later crash.
+    for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
+        if _machine(row) not in machines:
+            machines.add(_machine(row))
+            rows.append(row)
+    taken = {_preferred_name(row) for row in rows}
     seen: Counter[str] = Counter()
     named: dict[str, Row] = {}
-    for row in live:
+    for row in rows:
         name = given = _preferred_name(row)
         seen[given] += 1
         while seen[given] > 1 and (name := f"{given}-{seen[given]}") in taken:
             seen[given] += 1
         taken.add(name)
         named[name] = row
-    # The table has no times, and an earlier drain must not hide a later crash.
-    for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
-        named.setdefault(_preferred_name(row), row)
     return dict(sorted(named.items()))
 
 
@@ -56,6 +63,9 @@ def describe(name: str, row: Row) -> Node:
     return Node(
         name=name,
         hostname=row["NodeManagerHostname"],
+        address=row["NodeManagerAddress"],
+        ray_id=row["NodeID"],
+        duplicate_of="" if name == _preferred_name(row) else _preferred_name(row),
         labels=dict(row.get("Labels") or {}),
         head=is_head(row),
         alive=row["Alive"],

@@ -1,6 +1,8 @@
 import errno
 import os
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,8 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.outputs.files import write_atomically
 from fleetcheck.coordinator.outputs.table import FILE_OUTPUTS
-from tests.support.fleets import hostile_report
+from tests.support.cli import COMMAND
+from tests.support.fleets import hostile_report, judged
 
 
 def test_a_reader_never_sees_half_a_file(tmp_path):
@@ -69,3 +72,24 @@ def test_stdout_carries_its_output_and_nothing_else(output, capsysbinary):
     captured = capsysbinary.readouterr()
     assert captured.out.decode() == output.render(report)
     assert captured.err.startswith(b"FAIL")
+
+
+@pytest.mark.parametrize("output", FILE_OUTPUTS, ids=lambda output: output.name)
+@pytest.mark.parametrize("fails_at", [(os, "fsync"), (Path, "touch")], ids=["blocks", "inodes"])
+def test_a_full_disk_leaves_no_earlier_pass(tmp_path, monkeypatch, output, fails_at):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (path := tmp_path / "out").write_text("an earlier pass")
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(*fails_at, full)
+    assert Delivery({output.name: str(path)}).deliver(judged({"a": []})) == 3
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "code"), [("", 0), ("--json -", 3)])
+def test_a_closed_stdout_matters_only_to_an_output_sent_there(tmp_path, flags, code):
+    (saved := tmp_path / "report.json").write_text(judged({"a": []}).to_json())
+    script = f'"$@" report {saved} {flags} >&-'
+    assert subprocess.run(["sh", "-c", script, "sh", *COMMAND], check=False).returncode == code

@@ -1,3 +1,4 @@
+import re
 import subprocess
 from collections import Counter
 
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from fleetcheck.checks.lib.text import printable
 from fleetcheck.checks.observations import Measurement, Skipped
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.outputs.metrics import render
@@ -37,9 +39,11 @@ def test_promtool_finds_nothing_and_no_series_comes_twice(make):
 
 
 @given(st.text(st.sampled_from('a\\n"\n\r{},=# é'), min_size=1, max_size=8))
-def test_a_label_comes_back_as_it_was(text):
+def test_a_label_comes_back_with_only_its_control_characters_escaped(text):
     (sample,) = samples(judged({text: [speed(2, mode=text)]}), "measurement_number")
-    assert (sample.labels["node"], sample.labels["mode"], sample.value) == (text, text, 2)
+    shown = printable(text).replace("\t", "\\t")
+    assert (sample.labels["node"], sample.labels["mode"], sample.value) == (shown, shown, 2)
+    assert not re.search(r"[\x00-\x1f\x7f-\x9f]", sample.labels["node"])
 
 
 def test_a_skip_has_a_status_and_no_success():
