@@ -69,6 +69,15 @@ class Layout(NamedTuple):
             bits = np.bitwise_or.reduce(nibbles, axis=1, keepdims=True)
         return bits
 
+    def magnitudes(self, blocks: memoryview) -> Bits:
+        """The same without their signs, so that they sort as their values do."""
+        bits = self.bits(blocks)
+        if self.kind is _E8M0:
+            return bits.copy()
+        # numpy is slow along a short axis, so it is given the long one.
+        magnitudes: Bits = np.bitwise_and(bits.T, self.kind.sign - 1, order="C").T
+        return magnitudes
+
 
 def _blocks(names: str, offset: int, fields: int = 1, kind: Float = _F16) -> dict[str, Layout]:
     return {
@@ -107,6 +116,28 @@ LAYOUTS = {
 ALWAYS_FINITE = {"BOOL", "F4", "F6_E2M3", "F6_E3M2"} | {
     f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)
 }
+
+
+def _e4m3_values() -> Bits:
+    exponent, fraction = np.divmod(np.arange(127), 8)
+    values = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
+    return np.append(values, np.nan).astype(np.float32)
+
+
+_E4M3_VALUES = _e4m3_values()
+_E8M0_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
+
+
+def to_floats(magnitudes: Bits, dtype: str) -> Bits:
+    """The values of `Layout.magnitudes`, for the types that scales and FP8 weights have."""
+    kind = LAYOUTS[dtype].kind
+    if kind in (_E4M3, _E8M0):
+        values: Bits = (_E4M3_VALUES if kind is _E4M3 else _E8M0_VALUES)[magnitudes]
+        return values
+    # BF16 is the upper half of an F32, and E5M2 of an F16.
+    width = 4 if dtype in ("F32", "BF16") else 2
+    whole = magnitudes.astype(f"<u{width}") << 8 * (width - kind.width)
+    return whole.view(f"<f{width}").astype(np.float32)
 
 
 @dataclass

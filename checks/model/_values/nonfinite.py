@@ -12,7 +12,7 @@ from fleetcheck.checks.observations import Finding
 
 # In a mask, many entries are infinite. After an overflow, few are.
 _MASKED_SHARE = 1 / 8
-_HINT = (
+SAVED_THIS_WAY = (
     "if `digest` finds that the file differs from its source, copy it again; "
     "if not, the model was saved this way: {}"
 )
@@ -23,11 +23,11 @@ def judge_nonfinite(file: str, tensor: Tensor, counts: NonFinite) -> Iterator[Fi
         return
     if counts.first_nan is not None:
         message = _describe(tensor, counts.nans, "NaN", counts.first_nan)
-        hint = _HINT.format("export it again")
+        hint = SAVED_THIS_WAY.format("export it again")
         yield Finding("weights.nan", subject=file, message=message, hint=hint)
     if counts.first_infinity is not None and not _infinite_by_design(tensor, counts):
         message = _describe(tensor, counts.infinities, "infinite", counts.first_infinity)
-        hint = _HINT.format("convert it again, to a type with more range")
+        hint = SAVED_THIS_WAY.format("convert it again, to a type with more range")
         yield Finding("weights.infinity", subject=file, message=message, hint=hint)
 
 

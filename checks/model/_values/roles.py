@@ -25,7 +25,7 @@ _STARTS_AT_ZERO = re.compile(
     r"|(o|out|down|c|after|before)_proj|proj_out|to_out|conv_out|attn_output|ffn_down|\.gate\.",
     re.IGNORECASE,
 )
-_MX_SCALE = re.compile(r".*(_scales|\.weight_scale|\.weight_scale_inv)")
+_MX_SCALE = re.compile(r".*([._]scales|[._]weight_scale|\.weight_scale_inv)")
 
 
 def _leaf(tensor: Tensor) -> str:

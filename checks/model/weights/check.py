@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fleetcheck.checks.base import CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
@@ -14,6 +14,7 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.pacing import FullReadCheck, Progress, Throttle
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.observations import (
+    Finding,
     FindingError,
     Measurement,
     NotChecked,
@@ -29,7 +30,7 @@ _MAX_THREADS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Weights(FullReadCheck):
-    """The weights have no NaN, no infinity, and no hole of zeros from an unfinished copy."""
+    """The weights have no NaN or infinity, no hole of zeros, and no scale that ruins values."""
 
     kind = "weights"
     level = Level.STANDARD
@@ -51,6 +52,12 @@ class Weights(FullReadCheck):
         "weights.zero_tensor": CodeInfo(
             "A weight matrix is all zeros (warns; fails for embedding or head).", "replace_file"
         ),
+        "weights.scale_erases": CodeInfo(
+            "A quantization scale is zero or tiny, over values that are not zero.", "replace_file"
+        ),
+        "weights.scale_blows_up": CodeInfo(
+            "A scale makes values huge, or is zero and is divided by.", "replace_file"
+        ),
         **CHANGED_CODES,
         **READ_CODES,
     }
@@ -61,31 +68,43 @@ class Weights(FullReadCheck):
         yield from checkpoint.damage
         for spare in checkpoint.spares:
             yield NotChecked(spare.name, "a spare copy, which loaders ignore")
-        files: list[WeightFile] = []
+        sets: list[list[WeightFile]] = []
         for found in checkpoint.sets:
             if found.format in ("safetensors", "gguf"):
-                files += [f for f in found.files if all(x.severity == "warn" for x in f.findings)]
+                sets.append(
+                    [f for f in found.files if all(x.severity == "warn" for x in f.findings)]
+                )
             else:
                 yield NotChecked(found.name, f"the values of {found.format} files are not read")
-        if files:
-            yield from self._scan(files, min(max(host.cpus, 2), _MAX_THREADS))
+        if any(sets):
+            yield from self._scan(sets, min(max(host.cpus, 2), _MAX_THREADS))
         elif checkpoint.damage:
             yield Summary("no values read: the headers are damaged")
         else:
             yield Skipped(f"only safetensors and GGUF are scanned, not {checkpoint.format}")
 
-    def _scan(self, files: Sequence[WeightFile], threads: int) -> Iterator[Observation]:
+    def _scan(self, sets: Sequence[Sequence[WeightFile]], threads: int) -> Iterator[Observation]:
+        from fleetcheck.checks.model.weights.scales.review import ScaleReview
         from fleetcheck.checks.model.weights.scan import Scanner
 
-        progress = Progress("scan", sum(file.size - file.data_start for file in files))
-        scanner = Scanner(threads, Throttle(self.max_read_rate), progress)
+        progress = Progress("scan", sum(f.size - f.data_start for files in sets for f in files))
+        throttle = Throttle(self.max_read_rate)
         scanned: list[WeightFile] = []
-        for file in files:
-            try:
-                yield from scanner.scan(file)
-                scanned.append(file)
-            except FindingError as error:
-                yield error.finding
+        for files in sets:
+            scales = ScaleReview(files, throttle)
+            scanner = Scanner(threads, throttle, progress, scales)
+            for file in files:
+                try:
+                    for seen in scanner.scan(file):
+                        yield (
+                            replace(seen, path=str(file.path))
+                            if isinstance(seen, Finding)
+                            else seen
+                        )
+                    scanned.append(file)
+                except FindingError as error:
+                    yield error.finding
+            yield from scales.judge(scanned)
         rate = progress.done / progress.seconds
         yield Measurement("scanned", progress.done, Unit.BYTES)
         yield Measurement("read", rate, Unit.BYTES_PER_SECOND)

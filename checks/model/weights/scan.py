@@ -18,6 +18,7 @@ from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model._values.floats import ALWAYS_FINITE, LAYOUTS, NonFinite, find_nonfinite
 from fleetcheck.checks.model._values.nonfinite import judge_nonfinite
 from fleetcheck.checks.model.weights.holes import HoleJudge
+from fleetcheck.checks.model.weights.scales.review import ScaleReview
 from fleetcheck.checks.model.weights.zero_runs import CELL, Extents, describe_run
 from fleetcheck.checks.observations import NotChecked, Observation
 
@@ -36,12 +37,17 @@ class _SpanResult:
     nonfinite: list[tuple[Tensor, NonFinite]] = field(default_factory=list)
     # Ranges of whole cells that are zero, as file offsets.
     zeros: list[tuple[int, int]] = field(default_factory=list)
+    # For each scale tensor: its name, and its smallest and largest magnitude as bits.
+    extremes: list[tuple[str, int, int]] = field(default_factory=list)
     stop: int = 0
 
 
 class Scanner:
-    def __init__(self, threads: int, throttle: Throttle, progress: Progress) -> None:
+    def __init__(
+        self, threads: int, throttle: Throttle, progress: Progress, scales: ScaleReview
+    ) -> None:
         self._threads, self._throttle, self._progress = threads, throttle, progress
+        self._scales = scales
         self._buffer = Buffer(CHUNK + _OVERLAP)
         # Under a rate limit, long spans would only make progress updates rare.
         self._span = CHUNK if throttle.rate else CHUNK * _CHUNKS_PER_SPAN
@@ -66,6 +72,8 @@ class Scanner:
         nonfinite: dict[Tensor, NonFinite] = {}
         zeros: list[tuple[int, int]] = []
         for span in results:
+            for extremes in span.extremes:
+                self._scales.note(*extremes)
             for tensor, counts in span.nonfinite:
                 nonfinite.setdefault(tensor, NonFinite()).add(counts)
             for tensor in [t for t in nonfinite if t.offset + t.nbytes <= span.stop]:
@@ -88,24 +96,33 @@ class Scanner:
             self._throttle.wait_for(len(data))
             source.fill(data, start)
             for tensor in extents.touching(start, stop):
-                if counts := _nonfinite_in_chunk(tensor, data, start, stop):
-                    span.nonfinite.append((tensor, counts))
+                self._scan_tensor(tensor, data, start, stop, span)
             span.zeros += _zero_cells(data[: stop - start], start)
             self._progress.add(stop - start)
         return span
 
-
-def _nonfinite_in_chunk(
-    tensor: Tensor, data: memoryview, start: int, stop: int
-) -> NonFinite | None:
-    """Look at those of a tensor's blocks that start in this chunk."""
-    layout = LAYOUTS.get(roles.float_type(tensor))
-    if layout is None:
-        return None
-    low, high = max(start, tensor.offset), min(stop, tensor.offset + tensor.nbytes)
-    low += (tensor.offset - low) % layout.stride
-    high += (tensor.offset - high) % layout.stride
-    return find_nonfinite(data[low - start : high - start], layout, low) if low < high else None
+    def _scan_tensor(
+        self, tensor: Tensor, data: memoryview, start: int, stop: int, span: _SpanResult
+    ) -> None:
+        """Look at those of a tensor's blocks that start in this chunk."""
+        layout = LAYOUTS.get(roles.float_type(tensor))
+        if layout is None:
+            return
+        low, high = max(start, tensor.offset), min(stop, tensor.offset + tensor.nbytes)
+        low += (tensor.offset - low) % layout.stride
+        high += (tensor.offset - high) % layout.stride
+        if low >= high:
+            return
+        blocks = data[low - start : high - start]
+        if tensor.name in self._scales.names:
+            magnitudes = layout.magnitudes(blocks)
+            # A block's second field is its minimum, which may well be zero.
+            lowest, highest = int(magnitudes[:, 0].min()), int(magnitudes.max())
+            span.extremes.append((tensor.name, lowest, highest))
+            if highest < (layout.kind.only_nan or layout.kind.limit):
+                return
+        if counts := find_nonfinite(blocks, layout, low):
+            span.nonfinite.append((tensor, counts))
 
 
 def _zero_cells(data: memoryview, offset: int) -> list[tuple[int, int]]:
