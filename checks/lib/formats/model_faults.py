@@ -36,6 +36,12 @@ MODEL_CODES = {
     "model.vocabulary": CodeInfo(
         "The tokenizer and the embedding disagree in size.", "replace_file"
     ),
+    "model.wrong_base": CodeInfo(
+        "An adapter does not match the modules or widths of its base model.", "fix_spec"
+    ),
+    "model.servers_differ": CodeInfo(
+        "The files allow two readings, so servers give different answers (warns).", "replace_file"
+    ),
 }
 SAME_SOURCE = "take the config and all weights from one revision of one model"
 

@@ -1,37 +1,40 @@
-"""Checks a PEFT adapter by itself: each LoRA matrix has its partner, at the configured rank."""
+"""Checks a PEFT adapter: by itself, and against its base model."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from fleetcheck.checks.lib.formats.config import Settings
-from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.adapters.adapter import ADAPTER_CONFIG, adapter_faults, read_adapter
+from fleetcheck.checks.lib.adapters.base_model import read_base
+from fleetcheck.checks.lib.adapters.comparison import base_faults
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.observations import Finding
-
-ADAPTER_CONFIG = "adapter_config.json"
-_LORA_MATRIX = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])((?:\.\w+)?\.weight|)")
+from fleetcheck.checks.lib.text import counted, shortened
+from fleetcheck.checks.observations import FindingError, NotChecked, Observation, Step, Summary
 
 
-def adapter_faults(settings: Settings, sets: Sequence[WeightSet]) -> Iterator[Finding]:
-    shapes = {t.name: t.shape for weights in sets if weights.intact for t in weights.tensors}
-    uniform = settings.get("peft_type") == "LORA" and not (
-        settings.get("rank_pattern") or settings.get("target_parameters")
-    )
-    if shapes and settings.get("peft_type") == "LORA" and not any("lora" in n for n in shapes):
-        message = f"holds no LoRA matrix, but {ADAPTER_CONFIG} says that it is a LoRA adapter"
-        yield fault("missing_tensor", sets[0].name, message, "save the adapter again")
-    for name, shape in shapes.items():
-        match = _LORA_MATRIX.fullmatch(name)
-        if match is None:
-            continue
-        partner = f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3]}"
-        if partner not in shapes:
-            yield fault(
-                "missing_tensor", partner, "is missing, but the other matrix of its pair exists"
-            )
-        rank = shape[match[2] == "B"] if len(shape) > 1 else 0
-        if uniform and type(settings.get("r")) is int and rank != settings["r"]:
-            message = f"is {list(shape)}, but {ADAPTER_CONFIG} gives it the rank {settings['r']}"
-            yield fault("wrong_shape", name, message)
+def judge_adapter(
+    folder: Path, sets: Sequence[WeightSet], base: Path | None
+) -> Iterator[Observation]:
+    """Without `base`, the model that the adapter names is used if this node has it."""
+    adapter = read_adapter(folder, sets)
+    yield from adapter_faults(adapter)
+    named = str(base or adapter.settings.get("base_model_name_or_path") or "")
+    name = shortened(named or "its base model")
+    summary = f"{shortened(adapter.settings.get('peft_type', 'an'))} adapter for {name}"
+    yield Step(f"read the headers of {name}")
+    try:
+        model = read_base(named) if named and named.isprintable() else None
+    except FindingError as error:
+        if base is not None:
+            message = f"{error.finding.message} (the adapter's `base`)"
+            raise FindingError(replace(error.finding, message=message)) from error
+        model = None
+    if model is None:
+        reason = f"whether the adapter matches {name}, which was not found; set `base`"
+        yield NotChecked(ADAPTER_CONFIG, reason)
+    else:
+        yield from base_faults(adapter, model, name)
+        summary += f", {counted(len(adapter.pairs), 'module')} compared with it"
+    yield Summary(summary)

@@ -17,7 +17,7 @@ from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model.model.adapter import ADAPTER_CONFIG, adapter_faults
+from fleetcheck.checks.model.model.adapter import judge_adapter
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import ModelInfo, judge_model
@@ -62,6 +62,9 @@ class Model(Check):
     """Run the Python code that came with the checkpoint, where the config asks for it."""
     tokenizer: Path | None = None
     """The folder or hub id of the tokenizer, if it is not the model's own; `none` for none."""
+    base: Path | None = None
+    """For an adapter, the folder or hub id of the model that it is served on. Default: the one
+    that its settings name, if that is on the node."""
 
     def default_env(self) -> Mapping[str, str]:
         return {
@@ -85,7 +88,10 @@ class Model(Check):
         part = Part(path if path.is_dir() else path.parent, "", self.trust_remote_code)
         sets = yield from self._weights(part)
         belongs = path.name.startswith(_NEEDS_CONFIG) and part.has("config.json")
-        if sets and all(weights.format == "gguf" for weights in sets):
+        if self.base is not None:
+            yield from (finding for weights in sets for finding in weights.findings)
+            yield from self._adapter(part, sets)
+        elif sets and all(weights.format == "gguf" for weights in sets):
             yield from self._gguf(sets)
         elif not (path.is_dir() or belongs):
             yield from self._not_transformers(
@@ -146,13 +152,9 @@ class Model(Check):
         yield Summary("a GGUF: only its architecture was compared")
 
     def _adapter(self, part: Part, sets: Sequence[WeightSet]) -> Iterator[Observation]:
-        settings = part.read(ADAPTER_CONFIG)
-        yield from adapter_faults(settings, sets)
-        base = shortened(settings.get("base_model_name_or_path") or "its base model")
-        yield NotChecked(ADAPTER_CONFIG, f"whether the adapter matches {base}")
         if self.model_type is not None:
             yield NotChecked("model_type", "an adapter has none of its own")
-        yield Summary(f"{shortened(settings.get('peft_type', 'an'))} adapter for {base}")
+        yield from judge_adapter(part.folder, sets, self.base)
 
     def _transformers(
         self, part: Part, settings: Settings, sets: Sequence[WeightSet]

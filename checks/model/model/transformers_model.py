@@ -38,6 +38,9 @@ class ModelInfo:
     tensors: int = 0
     needs_tokenizer: bool = False
     embedding_rows: int | None = None
+    # What transformers made of config.json, and the model without weights if it could be built.
+    config: Any = None
+    model: Any = None
 
 
 def judge_model(
@@ -63,6 +66,7 @@ def judge_model(
     except FindingError as error:
         yield error.finding
     info = _text_input(settings, config, skeleton)
+    info.config, info.model = config, skeleton.model if skeleton else None
     weights = _loaded_set(part, sets)
     if weights is None or not weights.intact or not weights.tensors:
         reason = "there are no intact safetensors files to compare with the config"

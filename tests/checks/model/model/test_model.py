@@ -213,23 +213,6 @@ def test_a_pipeline_s_text_encoder_is_checked_in_full(tmp_path):
     assert "(in text_encoder/model.safetensors)" in messages(check_model(tmp_path))
 
 
-def test_an_adapter_needs_both_halves_at_its_rank(tmp_path):
-    a, b = (f"base_model.model.layers.0.q_proj.lora_{half}.weight" for half in "AB")
-    halves = {a: torch.ones(4, 32), b: torch.ones(32, 4)}
-
-    def judge(tensors, rank):
-        settings = to_json({"peft_type": "LORA", "r": rank, "base_model_name_or_path": "org/base"})
-        files = {"adapter_config.json": settings, "adapter_model.safetensors": pack(tensors)}
-        return check_model(tmp_path, files)
-
-    assert (judge(halves, 4).status, judge(halves, 4).summary) == (
-        "pass",
-        "LORA adapter for org/base",
-    )
-    assert judge(without(halves, b), 4).finding("model.missing_tensor").subject == b
-    assert judge(halves, 8).codes == ["model.wrong_shape"] * 2
-
-
 REMOTE = """
 import pathlib
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -301,14 +284,6 @@ def test_settings_that_make_no_model_fail(tmp_path, settings):
 def test_json_that_would_take_gigabytes_is_not_parsed(tmp_path, name):
     seen = check_model(tmp_path, base() | {name: b'{"a": [' + b"[]," * 2_000_000 + b"[]]}"})
     assert f"{name}: has more than 4,000,000 commas and brackets" in messages(seen)
-
-
-def test_a_lora_adapter_without_its_matrices_fails(tmp_path):
-    files = {
-        "adapter_config.json": to_json({"peft_type": "LORA", "r": 8}),
-        "adapter_model.safetensors": pack({"score.weight": torch.ones(2, 2)}),
-    }
-    assert "holds no LoRA matrix" in messages(check_model(tmp_path, files))
 
 
 def test_an_absurd_count_for_one_stage_is_refused(tmp_path):

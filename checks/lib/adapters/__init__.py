@@ -1,0 +1,1 @@
+"""Judges PEFT adapters from headers and settings alone, without torch."""

@@ -1,0 +1,132 @@
+"""Holds a LoRA adapter against its base model: the modules, and their widths."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fleetcheck.checks.lib.adapters.adapter import Adapter, grouped
+from fleetcheck.checks.lib.adapters.base_model import BaseModel, Widths, is_in_decoder
+from fleetcheck.checks.lib.text import counted, shortened, some
+from fleetcheck.checks.observations import Finding, NotChecked, Severity
+
+# GPT-2 stores these transposed, and other models with the same names do not.
+_MAY_BE_TRANSPOSED = ("c_attn", "q_attn", "c_proj", "c_fc")
+# An adapter for a task brings a head of its own.
+_TASK_HEADS = {"classifier", "pre_classifier", "score", "qa_outputs", "pooler"}
+_VOCABULARY_MODULES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
+# A tied head is stored only as the embedding, and routers have many names.
+_OFTEN_NOT_STORED = (*_VOCABULARY_MODULES, "router", "gate")
+
+
+def base_faults(adapter: Adapter, base: BaseModel, name: str) -> Iterator[Finding | NotChecked]:
+    """`name` is what the findings call the base model."""
+    if not adapter.pairs:
+        reason = f"whether it matches {name}: only LoRA matrices in safetensors are compared"
+        yield NotChecked(adapter.file.name, reason)
+        return
+    comparison = _Comparison(adapter, base, name)
+    for pair in adapter.pairs:
+        widths = (pair.a[1], pair.b[0]) if pair.is_embedding else (pair.b[0], pair.a[1])
+        comparison.add(pair.module, *widths)
+    for module, shape in adapter.whole_weights.items():
+        if len(shape) == 2 and _TASK_HEADS.isdisjoint(module.split(".")):
+            comparison.add(module, *shape)
+    trained_on = adapter.settings.get("base_model_name_or_path")
+    hint = "serve it on the model that it was trained on"
+    hint += f"; its settings name {shortened(trained_on)}" if trained_on else ""
+    for severity, problems in comparison.problems.items():
+        for module, message in grouped(problems):
+            yield adapter.fault("wrong_base", module, message, hint, severity)
+    if comparison.problems or not comparison.unsure:
+        return
+    modules = some([shortened(module) for module in comparison.unsure], 1)
+    if base.modules and not base.has_final_names and comparison.shares_no_module:
+        message = f"{name} stores none of these, though transformers may rename its own on load"
+        yield adapter.fault("wrong_base", modules, message, hint, "warn")
+    else:
+        yield NotChecked(modules, f"the files of {name} do not show both widths of these modules")
+
+
+def _place(module: str) -> tuple[str, ...]:
+    """A module's numbers and last word. Versions of transformers differ in the words between."""
+    *path, leaf = module.split(".")
+    return (*filter(str.isdigit, path), leaf)
+
+
+class _Comparison:
+    def __init__(self, adapter: Adapter, base: BaseModel, name: str) -> None:
+        self._adapter, self._base, self._name = adapter, base, name
+        self._at: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for module in base.modules:
+            self._at[_place(module)].append(module)
+        self._roles = {(len(place), place[-1]) for place in self._at}
+        self._has_experts = any("expert" in module for module in base.modules)
+        self.shares_no_module = not any(_place(p.module) in self._at for p in adapter.pairs)
+        self.problems: dict[Severity, dict[str, str]] = defaultdict(dict)
+        self.unsure: list[str] = []
+
+    def add(self, module: str, outputs: int, inputs: int) -> None:
+        base = self._base
+        stored = [base.modules[match] for match in self._matches(module)]
+        configured = base.configured_widths(module)
+        if not stored and self._adapter.settings.get("layer_replication"):
+            self.unsure.append(module)
+        elif base.lacks_layer_of(module) and not stored:
+            layers = counted(base.layers or 0, "layer")
+            self.problems["fail"][module] = f"is adapted, but {self._name} has only {layers}"
+        elif not stored and self._is_absent(module):
+            self.problems["fail"][module] = f"is adapted, but {self._name} has no such module"
+        else:
+            known = [_completed(widths, configured) for widths in stored] or [configured]
+            self._compare_widths(module, outputs, inputs, known)
+
+    def _matches(self, module: str) -> list[str]:
+        """The base's modules at this place that have the most words in common with this one."""
+        words = set(module.split("."))
+        candidates = self._at.get(_place(module), [])
+        distances = {match: len(words ^ set(match.split("."))) for match in candidates}
+        if module in distances:
+            return [module]
+        return [match for match in candidates if distances[match] == min(distances.values())]
+
+    def _is_absent(self, module: str) -> bool:
+        """Whether a module that is not stored under this name is surely not there at all."""
+        place = _place(module)
+        if (len(place), place[-1]) in self._roles:
+            return True
+        if not self._base.has_final_names or place[-1] in _OFTEN_NOT_STORED:
+            return False
+        if "experts" in module.split("."):
+            # Experts are fused in one file, and apart in another.
+            return not self._has_experts
+        return is_in_decoder(module) or self.shares_no_module
+
+    def _compare_widths(self, module: str, outputs: int, inputs: int, known: list[Widths]) -> None:
+        leaf = module.rpartition(".")[2]
+        for widths in known:
+            if widths.allows(outputs, inputs) or (
+                leaf in _MAY_BE_TRANSPOSED and widths.allows(inputs, outputs)
+            ):
+                if not (widths.elements or (widths.outputs and widths.inputs)):
+                    self.unsure.append(module)
+                return
+        widths = known[0]
+        sizes = zip(widths, ("rows", "columns", "values"), strict=True)
+        message = (
+            f"is adapted as a matrix of {outputs:,} x {inputs:,}, but in {self._name} it has "
+            + " and ".join(f"{size:,} {unit}" for size, unit in sizes if size)
+        )
+        resized = leaf in _VOCABULARY_MODULES and widths.inputs == inputs
+        if resized and module in self._adapter.whole_weights:
+            message += "; vLLM refuses a resized vocabulary, and PEFT needs the base resized first"
+            self.problems["warn"][module] = message
+        else:
+            self.problems["fail"][module] = message
+
+
+def _completed(stored: Widths, configured: Widths) -> Widths:
+    """The config says what packing hides."""
+    return stored._replace(
+        outputs=stored.outputs or configured.outputs, inputs=stored.inputs or configured.inputs
+    )
