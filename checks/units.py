@@ -117,6 +117,19 @@ def parse_seconds(given: object) -> float:
     return _amount(text, units, "a time such as 30s, 5m or 1h30m")
 
 
+def parse_count(given: object) -> int:
+    """Read `8192` or `128k` as vLLM does: `k` is 1,000 and `K` is 1,024; also `m`, `g` and `t`."""
+    match = re.fullmatch(
+        r"([0-9]+(?:[_,][0-9]{3})*(?:\.[0-9]+)?) ?([kmgtKMGT]?)", str(given).strip()
+    )
+    if match:
+        scale = _PREFIXES[match[2].lower() + ("i" if match[2].isupper() else "")]
+        value = Decimal(re.sub("[_,]", "", match[1])) * scale
+        if match[2] or value == int(value):
+            return int(value)
+    raise ValueError(f"{given!r} is not a whole number such as 8192, 128k or 128K")
+
+
 @dataclass(frozen=True)
 class Parsed:
     """Put this in `Annotated` to make pydantic read an option with `parse`.

@@ -30,6 +30,12 @@ checks:
     model_type: naive_n05_flash
     trust_remote_code: true  # runs the Python code that came with the checkpoint
     needs: [checkpoint]
+  - check: fit
+    path: "${MODEL_PATH}"
+    gpus: 4             # as --tensor-parallel-size
+    context: 128k       # as --max-model-len
+    kv_dtype: auto      # as --kv-cache-dtype
+    needs: [checkpoint]
 
   - {check: gpus, count: 4, arch: sm_120, min_memory: 90GiB}
   - {check: gpu_health}

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-def active_masks() -> str:
+def active_masks(env: Mapping[str, str] = os.environ) -> str:
     """Write `CUDA_VISIBLE_DEVICES='0,1'`, or "" if no such variable is set."""
-    return ", ".join(f"{name}={os.environ[name]!r}" for name in _MASKS if name in os.environ)
+    return ", ".join(f"{name}={env[name]!r}" for name in _MASKS if name in env)
 
 
-def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor | None) -> list[Gpu]:
+def visible_gpus(
+    gpus: Sequence[Gpu], vendor: Vendor | None, env: Mapping[str, str] = os.environ
+) -> list[Gpu]:
     """One entry for each device that the runtime should list, in its likely order.
 
     An AMD GPU comes once for each of its partitions. Without a vendor, as for Vulkan, no GPU is
@@ -25,13 +27,11 @@ def visible_gpus(gpus: Sequence[Gpu], vendor: Vendor | None) -> list[Gpu]:
         return list(gpus)
     own = [gpu for gpu in gpus if gpu.vendor == vendor]
     if vendor == "nvidia":
-        return _masked(own, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        return _masked(own, env.get("CUDA_VISIBLE_DEVICES"))
     devices = [gpu for gpu in own for _ in range(gpu.partitions)]
     # HIP's mask applies to the devices that ROCr's mask leaves.
-    after_rocr = _masked(devices, os.environ.get("ROCR_VISIBLE_DEVICES"))
-    return _masked(
-        after_rocr, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    )
+    after_rocr = _masked(devices, env.get("ROCR_VISIBLE_DEVICES"))
+    return _masked(after_rocr, env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES")))
 
 
 def _masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:

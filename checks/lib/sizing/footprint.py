@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,46 +18,68 @@ from fleetcheck.checks.lib.formats.config import (
     read_settings,
 )
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
+from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.lib.sizing import kv_cache
+from fleetcheck.checks.lib.sizing.config_cache import from_settings, relies_on_defaults
+from fleetcheck.checks.lib.sizing.dimensions import Dimensions, text_settings
+from fleetcheck.checks.lib.sizing.gguf_cache import from_gguf
 from fleetcheck.checks.lib.sizing.kv_cache import KvCache
 from fleetcheck.checks.observations import FindingError
+
+_LAYER_INDEX = re.compile(r"model\.layers\.(\d{1,6})\.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
     weights: int
     # What loading float32 tensors at 16 bits would save.
-    saved_at_16_bits: int
-    # None if the size is unknown. It has no layers if the model keeps no cache.
-    cache: KvCache | None
+    saved_at_16_bits: int = 0
+    # It has no layers if the model keeps no cache.
+    cache: KvCache
     # Its usual servers can leave some weights in the host's memory.
-    offloads: bool
+    offloads: bool = False
     # The name of the GGUF that was measured, if the folder has several.
     chosen: str = ""
 
 
-def footprint(checkpoint: Checkpoint) -> Footprint:
-    """Raises a FindingError for a config that does not parse."""
+def footprint(checkpoint: Checkpoint, settings: Settings | None = None) -> Footprint:
+    """Raises a FindingError for a config that does not parse.
+
+    `settings` stand in for config.json, and transformers is then never imported.
+    """
     sets, alternatives = _served_sets(checkpoint)
     largest = max(sets, key=_stored_bytes)
     root = Part(checkpoint.folder)
-    cache: KvCache | None = KvCache([], None)
+    cache = KvCache([])
     is_transformers = root.has("config.json") and not root.has(PIPELINE_INDEX)
     if largest.format == "gguf":
-        cache = kv_cache.from_gguf(largest) or cache
+        cache = from_gguf(largest)
     elif is_transformers:
-        cache = _cache_of(root, read_settings(root))
+        settings = _with_defaults(root, read_settings(root)) if settings is None else settings
+        cache = cache_of(settings)
     elif root.has("params.json"):
-        cache = None
+        cache = from_settings(root.read("params.json"))
     tensors = [t for weights in sets if weights.format != "gguf" for t in weights.tensors]
     return Footprint(
-        weights=sum(map(_stored_bytes, sets)),
+        weights=sum(map(_stored_bytes, sets)) - _prediction_bytes(tensors, settings or {}),
         saved_at_16_bits=sum(tensor.nbytes // 2 for tensor in tensors if tensor.dtype == "F32"),
         cache=cache,
-        offloads=largest.format == "gguf" or not is_transformers,
+        offloads=largest.format == "gguf" or not (is_transformers or cache.layers),
         chosen=largest.name if alternatives else "",
     )
+
+
+def _prediction_bytes(tensors: list[Tensor], settings: Settings) -> int:
+    """Servers load the layers for multi-token prediction only for speculative decoding."""
+    sizes = Dimensions(text_settings(settings))
+    if not sizes.number("num_nextn_predict_layers", "mtp_num_hidden_layers"):
+        return 0
+
+    def predicts(name: str) -> bool:
+        match = _LAYER_INDEX.match(name)
+        return int(match[1]) >= sizes.layers > 0 if match else name.startswith("mtp.")
+
+    return sum(tensor.nbytes for tensor in tensors if predicts(tensor.name))
 
 
 def _stored_bytes(weights: WeightSet) -> int:
@@ -78,17 +101,22 @@ def _served_sets(checkpoint: Checkpoint) -> tuple[list[WeightSet], bool]:
     return smallest, len(roles.get("gguf", ())) > 1
 
 
-def _cache_of(root: Part, settings: Settings) -> KvCache | None:
-    architecture = architecture_of(settings)
-    generates = (
-        architecture.endswith(GENERATOR_SUFFIXES) or "auto_map" in settings or not architecture
-    )
-    if not generates:
-        return KvCache([], None)
+def cache_of(settings: Settings) -> KvCache:
+    if not _generates(settings):
+        return KvCache([])
     if settings.get("is_encoder_decoder"):
-        return None
-    if kv_cache.relies_on_defaults(settings):
+        return KvCache([], unknown="an encoder-decoder's cache depends on its input")
+    return from_settings(settings)
+
+
+def _generates(settings: Settings) -> bool:
+    architecture = architecture_of(settings)
+    return architecture.endswith(GENERATOR_SUFFIXES) or "auto_map" in settings or not architecture
+
+
+def _with_defaults(root: Part, settings: Settings) -> Settings:
+    if _generates(settings) and relies_on_defaults(settings):
         # Without transformers, the file's own figures give a lower bound or nothing.
         with suppress(ImportError, FindingError):
-            settings = load_config(root, settings).to_dict()
-    return kv_cache.from_settings(settings)
+            return {**settings, **load_config(root, settings).to_dict()}
+    return settings

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from fleetcheck.checks.base import Check, CodeInfo, Host, Level
+from fleetcheck.checks.lib.devices.visibility import active_masks
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.finding_paths import locates_files
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
-from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.sizing.devices import usable_devices
 from fleetcheck.checks.lib.sizing.footprint import Footprint, footprint
+from fleetcheck.checks.lib.sizing.kv_cache import MAX_TOKENS, KvDtype
 from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.model.fit.split import Split
 from fleetcheck.checks.observations import (
     Finding,
     Measurement,
@@ -29,16 +32,22 @@ from fleetcheck.checks.observations import (
     Step,
     Summary,
 )
-from fleetcheck.checks.units import Ratio, Unit, show
+from fleetcheck.checks.units import Parsed, Ratio, Unit, parse_count, show
 
-_KV_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _DEFAULT_UTILIZATION = 0.9
-_MAX_TOKENS = 1 << 40
 _SMALLER = "use more or larger GPUs, or a smaller quantization"
 
 
 def _size(nbytes: float) -> str:
     return show(nbytes, Unit.BYTES)
+
+
+def _memory_name(device: Gpu) -> str:
+    return "MIG instance memory" if device.mig else "GPU memory"
+
+
+def _parse_context(given: object) -> int | str:
+    return "auto" if str(given).strip() in ("auto", "-1") else parse_count(given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +62,16 @@ class Fit(Check):
     kind = "fit"
     level = Level.QUICK
     measurements = {
-        "weights": "The weights as stored, in bytes.",
+        "weights": "The weights that a server loads, as stored, in bytes.",
         "kv_cache": "The KV cache for `concurrency` sequences of `context` tokens, in bytes.",
         "capacity": "The memory of the GPUs that the model is split over, in bytes.",
         "share": "Weights and cache, as a share of that memory.",
     }
     codes = {
         "fit.too_large": CodeInfo(
-            "The weights, or weights and cache, exceed the GPUs' memory.", "fix_spec"
+            "A GPU must hold more than its size, or than `utilization` allows.", "fix_spec"
         ),
-        "fit.tight": CodeInfo(
-            "The model fits, but takes more of some GPU than `utilization` allows.", "fix_spec"
-        ),
+        "fit.tight": CodeInfo("The model fits, but takes over 90% of some GPU.", "fix_spec"),
         "fit.no_gpu": CodeInfo(
             "There are too few GPUs, or their memory sizes cannot be read.", "fix_software"
         ),
@@ -77,14 +84,15 @@ class Fit(Check):
 
     path: Path
     """A folder, a file, or a hub id in the node's cache: `repo`, `repo@revision`, `repo:QUANT`."""
-    context: int | None = None
-    """Tokens in each sequence. Default: the model's maximum, which only warns if too large."""
+    context: Annotated[int | Literal["auto"], Parsed(_parse_context, "count")] | None = None
+    """Tokens in each sequence: `8192`, `128k` (128,000), `128K` (131,072), or `auto` for the most
+    that fit. Default: the model's maximum, which only warns if too large."""
     concurrency: int = 1
     """How many sequences of that length are held at once."""
     gpus: int | None = None
-    """How many GPUs one copy of the model is split over. Default: all of the node's."""
-    kv_dtype: Literal["fp32", "fp16", "bf16", "fp8", "q8_0", "q4_0"] = "fp16"
-    """The type in which the server keeps keys and values."""
+    """How many GPUs one copy of the model is split over. Default: all that a server can use."""
+    kv_dtype: KvDtype = "fp16"
+    """The type in which the server keeps keys and values, as the server spells it."""
     utilization: Ratio | None = None
     """The share of each GPU that the model may take. Default: 90%, which only warns if exceeded."""
     sysfs: Path = SYSFS
@@ -93,13 +101,17 @@ class Fit(Check):
     def __post_init__(self) -> None:
         for name in ("context", "concurrency", "gpus"):
             value = getattr(self, name)
-            if value is not None and not 1 <= value <= _MAX_TOKENS:
-                raise ValueError(f"{name} must be from 1 to {_MAX_TOKENS:,}")
+            if value not in (None, "auto") and not 1 <= value <= MAX_TOKENS:
+                raise ValueError(f"{name} must be from 1 to {MAX_TOKENS:,}")
         if self.utilization is not None and not 0 < self.utilization <= 1:
             raise ValueError("utilization must be above 0 and at most 100%")
 
     def default_env(self) -> Mapping[str, str]:
         return HUB_OFFLINE_ENV
+
+    @property
+    def _stated_context(self) -> int:
+        return self.context if isinstance(self.context, int) else 0
 
     @locates_files
     def run(self, host: Host) -> Iterator[Observation]:
@@ -109,119 +121,107 @@ class Fit(Check):
             return
         yield Step("read the GPUs' memory sizes")
         inventory = read_inventory(self.sysfs)
+        devices = usable_devices(inventory)
+        sizes = sorted((gpu.memory_bytes or 0 for gpu in devices), reverse=True)[: self.gpus]
+        enough = len(sizes) >= (self.gpus or 1) and all(sizes)
         yield Step("calculate the size of the KV cache")
         model = footprint(checkpoint)
-        context = self.context or (model.cache and model.cache.max_context) or 0
-        cache = self._cache_bytes(model, context)
-        arithmetic = self._arithmetic(model, context)
+        split = Split(model, sizes, self.concurrency, model.cache.value_bytes(self.kv_dtype))
+        context = self._stated_context or model.cache.max_context or 0
+        if self.context == "auto" and enough:
+            context = min(context, max(split.longest_context(self._usable), 1))
+        arithmetic = split.arithmetic(context)
         yield Measurement("weights", model.weights, Unit.BYTES)
-        if model.cache is not None and context:
-            yield Measurement("kv_cache", cache, Unit.BYTES)
+        if context and not model.cache.unknown:
+            yield Measurement("kv_cache", split.cache(context), Unit.BYTES)
         if not (inventory.has_gpu or inventory.nvml_error or self.gpus):
             yield Skipped(f"this host has no GPU; the model needs {arithmetic}")
             return
         yield from self._unknown_sizes(model, context)
-        sizes = sorted((gpu.memory_bytes or 0 for gpu in inventory.serving), reverse=True)
-        sizes = sizes[: self.gpus]
-        if len(sizes) < (self.gpus or 1) or not all(sizes):
-            yield self._no_gpu(sizes)
+        if not enough:
+            yield self._no_gpu(inventory, sizes)
             yield Summary(arithmetic)
             return
         same_size = len(set(sizes)) == 1
         memory = f"{len(sizes)} x {_size(sizes[0])}" if same_size else " + ".join(map(_size, sizes))
-        share = (model.weights + cache) / sum(sizes)
-        arithmetic += f", {share:.0%} of {memory} GPU memory"
+        share = (model.weights + split.cache(context)) / sum(sizes)
+        arithmetic += f", {share:.0%} of {memory} {_memory_name(devices[0])}"
         yield Measurement("capacity", sum(sizes), Unit.BYTES)
         yield Measurement("share", share, Unit.RATIO)
-        yield from self._judge(model, context, sizes, arithmetic)
+        yield from self._judge(split, context, arithmetic)
         yield Summary(arithmetic)
 
-    def _bytes(self, elements: int) -> int:
-        return math.ceil(elements * self.concurrency * _KV_BYTES[self.kv_dtype])
-
-    def _cache_bytes(self, model: Footprint, context: int) -> int:
-        return self._bytes(model.cache.elements(context)) if model.cache else 0
-
-    def _arithmetic(self, model: Footprint, context: int) -> str:
-        weights = f"weights {_size(model.weights)}"
-        if not (model.cache and model.cache.layers and context):
-            return weights
-        cache = self._cache_bytes(model, context)
-        factors = (
-            f"{model.cache.arithmetic(context)} x {counted(self.concurrency, 'sequence')} "
-            f"x {_KV_BYTES[self.kv_dtype]:g} B"
-        )
-        return f"{weights} + KV cache {_size(cache)} [{factors}] = {_size(model.weights + cache)}"
+    @property
+    def _usable(self) -> float:
+        return self.utilization or _DEFAULT_UTILIZATION
 
     def _unknown_sizes(self, model: Footprint, context: int) -> Iterator[Observation]:
         if model.chosen:
             yield NotChecked(str(self.path), f"all but its smallest model, {model.chosen}")
-        if model.cache is None and self.context:
+        if model.cache.unknown and self._stated_context:
             yield Finding(
                 "fit.unknown_cache",
                 severity="error",
                 subject=str(self.path),
-                message=f"its config does not give the cache size for {self.context:,} tokens",
+                message=f"the cache for {context:,} tokens is unknown: {model.cache.unknown}",
                 hint="leave out `context` to check the weights alone",
             )
-        elif model.cache is None or (model.cache.layers and not context):
-            yield NotChecked("KV cache", "the config does not show its size")
+        elif model.cache.unknown or (model.cache.layers and not context):
+            yield NotChecked("KV cache", model.cache.unknown or "its config gives no context")
 
-    def _no_gpu(self, sizes: list[int]) -> Finding:
-        known = sum(map(bool, sizes))
+    def _no_gpu(self, inventory: Inventory, sizes: list[int]) -> Finding:
+        hint = "the `gpus` check says what is wrong with this node's GPUs"
+        if active_masks():
+            hint = f"check {active_masks()}"
+        elif any(gpu.mig for gpu in inventory.gpus):
+            hint = "with MIG on, a server can use only one instance: create one, or turn MIG off"
         return Finding(
             "fit.no_gpu",
             severity="fail" if len(sizes) < (self.gpus or 0) else "error",
             subject="GPUs",
-            message=f"the memory of {counted(known, 'GPU')} can be read, "
+            message=f"a server can use {counted(sum(map(bool, sizes)), 'GPU')} of known size, "
             f"{self.gpus or len(sizes) or 1} needed",
-            hint="the `gpus` check says what is wrong with this node's GPUs",
+            hint=hint,
         )
 
-    def _judge(
-        self, model: Footprint, context: int, sizes: list[int], arithmetic: str
-    ) -> Iterator[Finding]:
-        usable = self.utilization or _DEFAULT_UTILIZATION
-        limit = sum(sizes) * (self.utilization or 1)
-        if self.utilization:
-            arithmetic += f", of which {usable:.0%} may be used"
-        load = model.weights + self._cache_bytes(model, context)
-        if load > limit:
-            severity, hint = self._severity_and_hint(model, limit, sum(sizes) * usable)
-            subject = str(self.path)
-            yield Finding(
-                "fit.too_large", severity=severity, subject=subject, message=arithmetic, hint=hint
-            )
+    def _judge(self, split: Split, context: int, arithmetic: str) -> Iterator[Finding]:
+        load = split.load(context)
+        if load <= split.room * self._usable:
             return
-        # llama.cpp splits layers by each GPU's size. Tensor parallelism splits equally.
-        where, room = "the GPUs hold", sum(sizes)
-        if not model.offloads:
-            elements = model.cache.elements_per_gpu(context, len(sizes)) if model.cache else 0
-            load = model.weights // len(sizes) + self._bytes(elements)
-            where, room = "a GPU holds", sizes[-1]
-        if load > room * usable:
-            yield Finding(
-                "fit.tight",
-                severity="warn",
-                subject=str(self.path),
-                message=f"{where} {_size(load)} of {_size(room)}, over {usable:.0%}: {arithmetic}",
-                hint=f"activations need room too: lower `context` or `concurrency`, or {_SMALLER}",
-            )
+        holder = "the GPUs hold" if split.ranks < len(split.sizes) else "a GPU holds"
+        held = f"{holder} {_size(load)} of {_size(split.room)}"
+        if self.utilization or load <= split.room:
+            held += f", over {self._usable:.0%}"
+        if copied := split.copied(context):
+            held += f", with {_size(copied)} of cache that cannot be split further"
+        code, message = "fit.too_large", f"{held}: {arithmetic}"
+        severity: Severity
+        if self.utilization or load > split.room:
+            severity, hint = self._severity_and_hint(split)
+        else:
+            code, severity = "fit.tight", "warn"
+            hint = f"activations need room too: lower `context` or `concurrency`, or {_SMALLER}"
+        yield Finding(code, severity=severity, subject=str(self.path), message=message, hint=hint)
 
-    def _severity_and_hint(
-        self, model: Footprint, limit: float, usable: float
-    ) -> tuple[Severity, str]:
+    def _severity_and_hint(self, split: Split) -> tuple[Severity, str]:
         """Fail if the spec asked for these sizes, or if no usual server setting would help."""
-        asked = bool(self.context or self.gpus or self.utilization or self.concurrency > 1)
-        cache = self._cache_bytes(model, self.context or 0)
-        if model.saved_at_16_bits and model.weights - model.saved_at_16_bits + cache <= limit:
+        model, context, share = split.model, self._stated_context, self.utilization or 1
+        excess = split.load(context) - split.room * share
+        if 0 < excess <= model.saved_at_16_bits / split.ranks:
             return "warn", "the weights are float32: have the server load them at 16 bits"
-        if model.weights > limit:
-            if model.offloads and not asked:
-                return "warn", f"the server must leave some weights on the CPU; or {_SMALLER}"
-            return "fail", _SMALLER
-        room = usable - model.weights
-        longest = bisect_right(range(_MAX_TOKENS), room, key=lambda n: self._cache_bytes(model, n))
-        fitting = f"a context of about {longest - 1:,} fits" if longest > 1 else "no context fits"
-        hint = f"{fitting}; for more, set a smaller `kv_dtype` or `concurrency`, or {_SMALLER}"
-        return ("fail" if self.context else "warn"), hint
+        asked = context or self.gpus or self.utilization or self.concurrency > 1
+        severity: Severity = "fail"
+        if split.load(0) <= split.room * share:
+            longest = split.longest_context(self._usable)
+            fitting = f"a context of about {longest:,} fits" if longest else "no context fits"
+            hint = f"{fitting}; for more, set a smaller `kv_dtype` or `concurrency`, or {_SMALLER}"
+            severity = "fail" if context else "warn"
+        elif model.offloads and not asked:
+            severity, hint = "warn", f"the server must leave some weights on the CPU; or {_SMALLER}"
+        else:
+            hint = _SMALLER
+        for count in reversed(range(1, len(split.sizes))):
+            fewer = replace(split, sizes=split.sizes[:count])
+            if excess > 0 and fewer.load(context) <= fewer.room * share:
+                return severity, f"the GPUs differ in size: it fits with `gpus: {count}`"
+        return severity, hint

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.lib.formats.tensors import WeightFile
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.lib.sizing import kv_cache
+from fleetcheck.checks.lib.sizing.gguf_cache import from_gguf
 from fleetcheck.checks.model.checkpoint.gguf_model import CODES, judge_gguf
 from fleetcheck.checks.observations import Finding
 from tests.support.checkpoints.ggufs import (
@@ -154,5 +154,4 @@ def test_any_metadata_gets_a_verdict(data):
     file = WeightFile(path=None, name="x", **vars(header()) | {"metadata": metadata})
     weights = WeightSet(name="x", format="gguf", files=[file])
     assert {f.code for f in judge_gguf(weights) if isinstance(f, Finding)} <= set(CODES)
-    needs = kv_cache.from_gguf(weights)
-    assert needs is None or needs.elements(100) >= 0
+    assert from_gguf(weights).nbytes(100, 2) >= 0

@@ -2,6 +2,7 @@ import re
 from unittest import mock
 
 import pytest
+from pydantic import TypeAdapter
 
 from fleetcheck.checks.lib.hardware import inventory
 from fleetcheck.checks.lib.hardware.gpu import Gpu
@@ -13,8 +14,9 @@ from tests.support.checkpoints.llama import llama_weights
 from tests.support.checkpoints.raw import write_sparse
 from tests.support.checkpoints.trees import to_json, write_tree
 from tests.support.needs import hub_model
+from tests.support.nvml import blackwell, memory, nvml, nvml_library  # noqa: F401
 from tests.support.observing import observe
-from tests.support.sysfs import Tree
+from tests.support.sysfs import Tree, tree  # noqa: F401
 
 GIB = 1 << 30
 # Llama 3 70B: its cache takes 320 KiB a token.
@@ -81,7 +83,78 @@ def test_a_stated_utilization_is_a_limit(judge):
 
 
 def test_an_equal_split_is_judged_on_the_smallest_gpu(judge):
-    assert "a GPU holds 65 GiB of 24 GiB" in judge(141, 24, context=1).finding("fit.tight").message
+    finding = judge(141, 24, context=1).finding("fit.too_large")
+    assert (finding.severity, "a GPU holds 65 GiB of 24 GiB" in finding.message) == ("fail", True)
+    assert "`gpus: 1`" in finding.hint
+    assert judge(200, 80, context=1, utilization=0.8).status == "fail"
+
+
+@pytest.mark.parametrize("heads", [{"num_key_value_heads": 1}, {"kv_lora_rank": 256}])
+def test_a_cache_that_every_rank_copies_fails_though_the_total_fits(judge, heads):
+    options = {"config": LARGE | heads, "context": 131_072}
+    seen = judge(*[40] * 8, concurrency=5, **options)
+    finding = seen.finding("fit.too_large")
+    assert (finding.severity, seen.value("share") < 0.5) == ("fail", True)
+    assert "a GPU holds 41.25 GiB of 40 GiB, with 25 GiB of cache that" in finding.message
+    assert judge(*[40] * 8, concurrency=3, **options).status == "pass"
+
+
+def test_an_unknown_layer_type_is_named_and_does_not_fail(judge):
+    config = LARGE | {"layer_types": ["folded_attention"] * 80}
+    finding = judge(80, 80, config=config, context=131_072).finding("fit.unknown_cache")
+    assert (finding.severity, "'folded_attention'" in finding.message) == ("error", True)
+    assert judge(80, 80, config=config).status == "pass"
+
+
+def parsed(**options):
+    return vars(TypeAdapter(Fit).validate_python({"path": "m", **options}))
+
+
+@pytest.mark.parametrize(
+    ("written", "context"),
+    [("128k", 128_000), ("128K", 131_072), ("1.5m", 1_500_000), (8192, 8192), (-1, "auto")],
+)
+def test_a_context_is_spelled_as_for_vllm(written, context):
+    assert parsed(context=written)["context"] == context
+
+
+@pytest.mark.parametrize("written", ["long", "8.5", True, "1,5k", -2])
+def test_a_context_that_is_no_count_is_refused(written):
+    with pytest.raises(ValueError, match="128k"):
+        parsed(context=written)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("auto", 10), ("bfloat16", 10), ("fp8_e4m3", 5)])
+def test_a_cache_type_is_spelled_as_for_the_servers(judge, dtype, size):
+    assert judge(200, context=32_768, kv_dtype=dtype).value("kv_cache") == size * GIB
+
+
+def test_an_automatic_context_is_the_longest_that_fits(judge):
+    seen = judge(80, 80, context="auto")
+    assert (seen.status, seen.value("share")) == ("pass", pytest.approx(0.9, abs=1e-4))
+    assert judge(80, context="auto").status == "fail"
+
+
+def test_layers_for_multi_token_prediction_are_not_loaded(judge, tmp_path):
+    folder = write_tree(
+        tmp_path / "mtp", {"config.json": to_json(LARGE | {"num_nextn_predict_layers": 1})}
+    )
+    tensors = {f"model.layers.{index}.w": (1, GIB) for index in (79, 80)}
+    write_sparse(folder / "model.safetensors", tensors)
+    assert judge(80, path=folder).value("weights") == 2 * GIB
+
+
+def test_mistral_s_own_format_has_a_cache(judge, tmp_path):
+    sizes = {"dim": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128}
+    folder = write_tree(tmp_path / "mistral", {"params.json": to_json(sizes)})
+    write_sparse(folder / "consolidated.safetensors", {"w": (1, GIB)})
+    assert judge(80, path=folder, context=8192).value("kv_cache") == GIB
+
+
+def test_hidden_gpus_do_not_count(judge, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert judge(200, 96, context=1).status == "fail"
+    assert "CUDA_VISIBLE_DEVICES='1'" in judge(200, 96, gpus=2).finding("fit.no_gpu").hint
 
 
 def test_float32_weights_that_fit_at_16_bits_only_warn(judge):
@@ -155,3 +228,34 @@ def test_an_apu_s_gtt_counts(tmp_path):
     with mock.patch.object(inventory, "_add_nvidia", return_value=0):
         seen = observe(Fit(path=tmp_path / "unet.safetensors", sysfs=board.path))
     assert (seen.status, seen.summary) == ("pass", "weights 6 GiB, 81% of 1 x 7.4 GiB GPU memory")
+
+
+@pytest.fixture
+def capacity(tree, tmp_path):  # noqa: F811
+    """The memory that `fit` finds through the real inventory."""
+    write_sparse(tmp_path / "unet.safetensors", {"w": (1, 1)})
+    check = Fit(path=tmp_path / "unet.safetensors", sysfs=tree.path)
+    return lambda: observe(check).value("capacity") / GIB
+
+
+def test_one_mig_instance_counts(nvml, capacity, monkeypatch):  # noqa: F811
+    mig = {"MigMode": (1, 1), "MaxMigDeviceCount": 4, "MigDevice.0": 10, "MigDevice.1": 11}
+    nvml.install(blackwell(0, **mig))
+    nvml.answer(10, {"MemoryInfo_v2": memory(24 * GIB), "UUID": "MIG-a"})
+    nvml.answer(11, {"MemoryInfo_v2": memory(48 * GIB), "UUID": "MIG-b"})
+    assert capacity() == 48
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    assert capacity() == 24
+
+
+def test_amd_partitions_are_devices(nvml, tree, capacity, monkeypatch):  # noqa: F811
+    tree.mi300(partitions=8)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert capacity() == 48
+
+
+def test_a_gb10_has_the_host_s_memory(nvml, tree, capacity):  # noqa: F811
+    spark = {"Name": "NVIDIA GB10", "CudaComputeCapability": (12, 1), "MemoryInfo_v2": None}
+    nvml.install(blackwell(0, **spark))
+    tree.write(tree.root, {"proc/meminfo": f"MemTotal: {120 << 20} kB"})
+    assert capacity() == 120

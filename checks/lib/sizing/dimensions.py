@@ -1,0 +1,97 @@
+"""A language model's sizes, under the many names that configs give them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fleetcheck.checks.lib.formats.config import Settings
+
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "decoder")
+# Gemma 3's published configs leave out what equals these defaults of its class.
+_CLASS_DEFAULTS = {
+    "gemma3_text": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+    },
+}
+
+
+def text_settings(settings: Settings) -> Settings:
+    """The language model's part of a config."""
+    nested = (settings.get(key) for key in _TEXT_CONFIGS)
+    text = next((found for found in nested if isinstance(found, dict)), settings)
+    return {**_CLASS_DEFAULTS.get(str(text.get("model_type")), {}), **text}
+
+
+def is_abridged(settings: Settings) -> bool:
+    """Whether a nested language config leaves its main sizes to the defaults of its class."""
+    sizes = Dimensions(text_settings(settings))
+    nested = any(isinstance(settings.get(key), dict) for key in _TEXT_CONFIGS)
+    return nested and not (sizes.layers and (sizes.stated_kv_heads or sizes.latent_width))
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """A size is 0 if the config does not give it."""
+
+    text: Settings
+
+    def number(self, *keys: str) -> int:
+        values = (self.text.get(key) for key in keys)
+        return next((value for value in values if type(value) is int and 0 < value < 1 << 40), 0)
+
+    @property
+    def layers(self) -> int:
+        return self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+    @property
+    def hidden(self) -> int:
+        return self.number("hidden_size", "n_embd", "d_model", "dim")
+
+    @property
+    def heads(self) -> int:
+        return self.number("num_attention_heads", "n_head", "n_heads")
+
+    @property
+    def stated_kv_heads(self) -> int:
+        if self.text.get("multi_query") and not self.text.get("new_decoder_architecture"):
+            return 1
+        return self.number(
+            "num_key_value_heads",
+            "num_kv_heads",
+            "n_kv_heads",
+            "n_head_kv",
+            "multi_query_group_num",
+            "num_attention_groups",
+        )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.stated_kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        stated = self.number("head_dim", "attention_head_dim", "kv_channels")
+        return stated or (self.heads and self.hidden // self.heads)
+
+    @property
+    def latent_width(self) -> int:
+        """Latent attention (MLA) keeps one vector of this width for all keys and values."""
+        rank = self.number("kv_lora_rank")
+        return rank and rank + self.number("qk_rope_head_dim")
+
+    @property
+    def experts(self) -> int:
+        return self.number(
+            "num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"
+        )
+
+    @property
+    def window(self) -> int:
+        return 0 if self.text.get("use_sliding_window") is False else self.number("sliding_window")
+
+    @property
+    def max_context(self) -> int:
+        return self.number("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
