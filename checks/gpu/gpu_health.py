@@ -10,6 +10,7 @@ from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._state import health_rules as rules
 from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck, lost
+from fleetcheck.checks.lib.hardware import machine
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.nvml import NO_PERMISSION, NvmlError
 from fleetcheck.checks.lib.text import counted
@@ -44,6 +45,7 @@ class GpuHealth(ReadingCheck):
         "clock": "The compute clock in hertz, by `gpu`.",
         "corrected_errors": "ECC or RAS errors corrected since the last reset, by `gpu`.",
         "uncorrected_errors": "Errors not corrected since the last reset, by `gpu`.",
+        "deferred_errors": "Those of them that AMD's hardware marked as poisoned, by `gpu`.",
         "lifetime_uncorrected_errors": "Uncorrected errors of all time, by `gpu`. Not judged.",
         "remapped_rows": "Memory rows replaced by spares, by `gpu`.",
         "retired_pages": "Memory pages taken out of use, by `gpu`.",
@@ -72,6 +74,7 @@ class GpuHealth(ReadingCheck):
         for gpu, health in read.items():
             links_up = [sum(h.nvlinks.values()) for g, h in read.items() if g.name == gpu.name]
             yield from rules.judge_nvlink(gpu, health, links_up)
+        yield from rules.judge_events(read)
         if read:
             yield Fact("ecc", [health.ecc for health in read.values()])
             degrees = [sensor.celsius for health in read.values() for sensor in health.sensors]
@@ -83,9 +86,9 @@ def _report(gpu: Gpu, health: Health) -> Iterator[Observation]:
     yield from _readings(gpu, health)
     yield from rules.judge_memory(gpu, health)
     yield from rules.judge_recovery(gpu, health)
-    yield from rules.judge_fabric(gpu, health)
+    yield from rules.judge_fabric(gpu, health, machine.uptime())
     yield from rules.judge_temperature(gpu, health)
-    yield from rules.judge_replays(gpu, health, time.clock_gettime(time.CLOCK_BOOTTIME))
+    yield from rules.judge_replays(gpu, health, machine.uptime())
     yield from rules.judge_slowdown(gpu, _lasting_reasons(gpu, health))
     yield from _missing_readings(gpu, health)
 
@@ -111,6 +114,7 @@ def _readings(gpu: Gpu, health: Health) -> Iterator[Measurement]:
         ("clock", health.hertz, Unit.HERTZ),
         ("corrected_errors", health.corrected, Unit.NUMBER),
         ("uncorrected_errors", health.uncorrected, Unit.NUMBER),
+        ("deferred_errors", health.deferred, Unit.NUMBER),
         ("lifetime_uncorrected_errors", health.lifetime_uncorrected, Unit.NUMBER),
         ("remapped_rows", health.remapped_rows, Unit.NUMBER),
         ("retired_pages", health.retired_pages, Unit.NUMBER),
@@ -127,6 +131,8 @@ def _missing_readings(gpu: Gpu, health: Health) -> Iterator[Observation]:
         yield NotChecked(gpu.subject, "memory errors: ECC is off or not supported")
     if not health.sensors:
         yield NotChecked(gpu.subject, "temperature: no sensor can be read")
+    if health.clock_reasons is None:
+        yield NotChecked(gpu.subject, "throttling: the driver does not report it")
     denied = [what for what, error in health.refused.items() if error.code == NO_PERMISSION]
     if denied:
         yield NotChecked(gpu.subject, f"this user may not read {', '.join(denied)}")

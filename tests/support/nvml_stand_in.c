@@ -116,6 +116,16 @@ typedef struct { char cluster[16]; uint status, clique; unsigned char state; } F
 GET(GpuFabricInfo, Fabric *out) {
     ASK("Fabric") out->state = a.number[0]; out->status = a.number[1]; return OK;
 }
+typedef struct { uint version; Fabric old; uint health; } Fabric2;
+GET(GpuFabricInfoV, Fabric2 *out) {
+    ASK("FabricV")
+    out->old.state = a.number[0]; out->old.status = a.number[1]; out->health = a.number[2];
+    return OK;
+}
+GET(RepairStatus, uint *out) {
+    ASK("RepairStatus") out[1] = a.number[0]; out[2] = a.number[1]; return OK;
+}
+GET(UnrepairableMemoryFlag_v1, uint *out) { ASK("Unrepairable") out[1] = a.number[0]; return OK; }
 
 typedef struct { uint id, scope; long long time, latency; uint type, result; u64 value; } Field;
 static int read_field(intptr_t gpu, Field *field) {

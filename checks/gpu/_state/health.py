@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fleetcheck.checks.gpu._state.amd_throttling import read_throttling
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.nvml import NOT_SUPPORTED, Card, NvmlError, open_nvml
 from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_pairs, read_text, to_int
 
-HARDWARE_SLOWDOWNS = {0x8: "hardware slowdown", 0x40: "overheating", 0x80: "power brake"}
+_HARDWARE_SLOWDOWN = 0x8
+HARDWARE_SLOWDOWNS = {
+    _HARDWARE_SLOWDOWN: "hardware slowdown",
+    0x40: "overheating",
+    0x80: "power brake",
+}
 SOFTWARE_THERMAL = 0x20
 IDLE = 0x1
 
@@ -22,7 +30,8 @@ _SM_CLOCK = 1
 _MAX_NVLINKS = 36
 # Replays, recoveries, and CRC errors in control and in data.
 _NVLINK_COUNTERS = range(4)
-_FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
+_FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS, _FABRIC_COMPLETED = 1, 2, 3
+_RAS_EVENT = re.compile(r"^(.+): count:([1-9][0-9]{0,19})\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -43,19 +52,23 @@ class Health:
     watts: float | None = None
     watts_limit: float | None = None
     hertz: float | None = None
-    # NVML's bits for why the clocks are throttled.
+    # NVML's bits for why the clocks are throttled. AMD's reasons are translated to them.
     clock_reasons: int | None = None
     ecc: bool | None = None
     # Since the driver was loaded or the GPU reset.
     corrected: int | None = None
     uncorrected: int | None = None
+    # AMD: the uncorrected errors whose memory was marked as poisoned, to fail only when read.
+    deferred: int | None = None
+    # AMD: fatal and poison events, by name. The GPUs of one XGMI hive share these counts.
+    events: dict[str, int] = field(default_factory=dict)
     # AMD: the blocks that had uncorrected errors.
     failed_blocks: list[str] = field(default_factory=list)
     lifetime_uncorrected: int | None = None
     sram_over_limit: bool = False
     remapped_rows: int | None = None
     retired_pages: int | None = None
-    # Remapping a bad row or retiring a bad page: it waits for a reset, or it failed.
+    # Replacing a bad row, page, memory channel or compute unit: it waits for a reset, or it failed.
     repair_pending: bool = False
     repair_failed: bool = False
     recovery_action: int | None = None
@@ -65,6 +78,8 @@ class Health:
     nvlink_errors: int | None = None
     fabric_pending: bool = False
     fabric_error: int = 0
+    # NVML's health mask.
+    fabric_health: int = 0
     refused: dict[str, NvmlError] = field(default_factory=dict)
 
 
@@ -74,7 +89,7 @@ def read_health(gpu: Gpu) -> Health:
     if gpu.vendor == "nvidia":
         with open_nvml() as nvml:
             card = nvml.card(gpu.index)
-            for read in (_nvidia_sensors, _nvidia_memory, _nvidia_links):
+            for read in (_nvidia_sensors, _nvidia_memory, _nvidia_links, _nvidia_fabric):
                 read(card, health)
             health.refused = card.refused
     elif gpu.folder:
@@ -82,6 +97,9 @@ def read_health(gpu: Gpu) -> Health:
             _amd_sensors(hwmon, health)
         _amd_ras(gpu.folder / "ras", health)
         health.pcie_replays = read_int(gpu.folder / "pcie_replay_count")
+        if throttling := read_throttling(gpu.folder):
+            forced, heat = throttling
+            health.clock_reasons = forced * _HARDWARE_SLOWDOWN | heat * SOFTWARE_THERMAL
     return health
 
 
@@ -129,6 +147,8 @@ def _nvidia_memory(card: Card, health: Health) -> None:
     if None not in pages:
         health.retired_pages = sum(map(len, pages))
     health.repair_pending |= bool(card.get("RetiredPagesPendingStatus"))
+    health.repair_pending |= any(card.get("RepairStatus") or ())
+    health.repair_failed |= bool(card.get("UnrepairableMemoryFlag_v1"))
 
 
 def _nvidia_links(card: Card, health: Health) -> None:
@@ -139,14 +159,24 @@ def _nvidia_links(card: Card, health: Health) -> None:
     counts = [card.get("NvLinkErrorCounter", link, n) for link in up for n in _NVLINK_COUNTERS]
     if known := [count for count in counts if count is not None]:
         health.nvlink_errors = sum(known)
-    if up:
-        fabric = card.binding.c_nvmlGpuFabricInfo_t()
-        card.get("GpuFabricInfo", ctypes.byref(fabric))
+
+
+def _nvidia_fabric(card: Card, health: Health) -> None:
+    # Only the newer call has the health mask.
+    for call, layout in (("GpuFabricInfoV", "GpuFabricInfo_v2"), ("GpuFabricInfo",) * 2):
+        if not hasattr(card.binding, f"c_nvml{layout}_t"):
+            continue
+        fabric = getattr(card.binding, f"c_nvml{layout}_t")()
+        card.get(call, ctypes.byref(fabric))
         # Older bindings read four bytes for the one-byte state.
-        state = fabric.state & 0xFF
-        health.fabric_pending = state in _FABRIC_PENDING
-        if state == _FABRIC_COMPLETED and fabric.status != NOT_SUPPORTED:
-            health.fabric_error = fabric.status
+        if state := fabric.state & 0xFF:
+            linked = any(health.nvlinks.values())
+            waiting = state == _FABRIC_NOT_STARTED and linked
+            health.fabric_pending = waiting or state == _FABRIC_IN_PROGRESS
+            if state == _FABRIC_COMPLETED and fabric.status != NOT_SUPPORTED:
+                health.fabric_error = fabric.status
+                health.fabric_health = getattr(fabric, "healthMask", 0)
+            return
 
 
 def _amd_sensors(hwmon: Path, health: Health) -> None:
@@ -164,16 +194,21 @@ def _amd_sensors(hwmon: Path, health: Health) -> None:
 
 
 def _amd_ras(ras: Path, health: Health) -> None:
-    for file in children(ras, r".+_err_count"):
-        counts = {key: to_int(text) for key, text in read_pairs(file, ":").items()}
-        if (uncorrected := counts.get("ue")) is not None:
-            health.ecc = True
-            health.corrected = (health.corrected or 0) + (counts.get("ce") or 0)
-            health.uncorrected = (health.uncorrected or 0) + uncorrected
-            if uncorrected:
-                health.failed_blocks.append(file.name.removesuffix("_err_count"))
+    # With ACA, as on an MI300, a block's file is aca_umc in place of umc_err_count.
+    blocks: dict[str, Counter[str]] = defaultdict(Counter)
+    for file in children(ras, r"aca_.+|.+_err_count"):
+        counts = {key: to_int(text) or 0 for key, text in read_pairs(file, ":").items()}
+        if "ue" in counts:
+            blocks[file.name.removeprefix("aca_").removesuffix("_err_count")] |= Counter(counts)
+    if blocks:
+        total = sum(blocks.values(), Counter[str]())
+        health.ecc, health.corrected, health.deferred = True, total["ce"], total["de"]
+        health.uncorrected = total["ue"] + total["de"]
+        health.failed_blocks = [name for name, own in blocks.items() if own["ue"] or own["de"]]
+    events = _RAS_EVENT.findall(read_text(ras / "event_state"))
+    health.events = {name.lower(): int(count) for name, count in events}
     # Each line ends in R (reserved), P (pending) or F (could not be reserved).
     states = [line.strip()[-1:] for line in read_text(ras / "gpu_vram_bad_pages").splitlines()]
     if states:
-        health.retired_pages = states.count("R")
+        health.retired_pages = len(states)
         health.repair_pending, health.repair_failed = "P" in states, "F" in states

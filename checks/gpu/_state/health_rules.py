@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.gpu._state.health import HARDWARE_SLOWDOWNS, IDLE, SOFTWARE_THERMAL, Health
 from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.machine import BOOT_GRACE_SECONDS
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.observations import Finding, Severity
+from fleetcheck.checks.observations import Action, Finding, Severity
 
 HEALTH_CODES = {
     "gpu_health.ecc": CodeInfo(
         "Uncorrectable errors since the last reset, or too many SRAM errors.", "reset_gpu"
     ),
     "gpu_health.repair_pending": CodeInfo(
-        "A bad row or page is taken out of use at the next reset.", "reset_gpu"
+        "Bad memory or a bad compute unit is taken out of use at the next reset.", "reset_gpu"
     ),
     "gpu_health.repair_failed": CodeInfo(
-        "A bad row or page could not be taken out of use.", "inspect_hardware"
+        "Bad memory could not be taken out of use.", "inspect_hardware"
     ),
     "gpu_health.retired_pages": CodeInfo(
         "The GPU is close to its limit of retired pages.", "inspect_hardware"
@@ -38,6 +39,12 @@ HEALTH_CODES = {
     ),
     "gpu_health.nvlink": CodeInfo("Some NVLinks are down.", "reset_gpu"),
     "gpu_health.fabric": CodeInfo("The GPU has not joined its NVSwitch fabric.", "fix_software"),
+    "gpu_health.fabric_health": CodeInfo(
+        "The GPU has joined its NVSwitch fabric, but reports a fault in it.", "inspect_hardware"
+    ),
+    "gpu_health.ras_event": CodeInfo(
+        "The AMD driver has counted a fatal or poison event.", "reset_gpu"
+    ),
 }
 
 _RECOVERY_ACTIONS = {
@@ -49,8 +56,27 @@ _RECOVERY_ACTIONS = {
     6: "a reset of its bus",
     7: "a reboot of the system",
 }
-# An NVIDIA GPU can retire 64 pages.
-_MAX_RETIRED_PAGES = 60
+_REBOOT_ACTIONS = (2, 7)
+# The retired pages at which a GPU warns and fails. An NVIDIA GPU can retire 64. AMD's driver
+# reserves memory for 128, or for 256 on some cards.
+_RETIRED_PAGE_LIMITS = {"nvidia": (60, 60), "amd": (128, 256)}
+# The two-bit fields of the fabric's health mask, by their shift. In each, 1 means true.
+_FABRIC_FLAGS: dict[int, tuple[Severity, str]] = {
+    0: ("warn", "its bandwidth is degraded"),
+    2: ("warn", "a route is being recovered"),
+    4: ("fail", "a route is unhealthy"),
+    6: ("warn", "it is recovering from an access timeout"),
+}
+# Bits 8 to 11 of the mask. 0 and 1 mean no fault.
+_FABRIC_MISCONFIGURATIONS = {
+    2: "wrong system GUID",
+    3: "wrong chassis serial number",
+    4: "no partition",
+    5: "too few NVLinks",
+    6: "incompatible GPU firmware",
+    7: "invalid location",
+    8: "invalid GPU state",
+}
 # Healthy links replay a few packets as they train.
 _MAX_REPLAYS = 1000
 _MAX_REPLAYS_PER_MINUTE = 8
@@ -62,9 +88,16 @@ _COOLING_HINT = "check the fans, the airflow and the inlet temperature"
 _RESET_HINT = "drain the node, then reset the GPU or reboot"
 
 
-def _finding(gpu: Gpu, code: str, severity: Severity, message: str, hint: str) -> Finding:
+def _finding(
+    gpu: Gpu, code: str, severity: Severity, message: str, hint: str, action: Action | None = None
+) -> Finding:
     return Finding(
-        f"gpu_health.{code}", severity=severity, subject=gpu.subject, message=message, hint=hint
+        f"gpu_health.{code}",
+        severity=severity,
+        subject=gpu.subject,
+        message=message,
+        hint=hint,
+        action=action,
     )
 
 
@@ -72,29 +105,57 @@ def judge_memory(gpu: Gpu, health: Health) -> Iterator[Finding]:
     if health.uncorrected:
         blocks = f" in {', '.join(health.failed_blocks)}" if health.failed_blocks else ""
         errors = counted(health.uncorrected, "uncorrectable error")
-        message = f"{errors}{blocks} since the last reset, expected none"
+        deferred = f" ({health.deferred:,} deferred)" if health.deferred else ""
+        message = f"{errors}{deferred}{blocks} since the last reset, expected none"
         yield _finding(
             gpu, "ecc", "fail", message, f"{_RESET_HINT}; replace it if the errors return"
         )
     if health.sram_over_limit:
         message = "its SRAM has had more uncorrectable errors than NVIDIA allows"
-        yield _finding(gpu, "ecc", "fail", message, "replace the GPU")
+        yield _finding(gpu, "ecc", "fail", message, "replace the GPU", "inspect_hardware")
     if health.repair_failed:
         message = "bad memory should have been remapped or retired, but that failed"
         yield _finding(gpu, "repair_failed", "fail", message, "replace the GPU")
     elif health.repair_pending:
-        message = "bad memory is isolated, but needs a reset to be remapped or retired"
+        message = "a bad part is isolated, but needs a reset to be remapped or retired"
         yield _finding(gpu, "repair_pending", "warn", message, f"when convenient, {_RESET_HINT}")
-    if gpu.vendor == "nvidia" and (health.retired_pages or 0) >= _MAX_RETIRED_PAGES:
-        message = f"{health.retired_pages} pages are retired, expected under {_MAX_RETIRED_PAGES}"
-        yield _finding(gpu, "retired_pages", "fail", message, "replace the GPU")
+    warn_at, fail_at = _RETIRED_PAGE_LIMITS[gpu.vendor]
+    if (pages := health.retired_pages or 0) >= warn_at:
+        message = f"{pages:,} pages are retired, expected under {warn_at}"
+        severity: Severity = "fail" if pages >= fail_at else "warn"
+        yield _finding(gpu, "retired_pages", severity, message, "replace the GPU")
+
+
+def judge_events(read: Mapping[Gpu, Health]) -> Iterator[Finding]:
+    """Every GPU of a hive shows the hive's events. One with errors of its own explains them."""
+    hives: dict[str, list[Gpu]] = {}
+    for gpu, health in read.items():
+        if health.events:
+            events = ", ".join(counted(n, f"{name} event") for name, n in health.events.items())
+            hives.setdefault(events, []).append(gpu)
+    for events, gpus in hives.items():
+        if not any(read[gpu].uncorrected for gpu in gpus):
+            numbers = ", ".join(str(gpu.index) for gpu in gpus)
+            yield Finding(
+                "gpu_health.ras_event",
+                subject=gpus[0].subject if len(gpus) == 1 else f"one of GPUs {numbers}",
+                message=f"{events} since the driver was loaded, expected none",
+                hint="the kernel log names the GPU; drain the node and reboot it",
+            )
 
 
 def judge_recovery(gpu: Gpu, health: Health) -> Iterator[Finding]:
     if action := health.recovery_action:
         asked = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
         hint = "drain the node, then do what the driver asks; the kernel log has the cause"
-        yield _finding(gpu, "recovery_action", "fail", f"the driver asks for {asked}", hint)
+        yield _finding(
+            gpu,
+            "recovery_action",
+            "fail",
+            f"the driver asks for {asked}",
+            hint,
+            "reboot" if action in _REBOOT_ACTIONS else None,
+        )
 
 
 def hardware_slowdown(reasons: int) -> str:
@@ -164,12 +225,27 @@ def _is_hopper_card(gpu: Gpu) -> bool:
     return gpu.arch == "sm_90" and not _ON_A_BASEBOARD.search(gpu.name)
 
 
-def judge_fabric(gpu: Gpu, health: Health) -> Iterator[Finding]:
+def judge_fabric(gpu: Gpu, health: Health, uptime: float) -> Iterator[Finding]:
     hint = "check that nvidia-fabricmanager runs, in the driver's version"
     if health.fabric_error:
         message = (
             f"should have joined the NVSwitch fabric, but got NVML error {health.fabric_error}"
         )
         yield _finding(gpu, "fabric", "fail", message, hint)
+    elif health.fabric_pending and uptime < BOOT_GRACE_SECONDS:
+        message = "has not yet joined the NVSwitch fabric, but the node has only just booted"
+        yield _finding(gpu, "fabric", "warn", message, f"wait a few minutes, then {hint}")
     elif health.fabric_pending:
-        yield _finding(gpu, "fabric", "warn", "has not yet joined the NVSwitch fabric", hint)
+        message = "should have joined the NVSwitch fabric, but still waits, so CUDA cannot start"
+        yield _finding(gpu, "fabric", "fail", message, hint)
+    hint = "read the log of Fabric Manager, and check the NVSwitches and their cables"
+    for severity, fault in _fabric_faults(health.fabric_health):
+        yield _finding(
+            gpu, "fabric_health", severity, f"expected a healthy fabric, but {fault}", hint
+        )
+
+
+def _fabric_faults(mask: int) -> Iterator[tuple[Severity, str]]:
+    yield from (fault for shift, fault in _FABRIC_FLAGS.items() if mask >> shift & 0b11 == 1)
+    if (code := mask >> 8 & 0xF) > 1:
+        yield "fail", f"it is misconfigured: {_FABRIC_MISCONFIGURATIONS.get(code, f'code {code}')}"

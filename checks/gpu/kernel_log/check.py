@@ -13,9 +13,11 @@ from typing import Annotated, Literal
 from fleetcheck.checks.base import Check, CodeInfo, Host, Level
 from fleetcheck.checks.gpu.kernel_log.faults import FAULT_CODES, Fault, FaultSeverity
 from fleetcheck.checks.gpu.kernel_log.scan import Scan, boot_date, scan_log
-from fleetcheck.checks.gpu.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
-from fleetcheck.checks.gpu.kernel_log.timestamps import parse_stamp
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.hardware.pci import gpus_on_bus
+from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
+from fleetcheck.checks.lib.kernel_log.timestamps import parse_stamp
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import (
     Finding,
@@ -100,6 +102,7 @@ class KernelLog(Check):
             return
         yield from self._coverage(scan, now, boot)
         counts = {"fail": 0, "warn": 0}
+        findings = []
         for fault, seen in scan.faults.items():
             dates = [s and s.seconds + (boot if s.since_boot else 0) for s in seen.stamps]
             recent = [date for date in dates if date is None or now - date <= self._window]
@@ -107,6 +110,11 @@ class KernelLog(Check):
             if recent and severity != "ignore":
                 finding = _finding(fault, severity, recent, seen.last_text, scan.booted, now)
                 counts[finding.severity] += len(recent)
+                findings.append((fault, finding))
+        # One fault often takes several lines, of which only some name the GPU.
+        named = {(fault.what, finding.severity) for fault, finding in findings if fault.address}
+        for fault, finding in findings:
+            if fault.address or (fault.what, finding.severity) not in named:
                 yield finding
         for label, count in counts.items():
             yield Measurement("faults", count, Unit.NUMBER, labels={"severity": label})
@@ -168,6 +176,13 @@ class KernelLog(Check):
 
 def _scan(path: Path, now: float) -> tuple[Scan, float]:
     scan = scan_log(read_lines(path), now)
+    if path == KMSG:
+        scan.gpus |= {device.address for device in gpus_on_bus(SYSFS)}
+    scan.faults = {
+        fault: seen
+        for fault, seen in scan.faults.items()
+        if not fault.any_device or fault.address in scan.gpus
+    }
     # The kernel stamps its messages with a clock that, like this one, stops during suspend.
     uptime = time.monotonic()
     written = time.time() if is_ring_buffer(path) else path.stat().st_mtime
@@ -184,16 +199,18 @@ def _finding(
 ) -> Finding:
     last = None if None in dates else max(date for date in dates if date is not None)
     when = "at an unknown time" if last is None else f"{_span(now - last)} ago"
+    action = fault.action
     # The hint would ask for a reboot, and that has already happened.
     if last is not None and booted is not None and last < booted:
-        severity, when = "warn", f"{when}, before the last boot"
+        severity, action, when = "warn", "none", f"{when}, before the last boot"
     times = f"{len(dates):,} times, last " if len(dates) > 1 else ""
     return Finding(
-        fault.code,
+        f"kernel_log.{fault.code}",
         severity=severity,
         subject=f"GPU {fault.address}".strip(),
         message=f"{fault.what}, {times}{when}: {text}",
         hint=fault.hint,
+        action=action,
     )
 
 

@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from fleetcheck.checks.gpu.kernel_log.faults import GPU_LINE, Fault, address_in, classify
-from fleetcheck.checks.gpu.kernel_log.timestamps import Stamp, parse_stamp
+from fleetcheck.checks.gpu.kernel_log.faults import Fault
+from fleetcheck.checks.gpu.kernel_log.messages import GPU_LINE, address_in, classify, gpu_named_in
+from fleetcheck.checks.lib.kernel_log.timestamps import Stamp, parse_stamp
 
 # These lines take the time of an earlier line: wrapped text, `dmesg -H` and journal fields.
 _CONTINUATION = re.compile(r'\s(?! *"time":)|\[ *\+|(?!__REALTIME)[A-Z_]+=')
 # In a full journal, a program such as fleetcheck itself may quote a fault.
 _PROGRAM_PREFIX = re.compile(r"\S\[\d+\]: ")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_DRIVER_TEXT = re.compile(r"NVRM|nvidia-nvswitch|amdgpu[ :]|\[drm|kfd")
+_DRIVER_TEXT = re.compile(
+    r"NVRM|nvidia(-nvswitch|-uvm|-modeset| \w+:\w\w:)|amdgpu[ :]|\[drm|kfd|DMAR|AMD-Vi"
+)
 _MAX_QUOTE_LENGTH = 240
 
 
@@ -28,6 +31,8 @@ class Occurrences:
 class Scan:
     lines: int = 0
     faults: dict[Fault, Occurrences] = field(default_factory=dict)
+    # The addresses that the GPU drivers have mentioned.
+    gpus: set[str] = field(default_factory=set)
     first_line: str = ""
     last_stamp: Stamp | None = None
     # The date of the latest boot, in a log that has dates.
@@ -50,6 +55,7 @@ def scan_log(lines: Iterable[str], now: float) -> Scan:
         mention = GPU_LINE.search(line)
         if not mention or _is_quoted(line[: mention.start()]):
             continue
+        scan.gpus.add(gpu_named_in(line))
         if "The NVIDIA GPU" in line:
             named = address_in(line), timed
         if fault := classify(line):

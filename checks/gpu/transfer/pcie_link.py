@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.nvml import open_nvml
+from fleetcheck.checks.lib.hardware.pci import bridges_above, devices_below
 from fleetcheck.checks.lib.hardware.sysfs import read_int, read_text
 
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
@@ -66,11 +68,23 @@ def _nvidia_link(gpu: Gpu) -> LinkState | None:
     return LinkState(current, best, replays)
 
 
+def _card_edge(folder: Path) -> Path:
+    """The device whose link goes to the slot. Newer cards have a PCIe switch of their own."""
+    bridges = bridges_above(folder)
+    if own := list(takewhile(lambda bridge: read_text(bridge / "vendor") == "0x1002", bridges)):
+        return own[-1]
+    # Vega's and Instinct's switches have the vendor of AMD's root ports and chipsets. But a root
+    # port is the last bridge, and a chipset's switch has more than one port.
+    switch = bridges[:-1][:2]
+    if [read_text(port / "vendor") for port in switch] == ["0x1022"] * 2:
+        upstream = switch[1]
+        if len(devices_below(upstream)) == 1:
+            return upstream
+    return folder.resolve()
+
+
 def _amd_links(folder: Path) -> tuple[Link | None, Link | None]:
-    # Newer cards have bridges of their own. The link to the slot is the outermost one's.
-    edge = folder.resolve()
-    while read_text(edge.parent / "vendor") == "0x1002":
-        edge = edge.parent
+    edge = _card_edge(folder)
     card, slot = _port_link(edge, "max"), _port_link(edge.parent, "max")
     if card and slot:
         best = Link(min(card.generation, slot.generation), min(card.width, slot.width))

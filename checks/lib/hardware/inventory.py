@@ -8,14 +8,12 @@ from pathlib import Path
 
 from fleetcheck.checks.lib.hardware import amdgpu, nvml
 from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.machine import in_container
 from fleetcheck.checks.lib.hardware.pci import PciGpu, gpus_on_bus
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS, children
 
 DRIVERS = {"nvidia": "nvidia", "amd": "amdgpu"}
 _PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub", "pciback")
-_CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
-# containerd and enroot leave no such file.
-_CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
 
 
 @dataclass
@@ -94,10 +92,5 @@ def _is_withheld(device: PciGpu, inventory: Inventory, sysfs: Path) -> bool:
     nodes = children(sysfs.parent / "dev", r"nvidia\d+")
     granted = [node for node in nodes if os.access(node, os.R_OK | os.W_OK)]
     working = sum(gpu.vendor == "nvidia" for gpu in inventory.gpus)
-    confined = len(granted) < len(nodes) or _in_container(sysfs.parent)
+    confined = len(granted) < len(nodes) or in_container(sysfs.parent)
     return confined and len(granted) <= working + len(inventory.lost)
-
-
-def _in_container(root: Path) -> bool:
-    by_env = root == SYSFS.parent and any(name in os.environ for name in _CONTAINER_VARIABLES)
-    return by_env or any(os.path.exists(root / mark) for mark in _CONTAINER_MARKS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from fleetcheck.checks.lib.hardware.gpu import Vendor
@@ -75,3 +76,12 @@ def gpus_on_bus(sysfs: Path) -> list[PciGpu]:
     # A virtual function is a slice of a GPU that is listed itself.
     found = (read_device(path) for path in folders if not os.path.lexists(path / "physfn"))
     return [device for device in found if device and device.id not in _CONSOLE_CHIPS]
+
+
+def devices_below(bridge: Path) -> list[Path]:
+    return children(bridge, _ADDRESS.pattern)
+
+
+def bridges_above(device: Path) -> list[Path]:
+    """The bridges between a device and the CPU. The last one is the root port."""
+    return list(takewhile(lambda path: os.path.exists(path / "vendor"), device.resolve().parents))

@@ -9,13 +9,17 @@ SYSFS = Path("/sys")
 _MAX_BYTES = 1 << 16
 
 
-def read_text(path: Path) -> str:
-    """The file's text, or "" if it cannot be read."""
+def read_bytes(path: Path) -> bytes:
+    """The file's content, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
-            return file.read(_MAX_BYTES).decode(errors="replace").strip("\0 \t\r\n")
+            return file.read(_MAX_BYTES)
     except OSError:
-        return ""
+        return b""
+
+
+def read_text(path: Path) -> str:
+    return read_bytes(path).decode(errors="replace").strip("\0 \t\r\n")
 
 
 def to_int(text: str | None) -> int | None:

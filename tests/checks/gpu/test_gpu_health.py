@@ -1,7 +1,11 @@
+import struct
+import time
+
 import pytest
 
 from fleetcheck.checks.gpu import gpu_health
 from fleetcheck.checks.gpu.gpu_health import GpuHealth
+from fleetcheck.checks.lib.hardware import machine
 from tests.support.nvml import blackwell
 from tests.support.observing import observe
 
@@ -9,6 +13,7 @@ from tests.support.observing import observe
 @pytest.fixture
 def look(nvml, tree, monkeypatch):
     monkeypatch.setattr(gpu_health, "_REREAD_SECONDS", 0)
+    monkeypatch.setattr(machine, "uptime", lambda: 3600)
     return lambda **options: observe(GpuHealth(sysfs=tree.path, **options))
 
 
@@ -37,7 +42,14 @@ def links(*states):
         ({"MarginTemperature": -3}, "warn", "temperature"),
         ({"PcieReplayCounter": 4_000_000_000}, "warn", "pcie_replays"),
         (links(1, 1, 0, 1), "warn", "nvlink"),
-        ({**links(1, 1), "Fabric": (2, 0)}, "warn", "fabric"),
+        ({**links(1, 1), "Fabric": (1, 0)}, "fail", "fabric"),
+        ({"FabricV": (2, 0, 0)}, "fail", "fabric"),
+        ({"FabricV": (3, 0, 0x1A9)}, "warn", "fabric_health"),
+        ({"FabricV": (3, 0, 0x19A)}, "fail", "fabric_health"),
+        ({"FabricV": (3, 0, 0x4AA)}, "fail", "fabric_health"),
+        ({"RepairStatus": (1, 0)}, "warn", "repair_pending"),
+        ({"RepairStatus": (0, 1)}, "warn", "repair_pending"),
+        ({"Unrepairable": 1}, "fail", "repair_failed"),
         ({**links(1, 1), "Fabric": (3, 27)}, "fail", "fabric"),
         ({"Temperature.0": "!999"}, "error", "unreadable"),
     ],
@@ -61,6 +73,8 @@ def test_a_fault_is_pinned_on_its_gpu(nvml, look, answers, status, code):
         {"RemappedRows": "!4"},
         {"PowerUsage": "!21", "EccMode": "!22", "RetiredPages.0": "!26"},
         links(0, 0, 0, 0),
+        {**links(0, 0), "Fabric": (1, 0)},
+        {**links(1, 1), "FabricV": (3, 0, 0x1AA), "RepairStatus": (0, 0), "Unrepairable": 0},
         dict.fromkeys(set(blackwell(0)) - {"Name"}),
     ],
 )
@@ -133,9 +147,43 @@ def test_a_gpu_that_is_lost_while_it_is_read(nvml, look):
     assert seen.value("temperature", gpu="1") == 35
 
 
+def test_the_fabric_has_a_grace_from_boot(nvml, look, monkeypatch):
+    nvml.install(blackwell(0, **links(1, 1), Fabric=(2, 0)))
+    monkeypatch.setattr(machine, "uptime", lambda: 90)
+    assert look().status == "warn"
+
+
+def bad_pages(count):
+    return {"ras/gpu_vram_bad_pages": "\n".join(["0x00000001 : 0x00001000 : R"] * count)}
+
+
+def events(fatal=0, created=0):
+    counts = {"Fatal Error": fatal, "Poison Creation": created, "Poison Consumption": 0}
+    lines = [f"{name}: count:{count}, last_seqno:7" for name, count in counts.items()]
+    return {"ras/event_state": "\n".join(["current seqno: 7", *lines])}
+
+
+def throttle_bits(*bits, hotspot=60):
+    table = struct.pack("<HBBHH104xQ", 120, 1, 3, 50, hotspot, sum(1 << bit for bit in bits))
+    return {"gpu_metrics": table}
+
+
 @pytest.mark.parametrize(
     ("files", "status", "expected"),
     [
+        ({"ras/aca_umc": "ue: 0\nce: 9\nde: 0", **events(), **bad_pages(127)}, "pass", []),
+        ({"ras/aca_umc": "ue: 3\nce: 0\nde: 0"}, "fail", ["ecc"]),
+        ({"ras/umc_err_count": "ue: 0\nce: 0\nde: 1"}, "fail", ["ecc"]),
+        (events(fatal=1), "fail", ["ras_event"]),
+        (events(created=10), "fail", ["ras_event"]),
+        (bad_pages(128), "warn", ["retired_pages"]),
+        (bad_pages(500), "fail", ["retired_pages"]),
+        (throttle_bits(0, 16, 36), "pass", []),
+        (throttle_bits(*range(64)), "pass", []),
+        ({"gpu_metrics": throttle_bits(34)["gpu_metrics"][:50]}, "pass", []),
+        (throttle_bits(36, hotspot=110), "warn", ["slowdown"]),
+        (throttle_bits(34), "warn", ["slowdown"]),
+        (throttle_bits(47), "fail", ["slowdown"]),
         ({"ras/umc_err_count": "ue: 0\nce: 41"}, "pass", []),
         ({"hwmon/hwmon2/temp1_crit": -273_150}, "pass", []),
         ({"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : R"}, "pass", []),
@@ -154,3 +202,33 @@ def test_amd(tree, look, files, status, expected):
 def test_no_gpu_is_never_healthy(look):
     assert look().codes == ["gpus.none"]
     assert look(when_absent="skip").status == "skip"
+
+
+def test_a_hives_events_are_blamed_on_the_gpu_that_has_errors(tree, look):
+    tree.mi300("0000:05:00.0", 1, **events(created=1))
+    second = tree.mi300("0000:27:00.0", 1, **events(created=1))
+    assert look().finding("gpu_health.ras_event").subject == "one of GPUs 0, 1"
+    tree.write(second, dict.fromkeys(("ras/aca_umc", "ras/umc_err_count"), "ue: 0\nde: 1"))
+    (found,) = look().findings
+    assert found.subject == "GPU 1 (0000:27:00.0)"
+    assert found.message.startswith("1 uncorrectable error (1 deferred) in umc")
+
+
+@pytest.mark.parametrize(("minor", "offset"), [(6, 32), (8, 40)])
+@pytest.mark.parametrize(
+    ("rising", "status"), [(None, "pass"), (1, "fail"), (2, "pass"), (3, "warn"), (5, "warn")]
+)
+def test_an_mi300s_throttled_ticks_count_by_their_rise(
+    tree, look, monkeypatch, minor, offset, rising, status
+):
+    ticks = [9000] * 6
+
+    def advance(_):
+        ticks[:] = [n + 100 * (place in (0, rising)) for place, n in enumerate(ticks)]
+        table = bytes([0, 0, 1, minor]).ljust(offset, b"\0") + struct.pack("<6I", *ticks)
+        tree.write(card, {"gpu_metrics": table})
+
+    card = tree.mi300()
+    advance(0)
+    monkeypatch.setattr(time, "sleep", advance)
+    assert look().status == status

@@ -129,7 +129,7 @@ def test_a_container_with_some_of_the_gpus_is_healthy(server, nvml, tree, look):
 def test_a_container_that_only_its_environment_shows(server, nvml, tree, look, monkeypatch):
     nvml.install(blackwell(0), blackwell(1))
     tree.write(tree.root, {"dev/nvidia0": "", "dev/nvidia1": ""})
-    monkeypatch.setattr("fleetcheck.checks.lib.hardware.inventory.SYSFS", tree.path)
+    monkeypatch.setattr("fleetcheck.checks.lib.hardware.machine.SYSFS", tree.path)
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "0,1")
     assert look(count=2).status == "pass"
 

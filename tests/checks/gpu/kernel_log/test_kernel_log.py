@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.gpu.kernel_log import check as kernel_log
 from fleetcheck.checks.gpu.kernel_log.check import KernelLog
-from fleetcheck.checks.gpu.kernel_log.source import KMSG
+from fleetcheck.checks.lib.kernel_log.source import KMSG
+from tests.support.needs import shared
 from tests.support.observing import observe
 
 UPTIME = 500_000.0
@@ -72,7 +73,8 @@ def test_in_every_form_a_fault_counts_and_then_ages_out(read, form):
     ("line", "status", "code"),
     [
         *[(xid(n), "fail", "xid") for n in (46, 48, 62, 64, 74, 95, 109, 119, 120, 140, 158)],
-        *[(xid(n), "warn", "xid") for n in (13, 31, 43, 45, 68, 94, 999)],
+        *[(xid(n), "fail", "xid") for n in (54, 151, 167, 169, 171, 172, 173, 175)],
+        *[(xid(n), "warn", "xid") for n in (157, 160, 13, 31, 43, 45, 68, 94, 999)],
         (xid(79, "GPU has fallen off the bus."), "fail", "fallen_off_bus"),
         (xid(145, "RLW Fatal XC0"), "fail", "xid"),
         (xid(145, "RLW Nonfatal XC0"), "warn", "xid"),
@@ -101,6 +103,23 @@ def test_classes(read, line, status, code):
     [
         xid(63),
         xid(92),
+        xid(121),
+        "NVRM: The NVIDIA probe routine was not called for 1 device(s).",
+        "NVRM: Failed to load gsp_log_*.bin, no GSP-RM logs will be printed (non-fatal)",
+        "NVRM: nvAssertOkFailedNoLog: Assertion failed: Out of memory [NV_ERR_NO_MEMORY]",
+        "nvidia 0000:3b:00.0: PCIe Bus Error: severity=Correctable, type=Physical Layer",
+        "nvme 0000:05:00.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Inaccessible",
+        "DMAR: [DMA Read NO_PASID] Request device [05:00.0] fault addr 0x0 [fault reason 0x06]",
+        AMD + "socket: 1, die: 0, 0 new deferred hardware errors detected in umc block",
+        AMD + "WARN: GPU is throttled, expect performance decrease. PPT.",
+        AMD + "SMU driver if version not matched",
+        AMD + "psp gfx command LOAD_TA(0x1) failed and response status is (0x7)",
+        AMD + "RAS: optional ras ta ucode is not available",
+        AMD + "Poison setting is inconsistent in DF/UMC(1:0)!",
+        AMD + "Reduce soft CTF limit to 95 (by an offset 5)",
+        AMD + "MODE2 reset",
+        "amdgpu: Freeing queue vital buffer 0x7f2e70800000, queue evicted",
+        "[drm:dc_link_train [amdgpu]] *ERROR* link training failed",
         xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"),
         "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.95.05",
         "r8169 0000:02:00.0 eth0: RTL8168h/8111h, XID 541, IRQ 79",
@@ -213,3 +232,92 @@ def test_an_unreadable_log_can_be_skipped_with_how_to_grant_access(tmp_path, mon
     assert seen.status == "skip"
     assert "Operation not permitted" in seen.summary
     assert "dmesg_restrict=0" in seen.summary
+
+
+MESSAGES = {
+    ("fail", "fallen_off_bus"): ["NVRM: GPU is lost, skipping nvidia_ioctl"],
+    ("fail", "init_failed"): [
+        "NVRM: rm_init_adapter(0) failed",
+        "NVRM: GPU 0000:3b:00.0: GPU does not have the necessary power cables connected.",
+        "NVRM: The NVIDIA probe routine failed for 1 device(s).",
+        "[drm:amdgpu_device_init [amdgpu]] *ERROR* hw_init of IP block <psp> failed -22",
+        AMD + "socket: 2, aid: 1, hbm: 0, fw_status: 0x5, memory training failed",
+    ],
+    ("fail", "reset_required"): [
+        "NVRM: Assertion failed: Reset required [NV_ERR_RESET_REQUIRED] (0x00000062)",
+        "nvidia-uvm: uvm_global.c:425 Encountered a global fatal error: ECC error",
+    ],
+    ("fail", "nvlink"): ["NVRM: knvlinkDiscover_GH100: Getting peer0's postRxDetLinkMask failed!"],
+    ("warn", "stalled"): ["NVRM: krcWatchdog_IMPL: RC watchdog: GPU is probably locked!"],
+    ("warn", "version_mismatch"): ["NVRM: API mismatch: the client has the version 580.1, but"],
+    ("fail", "pcie"): [
+        "nvidia 0000:3b:00.0: PCIe Bus Error: severity=Uncorrected (Fatal), type=Inaccessible",
+        "nvidia 0000:3b:00.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Inaccessible",
+        "nvidia 0000:3b:00.0: AER: can't recover (no error_detected callback)",
+        "[drm] PCI error: detected callback, state(2)!!",
+    ],
+    ("warn", "pcie"): [AMD + "PCIe Bus Error: severity=Uncorrectable (Non-Fatal), type=Data"],
+    ("warn", "iommu"): ["nvidia 0000:3b:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0011]"],
+    ("fail", "amdgpu_timeout"): [
+        AMD + "MES(0) failed to respond to msg=REMOVE_QUEUE",
+        "[drm:mes_v11_0_submit_pkt [amdgpu]] *ERROR* MES failed to response msg=2",
+        "amdgpu: qcm fence wait loop timeout expired",
+        AMD + "[drm:amdgpu_ring_test_helper [amdgpu]] *ERROR* ring kiq_0.2.1.0 test failed (-110)",
+    ],
+    ("fail", "amdgpu_reset"): [
+        AMD + "ASIC reset failed with error, -62",
+        AMD + "Ring sdma0 reset failed",
+    ],
+    ("fail", "amdgpu_uncorrectable"): [
+        AMD + "{3}socket: 1, die: 0, 2 new deferred hardware errors detected in umc block",
+        AMD + "{3}Poison is created",
+        AMD + "Poison is created, no user action is needed.",
+        AMD + "{4}poison is consumed by client 12, kick off gpu reset flow",
+        "[drm] uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
+    ],
+    ("fail", "amdgpu_bad_pages"): [
+        AMD + "Saved bad pages 130 reaches threshold value 128",
+        AMD + "Saved bad pages(130) reaches threshold value(128).",
+        AMD + "RAS records:130 exceed threshold:128",
+    ],
+    ("warn", "amdgpu_bad_pages"): [AMD + "RAS records:120 exceeds 90% of threshold:128"],
+    ("fail", "overheated"): [AMD + "ERROR: GPU over temperature range(SW CTF) detected!"],
+    ("warn", "overheated"): [
+        AMD + "WARN: GPU is throttled, expect performance decrease. PPT and HBM."
+    ],
+    ("fail", "amdgpu_smu"): [AMD + "SMU is in hanged state, failed to send smu message!"],
+    ("warn", "amdgpu_smu"): [AMD + "SMU: I'm not done with your previous command: 0x12"],
+    ("warn", "amdgpu_page_fault"): [AMD + "GPU fault detected: 146 0x0c80440c"],
+}
+
+
+@pytest.mark.parametrize(("status", "code"), MESSAGES)
+def test_the_drivers_messages(read, status, code):
+    for line in MESSAGES[status, code]:
+        seen = read(line)
+        assert (seen.status, seen.codes) == (status, [f"kernel_log.{code}"]), line
+
+
+def test_an_iommu_fault_without_a_driver_counts_if_the_device_is_a_gpu(read):
+    fault = "DMAR: [DMA Write NO_PASID] Request device [3b:00.0] fault addr 0xb4000"
+    seen = read("nvidia 0000:3b:00.0: enabling device (0140 -> 0142)", fault)
+    assert seen.finding("kernel_log.iommu").subject == "GPU 0000:3b:00.0"
+
+
+def test_the_lines_of_one_fault_are_one_finding(read):
+    seen = read("NVRM: unexpected WPR2 already up", "NVRM: GPU 0000:3b:00.0: RmInitAdapter failed!")
+    assert seen.finding("kernel_log.init_failed").subject == "GPU 0000:3b:00.0"
+
+
+def test_only_a_fault_of_the_gpu_asks_for_an_action(read):
+    seen = read(xid(13), xid(48), xid(154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)"))
+    assert [found.action for found in seen.findings] == ["none", "reset_gpu", "reboot"]
+
+
+def test_logs_after_public_reports():
+    folder = shared("kernel-logs")
+    for row in (folder / "expected.tsv").read_text().splitlines()[1:]:
+        name, statuses, address, _ = row.split("\t")
+        seen = observe(KernelLog(path=folder / name, since="all"))
+        assert seen.status in statuses.split(" or "), name
+        assert address == "-" or {f.subject for f in seen.findings} == {f"GPU {address}"}, name

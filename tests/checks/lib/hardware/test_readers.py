@@ -88,3 +88,33 @@ def test_a_gb10_has_the_hosts_memory(nvml, tree):
     tree.write(tree.root, {"proc/meminfo": "MemTotal: 4000 kB\nMemAvailable: 1000 kB"})
     found = [(g.integrated, g.memory_bytes, g.free_bytes) for g in read_inventory(tree.path).gpus]
     assert found == [(True, 4_096_000, 1_024_000), (False, None, None)]
+
+
+@pytest.mark.parametrize(
+    ("vendors", "extra_port", "expected"),
+    [
+        (("1022", "1022", "1022"), False, "Gen1 x4"),
+        (("8086", "1022", "1022"), False, "Gen1 x4"),
+        (("1022", "1002", "1002"), False, "Gen1 x4"),
+        (("1022",), False, "Gen1 x4"),
+        # A chipset's switch is not part of the card.
+        (("1022", "1022", "1022"), True, "Gen5 x16"),
+    ],
+)
+def test_the_link_is_the_slots_and_not_one_inside_the_card(
+    nvml, tree, vendors, extra_port, expected
+):
+    def link(speed, width):
+        ends = {"speed": f"{speed} GT/s PCIe", "width": width}
+        return {f"{end}_link_{key}": v for end in ("max", "current") for key, v in ends.items()}
+
+    slow, fast, under = link(2.5, 4), link(32.0, 16), "pci0000:00"
+    # The slow link joins the root port and the device below it.
+    for bus, vendor in enumerate(vendors):
+        address = f"0000:{bus:02x}:00.0"
+        tree.pci(address, f"{vendor}:1500", "", "0x060400", under, **(slow if bus < 2 else fast))
+        if extra_port and bus == 2:
+            tree.pci("0000:02:01.0", "1022:1500", "", "0x060400", under)
+        under += f"/{address}"
+    tree.amd(under=under, **(fast if len(vendors) > 1 else slow))
+    assert str(read_link(read_inventory(tree.path).gpus[0]).current) == expected

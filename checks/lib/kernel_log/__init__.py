@@ -1,0 +1,1 @@
+"""Reads the kernel log, and the times of its lines."""
