@@ -67,24 +67,58 @@ _SUFFIXES: dict[str, tuple[Decimal, Unit | None]] = {
     "°c": (Decimal(1), Unit.CELSIUS),
 }
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*([^\d\s.,]*)")
+# `Gb/s`, `Gbps` and `Gbit/s`. `gb/s` is not among them, because stored specs mean bytes by it.
+_BIT_RATE = re.compile(r"([KMGTP]i?)b/s(?:ec)?|((?i:[kmgtp]i?))?(?:bps|(?i:bits?/s))")
+# Nobody means a size or a rate this small, so a smaller bare number has lost its unit.
+_MIN_BARE_NUMBER = 10**6
+_UNIT_EXAMPLES = {
+    Unit.BYTES: "GiB",
+    Unit.BYTES_PER_SECOND: "GB/s",
+    Unit.FLOPS: "TFLOPS",
+    Unit.HERTZ: "MHz",
+}
 _TIME_PART = re.compile(r"\d+(?:\.\d+)?\s*[a-z]+")
 
 
+def _scale_and_unit(suffix: str) -> tuple[Decimal, Unit | None] | None:
+    if bits := _BIT_RATE.fullmatch(suffix):
+        return Decimal(_PREFIXES[(bits[1] or bits[2] or "").lower()]) / 8, Unit.BYTES_PER_SECOND
+    return (Decimal(10**6), None) if suffix == "M" else _SUFFIXES.get(suffix.lower())
+
+
 def parse_quantity(given: object) -> Quantity:
-    """Read `150T`, `90GiB`, `2 GB/s`, `30s` or `15%`. A bare `m` is minutes and `M` a million."""
+    """Read `150T`, `90GiB`, `2 GB/s`, `400Gb/s`, `30s` or `15%`. `m` is minutes, `M` a million."""
     match = _QUANTITY.fullmatch(str(given).strip())
-    if not match or match[2].lower() not in _SUFFIXES:
+    if not match or not (known := _scale_and_unit(match[2])):
         raise ValueError(
             f"cannot read {given!r}: write a number and a unit, such as 1.5GiB, 30s or 150T"
         )
-    number, suffix = match.groups()
-    if re.fullmatch(r"[KMGTP]i?b(/s)?", suffix):
+    (number, suffix), (scale, unit) = match.groups(), known
+    if re.fullmatch(r"[KMGTP]i?b", suffix):
         raise ValueError(f"{given!r} could mean bits: write bytes, with a capital B")
-    scale, unit = (Decimal(10**6), None) if suffix == "M" else _SUFFIXES[suffix.lower()]
     value = float(Decimal(number.replace("_", "")) * scale)
     if not math.isfinite(value):
         raise ValueError(f"{given!r} is too large")
     return Quantity(value, unit)
+
+
+def doubt_about(given: object, unit: Unit | None) -> tuple[str, str] | None:
+    """If a quantity in `unit` may not mean what its writer meant, a message and a hint."""
+    try:
+        quantity = parse_quantity(given)
+    except ValueError:
+        return None
+    text = str(given).strip()
+    number, suffix = _QUANTITY.findall(text)[0]
+    if not suffix and unit in _UNIT_EXAMPLES and 0 < quantity.value < _MIN_BARE_NUMBER:
+        message = f"{text} has no unit, so it means {text} {_SYMBOLS.get(unit, 'bytes')}"
+        return message, f"add a unit, as in {text}{_UNIT_EXAMPLES[unit]}"
+    is_rate = Unit.BYTES_PER_SECOND in (unit, quantity.unit)
+    if is_rate and "b" in suffix and not _BIT_RATE.fullmatch(suffix):
+        prefix = suffix.partition("b")[0].capitalize()
+        message = f"{text} is read as bytes a second, but could mean bits"
+        return message, f"write {number}{prefix}B/s for bytes, or {number}{prefix}bit/s for bits"
+    return None
 
 
 def _amount(given: object, units: tuple[Unit | None, ...], example: str) -> float:
@@ -140,6 +174,8 @@ class Parsed:
     parse: Callable[[Any], Any]
     # How the reference page names this type.
     name: str
+    # If set, a spec gets a warning for a value that lacks this unit or spells it unclearly.
+    unit: Unit | None = None
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> dict[str, Any]:
         return {"type": "function-plain", "function": {"type": "no-info", "function": self.parse}}
@@ -148,8 +184,8 @@ class Parsed:
         return {"type": ["string", "number"], "format": self.name}
 
 
-Bytes = Annotated[int, Parsed(parse_bytes, "size")]
-BytesPerSecond = Annotated[float, Parsed(parse_rate, "rate")]
+Bytes = Annotated[int, Parsed(parse_bytes, "size", Unit.BYTES)]
+BytesPerSecond = Annotated[float, Parsed(parse_rate, "rate", Unit.BYTES_PER_SECOND)]
 Seconds = Annotated[float, Parsed(parse_seconds, "time")]
 Ratio = Annotated[float, Parsed(parse_ratio, "share")]
 

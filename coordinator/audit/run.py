@@ -100,6 +100,7 @@ def blank_report(plan: Plan, target: Target) -> Report:
         hostname=socket.gethostname(),
         command=() if plan.spec.from_mapping else command,
         filters=plan.filters,
+        findings=plan.spec.warnings,
         baseline=plan.baseline.started if plan.baseline else None,
     )
     return redact_report(report, _redactor(plan))
@@ -136,7 +137,7 @@ def run_on_fleet(
         for node, own in results.items()
     }
     report = _with_verdict(
-        replace(report, findings=comparison.findings),
+        replace(report, findings=(*report.findings, *comparison.findings)),
         roster,
         results,
         dispatcher.lost,

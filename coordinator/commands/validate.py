@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from fleetcheck.agent.secrets import redactor
 from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.units import Unit, show
-from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.spec.keys import Selector
 from fleetcheck.coordinator.spec.model import Entry, Group
@@ -29,11 +28,14 @@ def _lines(plan: Plan) -> Iterator[str]:
         for entry in group.entries:
             notes = ", ".join(_notes(entry)) if plan.runs(entry) else "skipped at this level"
             yield f"  {entry.name:{width}}  {entry.level.value:8}  {notes}"
-            yield from _unknown_limits(entry)
         for waiver in group.waivers:
             what = " ".join(filter(None, [waiver.check, waiver.code]))
             where = some(waiver.nodes) if waiver.nodes else "every node"
             yield f"  waived until {waiver.expires}: {what} on {where} ({waiver.reason})"
+    for warning in plan.spec.warnings:
+        yield ""
+        yield f"warning: {warning.subject}: {warning.message}"
+        yield f"  fix: {warning.hint}"
 
 
 def _selection(group: Group) -> str:
@@ -65,10 +67,3 @@ def _notes(entry: Entry) -> list[str]:
         f"python {entry.python}" if entry.python else "",
     ]
     return [note for note in notes if note]
-
-
-def _unknown_limits(entry: Entry) -> Iterator[str]:
-    declared = entry.check.measurements
-    for name in entry.limits:
-        if declared and name not in declared:
-            yield f"    warning: {entry.kind} measures no `{name}`{did_you_mean(name, declared)}"

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.judge.result import status_of, summary_of
 from fleetcheck.coordinator.report.model import Result
+from fleetcheck.coordinator.spec.node_patterns import matches
 from fleetcheck.coordinator.spec.policy import Waiver
 
 
@@ -20,8 +21,7 @@ def waive(result: Result, node: str, waivers: Sequence[Waiver], today: date) -> 
     matching = [
         waiver
         for waiver in waivers
-        if waiver.check in (None, result.name, result.check)
-        and (not waiver.nodes or any(node == n or fnmatchcase(node, n) for n in waiver.nodes))
+        if waiver.check in (None, result.name, result.check) and matches(node, waiver.nodes)
     ]
     findings = tuple(_waived(finding, matching, today) for finding in result.findings)
     if findings == result.findings:

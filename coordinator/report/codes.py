@@ -107,6 +107,13 @@ class Code(str, Enum):
         "Ray lists nodes of the group as dead, and the group has no `expect`.",
     )
 
+    SPEC_DOUBTFUL = (
+        "spec.doubtful",
+        _WARN,
+        "fix_spec",
+        "The spec is valid, but probably does not mean what its writer meant.",
+    )
+
     RUN_UNREACHABLE = (
         "run.unreachable",
         _ERROR,

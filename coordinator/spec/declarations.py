@@ -19,7 +19,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from fleetcheck.checks.units import Parsed
+from fleetcheck.checks.units import Parsed, doubt_about
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.spec.problems import Problems, Where, key_name
 
@@ -80,8 +80,8 @@ _SCALARS: dict[type, ValueType] = {
 class _Parsed(ValueType):
     """A value with a parser of its own, such as a size or a time."""
 
-    def __init__(self, name: str, result: ValueType) -> None:
-        self.name, self._result = name, result
+    def __init__(self, parsed: Parsed, result: ValueType) -> None:
+        self.name, self._unit, self._result = parsed.name, parsed.unit, result
 
     def schema(self) -> Schema:
         members = self._result.members if isinstance(self._result, _Union) else ()
@@ -89,6 +89,9 @@ class _Parsed(ValueType):
         return {"type": ["string", "number", *lists]}
 
     def prepare(self, data: Any, where: Where, problems: Problems) -> Any:
+        if self._unit and isinstance(data, str) and (doubt := doubt_about(data, self._unit)):
+            message, hint = doubt
+            problems.warn(where, f"{key_name(where)}: {message}", hint)
         return self._result.prepare(data, where, problems)
 
 
@@ -190,7 +193,7 @@ def _value_type(hint: Any) -> ValueType:
     origin, members = get_origin(hint), get_args(hint)
     if origin is Annotated:
         result = _value_type(members[0])
-        return next((_Parsed(m.name, result) for m in members if isinstance(m, Parsed)), result)
+        return next((_Parsed(m, result) for m in members if isinstance(m, Parsed)), result)
     if origin in (Union, UnionType):
         return _Union([_value_type(member) for member in members])
     if origin is Literal:

@@ -121,6 +121,7 @@ def resolve_entry(parsed: ParsedEntry, group: ProcessKeys) -> Entry:
         name=parsed.name,
         needs=parsed.needs,
         level=parsed.level,
+        once=keys.once and not check.paired,
         timeout=keys.timeout or check.default_timeout(),
         env={**check.default_env(), **values["env"]},
     )

@@ -145,7 +145,8 @@ class Selector(Strict):
     labels: dict[str, str] = field(default_factory=dict)
     """Ray labels that the node must have."""
     nodes: tuple[str, ...] = ("*",)
-    """Node names, or patterns such as `gpu-*`. The node must match one of them."""
+    """Node names, or patterns such as `gpu-*`. The node must match one of them, and none that
+    starts with `!`."""
     head: bool | None = None
     """`false` leaves the head node out; `true` selects only it."""
 

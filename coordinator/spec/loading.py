@@ -12,6 +12,7 @@ from fleetcheck.agent.protocol import BUILT_PREFIX
 from fleetcheck.agent.secrets import redactor
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.spec.document import read_mapping, read_yaml
+from fleetcheck.coordinator.spec.doubts import warn_about_entry, warn_about_group
 from fleetcheck.coordinator.spec.entries import (
     ParsedEntry,
     check_relations,
@@ -95,12 +96,18 @@ def spec_from(document: Any, problems: Problems, name: str, folders: Sequence[Pa
         _resolve_group(group, inherit(GroupKeys, top, keys, group_data[group] or {}), entries)
         for group, (keys, entries) in parsed.items()
     )
+    for entry in all_entries:
+        warn_about_entry(entry, problems)
+    for resolved in groups:
+        own = "expect" in (group_data[resolved.name] or {})
+        warn_about_group(resolved, ("groups", resolved.name) if own else (), problems)
     kinds = {entry.kind for entry in all_entries if entry.kind}
     values = values_of(top, TopLevelKeys)
     values["name"] = redactor(problems.secrets)(top.name or name)
     return Spec(
         **values,
         groups=groups,
+        warnings=problems.warnings(),
         user_modules={module: at for kind in kinds for module, at in modules_to_ship(kind).items()},
         secrets=tuple(sorted(problems.secrets)),
         document=document,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleetcheck.checks.base import Check, Level
+from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.spec.keys import CheckKeys, GroupKeys, TopLevelKeys
 
 
@@ -40,6 +41,8 @@ class Spec(TopLevelKeys):
 
     name: str
     groups: tuple[Group, ...]
+    # What is doubtful in it. Every report of this spec has these findings.
+    warnings: tuple[Finding, ...] = ()
     # The arguments of `fleetcheck run` that name this spec.
     arguments: tuple[str, ...] = ()
     # No command line can name a spec that a program gave as a mapping.

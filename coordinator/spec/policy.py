@@ -72,7 +72,7 @@ class Waiver(Strict):
     code: str | None = None
     """The finding code that it covers, or a pattern such as `gpu_health.*`."""
     nodes: tuple[str, ...] = ()
-    """Node names or patterns. Default: every node."""
+    """Node names or patterns, as in `select`. Default: every node."""
     reason: str
     """Why the failure is accepted. It is shown with the warning."""
     expires: Annotated[date, Parsed(_parse_date, "date")]

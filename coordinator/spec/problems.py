@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fleetcheck.agent.secrets import redactor
+from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.report.codes import Code
 
 # The keys and list positions that lead to a value.
 Where = tuple[str | int, ...]
@@ -31,6 +33,7 @@ class Problems:
     secrets: set[str] = field(default_factory=set)
     _found: dict[tuple[int, str], None] = field(default_factory=dict)
     _unreadable: set[Where] = field(default_factory=set)
+    _warnings: dict[tuple[str, str, str], None] = field(default_factory=dict)
 
     def at_line(self, line: int, message: str) -> None:
         self._found[line, message] = None
@@ -42,6 +45,22 @@ class Problems:
             message = f"{_key_path(where)}: {message}"
         if self._unreadable.isdisjoint(prefixes):
             self.at_line(next((self.lines[p] for p in prefixes if p in self.lines), 0), message)
+
+    def warn(self, where: Where, message: str, hint: str) -> None:
+        """Record something doubtful. The spec still loads; `validate` and every run show it."""
+        prefixes = (where[:length] for length in range(len(where), -1, -1))
+        line = next((self.lines[p] for p in prefixes if p in self.lines), 0)
+        place = f"{self.source}:{line}" if line else self.source
+        if self.show_key_paths and where:
+            place += f": {_key_path(where)}"
+        self._warnings[place, message, hint] = None
+
+    def warnings(self) -> tuple[Finding, ...]:
+        redact = redactor(self.secrets)
+        return tuple(
+            Code.SPEC_DOUBTFUL.finding(redact(message), subject=redact(place), hint=redact(hint))
+            for place, message, hint in self._warnings
+        )
 
     def give_up_on(self, where: Where, message: str) -> None:
         """Record a problem, and ignore any later one about the same value."""

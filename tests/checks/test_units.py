@@ -4,7 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcheck.checks.units import Unit, parse_bytes, parse_quantity, parse_seconds, show
+from fleetcheck.checks.units import (
+    Unit,
+    doubt_about,
+    parse_bytes,
+    parse_quantity,
+    parse_rate,
+    parse_seconds,
+    show,
+)
 
 
 @pytest.mark.parametrize(
@@ -62,3 +70,24 @@ def test_any_text_is_read_or_refused(text):
 @given(st.integers(1, 2**55))
 def test_a_shown_size_reads_back(size):
     assert parse_bytes(show(size, Unit.BYTES)) == pytest.approx(size, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "text", ["400Gb/s", "400 Gb/sec", "400Gbps", "400gbps", "400Gbit/s", "400 gbit/s", "0.4Tb/s"]
+)
+def test_a_bit_rate_is_an_eighth_in_bytes(text):
+    assert parse_rate(text) == 50e9
+    assert doubt_about(text, Unit.BYTES_PER_SECOND) is None
+
+
+@pytest.mark.parametrize("text", ["400gb/s", "400Gb/S", "400gb"])
+def test_an_unclear_rate_stays_bytes_and_is_doubted(text):
+    assert parse_rate(text) == 400e9
+    assert doubt_about(text, Unit.BYTES_PER_SECOND)[1] == (
+        "write 400GB/s for bytes, or 400Gbit/s for bits"
+    )
+
+
+@pytest.mark.parametrize("text", ["0", "80GiB", "96gb", "80B", "80Gi", "85899345920", "1e9"])
+def test_a_clear_size_is_not_doubted(text):
+    assert doubt_about(text, Unit.BYTES) is None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.fleet.shipping import library_locations, package_files, source_files
 from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
 from fleetcheck.coordinator.report.loading import load_report
@@ -35,6 +36,8 @@ def write_job_folder(plan: Plan, folder: Path) -> None:
         "document": spec.document,
         "max_parallel": spec.max_parallel,
         "secrets": spec.secrets,
+        # Only this machine knows their files and lines.
+        "warnings": [asdict(warning) for warning in spec.warnings],
         "filters": [filters.level, filters.only or None, filters.nodes or None],
     }
     (folder / _PLAN).write_text(json.dumps(saved))
@@ -46,5 +49,6 @@ def read_plan(folder: Path) -> Plan:
     saved: dict[str, Any] = json.loads((folder / _PLAN).read_text())
     spec = spec_from(saved["document"], Problems("the spec"), saved["name"], [folder / _USER])
     spec = replace(spec, max_parallel=saved["max_parallel"], secrets=tuple(saved["secrets"]))
+    spec = replace(spec, warnings=tuple(Finding(**warning) for warning in saved["warnings"]))
     baseline = load_report(folder / _BASELINE) if (folder / _BASELINE).exists() else None
     return make_plan(spec, make_filters(*saved["filters"]), baseline)

@@ -1,0 +1,98 @@
+import pytest
+
+from fleetcheck import load_spec
+from fleetcheck.checks.registry import builtin_kind
+from fleetcheck.coordinator.spec.doubts import KNOWN_UNITS
+from tests.support.cli import fleetcheck
+from tests.support.fleets import COMMAND, spec_of
+
+
+def limited(kind, name, bound):
+    return {"check": kind, "limits": {name: {"min": bound}}}
+
+
+def warnings(*checks, **keys):
+    return [warning.message for warning in spec_of(*checks, **keys).warnings]
+
+
+@pytest.mark.parametrize(
+    ("check", "said"),
+    [
+        ({"check": "gpus", "min_memory": "80"}, "80 has no unit, so it means 80 bytes"),
+        ({"check": "paths", "writable": "/", "min_free": "81920"}, "81920 has no unit"),
+        (limited("gemm", "throughput", "600"), "it means 600 FLOPS"),
+        (limited("network", "bus_bandwidth", "40"), "it means 40 B/s"),
+        (limited("network", "bus_bandwidth", "400gb/s"), "could mean bits"),
+        ({**COMMAND, "limits": {"x": [{"max": "400gb/s"}]}}, "could mean bits"),
+        (limited("gemm", "thruput", "600T"), "did you mean `throughput`"),
+        ({"check": "network", "once": "true"}, "`once` has no effect"),
+        ({**COMMAND, "run": "false\ntrue\n"}, "no `set -e`"),
+        ({**COMMAND, "run": "#!/bin/sh -e\n# set -e\nset -u\nfalse\ntrue"}, "no `set -e`"),
+    ],
+)
+def test_a_doubtful_check_loads_with_one_warning(check, said):
+    (message,) = warnings(check)
+    assert said in message
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        {"check": "gpus", "min_memory": "80GiB", "min_free": "0"},
+        limited("gemm", "throughput", "600T"),
+        limited("gemm", "size", "4096"),
+        limited("network", "bus_bandwidth", "400Gb/s"),
+        *(
+            {**COMMAND, "run": script}
+            for script in (
+                "set -eu\nfalse\ntrue",
+                "set -o pipefail -e\nfalse\ntrue",
+                "set -o errexit\nfalse\ntrue",
+                "# it's a comment\n\nls \\\n  /tmp\n",
+                "false &&\n  true |\n  cat",
+                "false || exit 1\ntrue",
+                "python - <<'END'\nimport a\nimport b\nEND\n",
+                'python -c "\nimport a\nimport b\n"',
+            )
+        ),
+    ],
+)
+def test_a_clear_check_has_no_warning(check):
+    assert warnings(check) == []
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expect", "contradicts"),
+    [
+        (["gpu-*"], ["gpu-1", "cpu-1"], True),
+        (["!gpu-1"], ["gpu-1"], True),
+        (["a", "b"], "3", True),
+        (["a", "b"], "2", False),
+        (["a", "b*"], "3", False),
+        (["!a"], "3", False),
+        (["gpu-*", "!gpu-2"], ["gpu-1"], False),
+    ],
+)
+def test_an_expect_that_select_cannot_meet_is_a_contradiction(nodes, expect, contradicts):
+    said = warnings(select={"nodes": nodes}, expect=expect)
+    assert ["contradiction" in message for message in said] == [True] * contradicts
+
+
+def test_every_known_unit_belongs_to_a_measurement():
+    for kind, name in (each.split(".") for each in KNOWN_UNITS):
+        assert name in builtin_kind(kind).measurements
+
+
+def test_a_mapping_is_told_the_key():
+    (warning,) = load_spec({"checks": [{"check": "gpus", "min_memory": 80}]}).warnings
+    assert warning.subject == "the spec: checks[0].min_memory"
+
+
+@pytest.mark.slow
+def test_validate_and_run_show_a_warning_with_its_line(tmp_path):
+    text = "checks:\n  - check: command\n    run: |\n      false\n      true\n"
+    (tmp_path / "spec.yaml").write_text(text)
+    for command in (["validate"], ["run", "--local"]):
+        ran = fleetcheck(*command, "spec.yaml", cwd=tmp_path)
+        assert ran.code == 0
+        assert "spec.yaml:3: `run` has several lines" in ran.stdout
