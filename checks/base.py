@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal
 from fleetcheck.checks.observations import (
     Action,
     FindingError,
+    Measurement,
     NotApplicableError,
     Observation,
     Skipped,
@@ -111,6 +112,13 @@ class Check(ABC):
     def uses_gpu(self) -> bool:
         """Whether the node's GPUs should be reserved in Ray while this runs."""
         return False
+
+    def opt_in_label(self, measured: Measurement) -> str | None:
+        """The label that a limit's `where` must name for the limit to cover this measurement.
+
+        It lets a kind measure more than it used to, without changing what a spec's limits mean.
+        """
+        return None
 
 
 def code_info(kind: Check | type[Check], code: str) -> CodeInfo:

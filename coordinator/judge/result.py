@@ -72,8 +72,10 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
     complete = not skip and all(finding.severity == "warn" for finding in findings)
     for name, limits in entry.limits.items():
         for limit in limits:
-            findings += apply_severity(entry, violations(name, limit, measurements))
-            findings += unmatched(name, limit, measurements) if complete else ()
+            named = (None, *limit.where)
+            covered = [m for m in measurements if entry.check.opt_in_label(m) in named]
+            findings += apply_severity(entry, violations(name, limit, covered))
+            findings += unmatched(name, limit, covered) if complete else ()
     status = status_of(findings, "skip" if skip else "pass")
     summaries = [each.text for each in observations if isinstance(each, Summary)]
     if skip:

@@ -75,6 +75,8 @@ ONE(RetiredPagesPendingStatus, uint) ONE(PcieReplayCounter, uint)
 ONE(CurrPcieLinkGeneration, uint) ONE(CurrPcieLinkWidth, uint)
 ONE(MaxPcieLinkGeneration, uint) ONE(MaxPcieLinkWidth, uint)
 ONE_BY(Temperature) ONE_BY(TemperatureThreshold) ONE_BY(ClockInfo) ONE_BY(NvLinkState)
+ONE_BY(MaxClockInfo) ONE(PowerManagementDefaultLimit, uint) ONE(MemoryBusWidth, uint)
+ONE(VirtualizationMode, uint)
 ONE_BY_TWO(TotalEccErrors) ONE_BY_TWO(NvLinkErrorCounter)
 
 typedef struct { char legacy[16]; uint domain, bus, device, id, subsystem; char bus_id[32]; } Pci;

@@ -3,106 +3,100 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
+from fleetcheck.checks.gpu._workloads.dtypes import QUANTIZED, TYPES, Dtype, multiplier, trying
+from fleetcheck.checks.lib.devices.parallel import computed_once
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.timing import seconds_of
 from fleetcheck.checks.lib.devices.workload import copy_to, describe_wrong
 from fleetcheck.checks.lib.hardware.host_memory import available_host_bytes
-from fleetcheck.checks.observations import Finding
 
-Dtype = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
-
-# torch's name for each type, and its tolerance: |error| <= tolerance * (|value| + typical value).
-_TYPES: dict[Dtype, tuple[str, float]] = {
-    "fp32": ("float32", 2**-10),
-    "tf32": ("float32", 2**-9),
-    "fp16": ("float16", 2**-7),
-    "bf16": ("bfloat16", 2**-5),
-    "fp8": ("float8_e4m3fn", 2**-4),
-}
-LACKS_TYPE = "the device does not support it"
 _CHECKSUM_TOLERANCE = 2**-10
 _MIN_SIZE, _MAX_CPU_SIZE, _MAX_GPU_SIZE = 256, 1024, 8192
 _MAX_CALL_SECONDS = 0.25
 # Covers the operands, the result, their fp32 copies and the comparison's temporary tensors.
 _BYTES_PER_ELEMENT = 40
+# The standard deviation of int8 operands. That of the other types is 1.
+_INT8_SPREAD = 16
 
 
-@lru_cache(maxsize=8)
-def _operands(size: int) -> Any:
+@computed_once(keep=8)
+def _normal(size: int) -> Any:
     """Rounded to bf16, so that the wider types hold them exactly."""
     import torch
 
     return torch.randn(2, size, size, generator=torch.Generator().manual_seed(size)).bfloat16()
 
 
+@computed_once(keep=8)
+def _operands(size: int, quantized: Dtype | None) -> Any:
+    """Two matrices in bf16, with values that the type holds exactly."""
+    import torch
+
+    values = _normal(size)
+    if quantized == "int8":
+        return (values * _INT8_SPREAD).round_().clamp_(-127, 127)
+    if quantized == "fp4":
+        return (values * 2).round_().clamp_(-4, 4).div_(2)
+    return values.to(torch.float8_e4m3fn).bfloat16() if quantized else values
+
+
+@computed_once(keep=8)
+def _checksums(size: int, quantized: Dtype | None) -> tuple[Any, Any]:
+    """A sign for each column, and the signed sum of each row of the product."""
+    import torch
+
+    left, right = _operands(size, quantized)
+    signs = torch.randint(2, (size,), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    return signs, torch.mv(left.float(), torch.mv(right.float().t(), signs))
+
+
 class Matmul:
-    """`run` queues one multiplication into `result`."""
+    """`run` queues one multiplication into `result`, and `multiply` into another such tensor."""
 
     def __init__(self, device: Device, dtype: Dtype, size: int) -> None:
+        """Raises UnsupportedTypeError."""
         import torch
 
         self.device, self.dtype, self.size = device, dtype, size
         self.operations = 2 * size**3
-        name, self._tolerance = _TYPES[dtype]
-        if dtype == "fp8" and torch.version.hip and device.gpu and device.gpu.arch == "gfx942":
-            name += "uz"
-        self._on_host = _operands(size).to(getattr(torch, name))
-        self._left, self._right = copy_to(device, self._on_host)
-        # Starts as NaN, to catch a kernel that writes nothing.
-        result_type = torch.bfloat16 if dtype == "fp8" else self._left.dtype
-        self.result = torch.full_like(self._left, math.nan, dtype=result_type)
-        self._scale = copy_to(device, torch.ones(()))
-        # The right operand is transposed, as a linear layer's weights are.
-        self._right = self._right.t()
+        self._quantized = dtype if dtype in QUANTIZED else None
+        with trying(device, dtype):
+            self._left, self._right = copy_to(device, _operands(size, self._quantized))
+            self.multiply = multiplier(device, dtype, self._left, self._right)
+            self.result = torch.empty_like(self._left, dtype=getattr(torch, TYPES[dtype].result))
+            self.run_afresh()
 
     def run(self) -> None:
-        import torch
+        self.multiply(self.result)
 
-        if self.dtype == "fp8":
-            self.result = torch._scaled_mm(
-                self._left, self._right, self._scale, self._scale, out_dtype=torch.bfloat16
-            )
-        else:
-            torch.mm(self._left, self._right, out=self.result)
+    def run_afresh(self) -> None:
+        """Clear the result first, to catch a kernel that writes nothing."""
+        self.result.zero_()
+        self.run()
 
     def fault(self) -> str | None:
-        """Describe what is wrong with `result`. None if it is right.
+        """Describe what is wrong with `result`. None if it is within its type's error bound.
 
         The host would take too long to multiply the matrices. So the device computes a reference
-        in fp32. The host verifies the reference by a checksum of each row, then compares the two.
+        in fp32 and compares the two. The host verifies the reference by a checksum of each row.
         """
         import torch
 
-        found = self.result.cpu().float()
-        reference = torch.mm(self._left.float(), self._right.float()).cpu()
-        left, right = self._on_host.float()
-        signs = torch.randint(2, (self.size,), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-        drift = torch.mv(reference, signs) - torch.mv(left, torch.mv(right.t(), signs))
+        reference = torch.mm(self._left.float(), self._right.float().t())
+        signs, sums = _checksums(self.size, self._quantized)
+        drift = (reference * copy_to(self.device, signs)).sum(1).cpu() - sums
+        scale = _INT8_SPREAD**2 if self.dtype == "int8" else 1
         # Written so that a NaN counts as wrong.
-        if rows := int((~(drift.abs() <= _CHECKSUM_TOLERANCE * self.size)).count_nonzero()):
-            if not found.count_nonzero():
-                return f"all {found.numel():,} values are zero"
+        if rows := int((~(drift.abs() <= _CHECKSUM_TOLERANCE * self.size * scale)).count_nonzero()):
+            if not self.result.cpu().count_nonzero():
+                return f"all {self.result.numel():,} values are zero"
             return f"{rows:,} of {self.size:,} rows are wrong"
-        allowed = reference.abs().add_(math.sqrt(self.size)).mul_(self._tolerance)
-        return describe_wrong(found, ~(reference.sub_(found).abs_() <= allowed))
-
-
-@contextmanager
-def precision_of(dtype: Dtype) -> Iterator[None]:
-    """Let fp32 products use TF32 only if that is the type being measured."""
-    import torch
-
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+        typical, tolerance = math.sqrt(self.size) * scale, TYPES[self.dtype].tolerance
+        allowed = reference.abs().add_(typical).mul_(tolerance)
+        right = reference.sub_(self.result).abs_() <= allowed
+        return None if right.all() else describe_wrong(self.result.cpu(), ~right.cpu())
 
 
 def sized_matmul(device: Device, dtype: Dtype, size: int | None) -> Matmul:
@@ -114,29 +108,12 @@ def sized_matmul(device: Device, dtype: Dtype, size: int | None) -> Matmul:
     largest = min(fits, _MAX_GPU_SIZE if device.is_gpu else _MAX_CPU_SIZE)
     matmul = Matmul(device, dtype, _MIN_SIZE)
     while matmul.size * 2 <= largest:
-        # The best of three, since the first call loads the kernel.
+        # The best of three, since an idle GPU starts at a low clock.
         seconds = min(seconds_of(matmul.run, device) for _ in range(3))
         if seconds * 8 > _MAX_CALL_SECONDS:
             break
         matmul = Matmul(device, dtype, matmul.size * 2)
     return matmul
-
-
-def lacks_type(device: Device, dtype: Dtype) -> bool:
-    """Whether the device is known not to support this type."""
-    import torch
-
-    if not device.is_gpu:
-        return dtype == "tf32"
-    if torch.version.hip:
-        return dtype == "tf32" and not (device.gpu and device.gpu.arch == "gfx942")
-    first = {"tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}.get(dtype, (0, 0))
-    return bool(torch.cuda.get_device_capability(device.name) < first)
-
-
-def unsupported(code: str, device: Device, dtype: Dtype, why: str, hint: str) -> Finding:
-    message = f"{dtype} was asked for, but {why}"
-    return Finding(code, severity="error", subject=device.subject, message=message, hint=hint)
 
 
 def require_matrix(size: int | None) -> None:

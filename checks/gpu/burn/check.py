@@ -13,15 +13,13 @@ from fleetcheck.checks.base import CodeInfo, Host, Level
 from fleetcheck.checks.gpu._state.health import Health, read_health
 from fleetcheck.checks.gpu._state.health_rules import hardware_slowdown, thermal_slowdown
 from fleetcheck.checks.gpu._state.watching import watching
-from fleetcheck.checks.gpu._workloads.matmul import (
-    LACKS_TYPE,
+from fleetcheck.checks.gpu._workloads.dtypes import (
     Dtype,
-    lacks_type,
+    UnsupportedTypeError,
     precision_of,
-    require_matrix,
-    sized_matmul,
     unsupported,
 )
+from fleetcheck.checks.gpu._workloads.matmul import require_matrix, sized_matmul
 from fleetcheck.checks.gpu.burn.sustained import Load, decay
 from fleetcheck.checks.lib.devices.errors import failure
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
@@ -108,11 +106,12 @@ class Burn(ComputingCheck):
             yield Summary(f"{describe_devices(loaded)} for {show(self.duration, Unit.SECONDS)}")
 
     def _prepare(self, loads: list[Load], dtype: Dtype, device: Device) -> Iterator[Observation]:
-        if lacks_type(device, dtype):
-            yield unsupported("burn.unsupported", device, dtype, LACKS_TYPE, "set another `dtype`")
-            return
         yield Step(f"verify a first product on {device.subject}")
-        load = Load(sized_matmul(device, dtype, self.size), self.duration)
+        try:
+            load = Load(sized_matmul(device, dtype, self.size), self.duration)
+        except UnsupportedTypeError as error:
+            yield unsupported("burn.unsupported", device, dtype, str(error), "set another `dtype`")
+            return
         load.prepare()
         loads.append(load)
 

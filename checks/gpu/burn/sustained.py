@@ -76,8 +76,7 @@ class Load(threading.Thread):
             calls = calls_to_fill(window, seconds)
 
     def _multiply_and_compare(self) -> None:
-        self.matmul.result.zero_()
-        self.matmul.run()
+        self.matmul.run_afresh()
         if self._expected is not None:
             self._differing += (self.matmul.result != self._expected).any()
 

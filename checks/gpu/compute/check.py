@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host
-from fleetcheck.checks.gpu._workloads.matmul import precision_of
+from fleetcheck.checks.gpu._workloads.dtypes import precision_of
 from fleetcheck.checks.gpu.compute import seeded
 from fleetcheck.checks.gpu.compute.wheel import has_kernels, runtime_arch
+from fleetcheck.checks.lib.devices.parallel import side_by_side
 from fleetcheck.checks.lib.devices.selection import (
     ComputingCheck,
     Device,
@@ -19,13 +21,10 @@ from fleetcheck.checks.lib.devices.selection import (
     serving_devices,
     why_unseen,
 )
-from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each, stall_hint, wrong_result
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, stall_hint, wrong_result
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
-
-# For each platform, the fingerprint of each of its devices.
-_Fingerprints = dict[str, dict[Device, str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,25 +90,28 @@ class Compute(ComputingCheck):
         import torch
 
         yield Fact("torch", str(torch.__version__))
-        fingerprints: _Fingerprints = {}
         with seeded.repeatable(), precision_of("fp32"):
-            yield from on_each(devices, partial(_compute_on, fingerprints))
-        yield from _compare(fingerprints)
+            operands = seeded.inputs()
+            expected = {op: seeded.reference(op, operands) for op in seeded.OPERATIONS}
+            hashes = yield from side_by_side(devices, partial(_compute_on, operands, expected))
+        yield from _compare(hashes)
         yield Summary(f"{describe_devices(devices)}, torch {torch.__version__}")
 
 
-def _compute_on(fingerprints: _Fingerprints, device: Device) -> Iterator[Observation]:
+def _compute_on(
+    operands: Any, expected: dict[seeded.Operation, Any], device: Device
+) -> Generator[Observation, None, str | None]:
+    """Return the fingerprint, if the answers are right and repeat."""
     # Without kernels a launch may crash the process, or give zeros.
     if device.is_gpu and (lacking := _lacking_kernels(device)):
         yield lacking
-        return
-    operands = seeded.inputs()
+        return None
     digest, right, repeats = hashlib.sha256(), True, True
     for operation in seeded.OPERATIONS:
         first = operation is seeded.OPERATIONS[0]
         yield Step(f"{operation.name} on {device.subject}{stall_hint(device) if first else ''}")
         answers = [seeded.answer(operation, device, operands) for _ in range(2)]
-        faults = (seeded.fault_in(found, operation, operands) for found in answers)
+        faults = (seeded.fault_in(found, *expected[operation]) for found in answers)
         if fault := next(filter(None, faults), None):
             right = False
             yield wrong_result("compute.wrong_result", device, f"in {operation.name}, {fault}")
@@ -117,8 +119,7 @@ def _compute_on(fingerprints: _Fingerprints, device: Device) -> Iterator[Observa
             repeats = False
             yield NotChecked(device.subject, f"fingerprint: {operation.name} varies within bounds")
         digest.update(seeded.raw_bytes(answers[0]))
-    if right and repeats:
-        fingerprints.setdefault(seeded.platform_of(device), {})[device] = digest.hexdigest()[:16]
+    return digest.hexdigest()[:16] if right and repeats else None
 
 
 def _lacking_kernels(device: Device) -> Finding | None:
@@ -138,7 +139,10 @@ def _lacking_kernels(device: Device) -> Finding | None:
     )
 
 
-def _compare(fingerprints: _Fingerprints) -> Iterator[Observation]:
+def _compare(hashes: dict[Device, str]) -> Iterator[Observation]:
+    fingerprints: dict[str, dict[Device, str]] = {}
+    for device, own in hashes.items():
+        fingerprints.setdefault(seeded.platform_of(device), {})[device] = own
     majority = []
     for platform in sorted(fingerprints):
         (common, votes), *others = Counter(fingerprints[platform].values()).most_common()

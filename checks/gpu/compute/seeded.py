@@ -7,6 +7,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,13 @@ def answer(operation: Operation, device: Device, operands: Any) -> Any:
     return operation.apply(*copy_to(device, operands.to(getattr(torch, operation.dtype)))).cpu()
 
 
-def fault_in(found: Any, operation: Operation, operands: Any) -> str | None:
-    """Compare an answer with the host's, which is computed in fp64."""
+def reference(operation: Operation, operands: Any) -> tuple[Any, Any]:
+    """The host's answer in fp64, and the error that each value may have."""
     expected = operation.apply(*operands.double()).double()
-    allowed = (expected.abs() + expected.abs().mean()) * operation.tolerance
+    return expected, (expected.abs() + expected.abs().mean()) * operation.tolerance
+
+
+def fault_in(found: Any, expected: Any, allowed: Any) -> str | None:
     # With the CPU as the device, a fault could turn both answers into zeros.
     if not found.count_nonzero():
         return f"all {found.numel():,} values are zero"
@@ -101,12 +105,14 @@ def platform_of(device: Device) -> str:
         model = " ".join(cpu[key] for key in ("model name", "model", "CPU part") if key in cpu)
         hardware = f"{model or platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     settings = [f"{name}={os.environ[name]}" for name in _NUMERIC_SETTINGS if name in os.environ]
-    return ", ".join([hardware, f"torch {torch.__version__}", *_blas_versions(device), *settings])
+    blas = _blas_versions() if device.is_gpu else []
+    return ", ".join([hardware, f"torch {torch.__version__}", *blas, *settings])
 
 
-def _blas_versions(device: Device) -> list[str]:
+@cache
+def _blas_versions() -> list[str]:
     """torch's CUDA wheels take cuBLAS from a package of its own."""
     from importlib.metadata import distributions
 
-    names = ("nvidia-cublas", "nvidia-cublas-cu12", "nvidia-cublas-cu11") if device.is_gpu else ()
+    names = ("nvidia-cublas", "nvidia-cublas-cu12", "nvidia-cublas-cu11")
     return [f"cuBLAS {found.version}" for name in names for found in distributions(name=name)]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from fleetcheck.checks.base import CodeInfo, Host
+from fleetcheck.checks.gpu._workloads.cards import read_card, watching_clocks
+from fleetcheck.checks.gpu._workloads.speed_rules import CLOCK_CODES, typical
 from fleetcheck.checks.gpu.memory.pattern import PatternTest
+from fleetcheck.checks.gpu.memory.rules import judge_bandwidth
+from fleetcheck.checks.lib.devices.parallel import computed_once, side_by_side
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
 from fleetcheck.checks.lib.devices.workload import (
     WORKLOAD_CODES,
     copy_to,
     describe_difference,
-    on_each,
     power_of_two_below,
     random_words,
     require_buffer,
@@ -21,7 +26,7 @@ from fleetcheck.checks.lib.devices.workload import (
     wrong_result,
 )
 from fleetcheck.checks.lib.text import counted
-from fleetcheck.checks.observations import Measurement, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.observations import NotChecked, Observation, Step, Summary
 from fleetcheck.checks.units import Bytes, Seconds, Unit, show
 
 # Much larger than the caches.
@@ -32,18 +37,30 @@ _SHARE_OF_SHARED_MEMORY, _MAX_CPU_BYTES = 0.25, 512 << 20
 _ALLOCATE_SECONDS = 3.0
 
 
+@computed_once(keep=1)
+def _words_to_copy(count: int) -> Any:
+    return random_words(count, seed=0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Memory(ComputingCheck):
-    """Measures each GPU's memory bandwidth with a verified copy, and tests its free memory."""
+    """Measures memory bandwidth with a verified copy and tests free memory, on all GPUs at once.
+
+    Each GPU's bandwidth and memory clock are compared with its own peak and ratings.
+    """
 
     kind = "memory"
     benchmark = True
     measurements = {
         "bandwidth": "Bytes read plus bytes written a second, by `gpu`.",
         "tested": "The bytes that the pattern test covered, by `gpu`.",
+        "efficiency": "`bandwidth` divided by the peak of the card's memory bus, by `gpu`.",
+        "clock": "The memory clock under load, by `gpu`.",
     }
     codes = {
         **WORKLOAD_CODES,
+        **CLOCK_CODES,
+        "memory.slow": CodeInfo("The bandwidth is far below the card's peak.", "reset_gpu"),
         "memory.wrong_result": CodeInfo("A copy differs from its source.", "inspect_hardware"),
         "memory.pattern": CodeInfo(
             "A value read from memory differs from the one written.", "inspect_hardware"
@@ -54,7 +71,7 @@ class Memory(ComputingCheck):
     """How much memory to test. By default 90% of the free memory, or 25% on an APU or a shared
     GPU."""
     duration: Seconds = 1.0
-    """How long to time the copy on each device."""
+    """How long to time the copy."""
 
     def __post_init__(self) -> None:
         require_positive(duration=self.duration)
@@ -65,39 +82,56 @@ class Memory(ComputingCheck):
 
     def run(self, host: Host) -> Iterator[Observation]:
         devices = yield from self.devices(host)
-        figures: dict[str, list[float]] = {"bandwidth": [], "tested": []}
-        for work in (self._time_copy, self._test_patterns):
-            for seen in on_each(devices, work):
-                if isinstance(seen, Measurement):
-                    figures[seen.name].append(seen.value)
-                yield seen
-        if figures["bandwidth"]:
-            slowest = show(min(figures["bandwidth"]), Unit.BYTES_PER_SECOND)
-            tested = show(sum(figures["tested"]), Unit.BYTES)
+        speeds = yield from self._time_copies(devices)
+        # The GPUs wait for each other's allocations.
+        patterns = partial(self._test_patterns, _ALLOCATE_SECONDS * len(devices))
+        sizes = yield from side_by_side(devices, patterns)
+        if speeds:
+            slowest = show(min(speeds.values()), Unit.BYTES_PER_SECOND)
+            tested = show(sum(sizes.values()), Unit.BYTES)
             yield Summary(f"{describe_devices(devices)}, at least {slowest}; {tested} tested")
 
-    def _time_copy(self, device: Device) -> Iterator[Observation]:
+    def _time_copies(
+        self, devices: list[Device]
+    ) -> Generator[Observation, None, dict[Device, float]]:
+        # All prepare first, so that the host's work for one GPU never delays another's launches.
+        buffers = yield from side_by_side(devices, self._prepare_copy)
+        return (yield from side_by_side(buffers, lambda d: self._time_copy(d, *buffers.pop(d))))
+
+    def _prepare_copy(self, device: Device) -> Generator[Observation, None, tuple[Any, Any, Any]]:
         import torch
 
-        yield Step(f"copy memory on {device.subject}")
+        yield Step(f"set up buffers on {device.subject}")
         largest = _GPU_COPY_BYTES if device.is_gpu else _CPU_COPY_BYTES
         room = self.size // 2 if self.size else power_of_two_below(device.free_bytes() // 8)
-        words = random_words(max(min(largest, room) // 8, 1), seed=0)
+        words = _words_to_copy(max(min(largest, room) // 8, 1))
         source = copy_to(device, words)
-        target = torch.zeros_like(source)
-        seconds = median_seconds(lambda: target.copy_(source), device, budget=self.duration)
+        return words, source, torch.zeros_like(source)
+
+    def _time_copy(
+        self, device: Device, words: Any, source: Any, target: Any
+    ) -> Generator[Observation, None, float | None]:
+        yield Step(f"copy memory on {device.subject}")
+        with watching_clocks(device, self.duration) as readings:
+            seconds = median_seconds(lambda: target.copy_(source), device, budget=self.duration)
         if fault := describe_difference(target, words):
             message = f"after a copy of {show(words.nbytes, Unit.BYTES)}, {fault}"
             yield wrong_result("memory.wrong_result", device, message)
-        else:
-            speed = 2 * words.nbytes / seconds
-            yield device.measurement("bandwidth", speed, Unit.BYTES_PER_SECOND, "higher")
+            return None
+        speed: float = 2 * words.nbytes / seconds
+        yield device.measurement("bandwidth", speed, Unit.BYTES_PER_SECOND, "higher")
+        if device.is_gpu:
+            card = read_card(device, self.when_busy)
+            yield from judge_bandwidth(card, speed, words.nbytes, typical(readings))
+        return speed
 
-    def _test_patterns(self, device: Device) -> Iterator[Observation]:
+    def _test_patterns(
+        self, allocate_seconds: float, device: Device
+    ) -> Generator[Observation, None, int]:
         yield Step(f"fill the memory of {device.subject}")
         size = self.size or self._default_size(device)
         test = PatternTest(device, size)
-        test.allocate(float("inf") if self.size else _ALLOCATE_SECONDS)
+        test.allocate(float("inf") if self.size else allocate_seconds)
         tested = show(test.tested_bytes, Unit.BYTES)
         if test.tested_bytes < size * 0.9:
             wanted = show(size, Unit.BYTES)
@@ -117,6 +151,7 @@ class Memory(ComputingCheck):
                 yield wrong_result("memory.pattern", device, fault)
                 break
         yield device.measurement("tested", test.tested_bytes, Unit.BYTES)
+        return test.tested_bytes
 
     def _default_size(self, device: Device) -> int:
         own = self.when_busy != "share" and not device.uses_host_memory()

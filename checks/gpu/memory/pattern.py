@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetcheck.checks.lib.devices.errors import is_out_of_memory
+from fleetcheck.checks.lib.devices.parallel import computed_once
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import (
     copy_to,
@@ -17,6 +18,8 @@ from fleetcheck.checks.lib.devices.workload import (
 
 _MAX_BLOCK_BYTES = 64 << 20
 _MIN_BLOCKS = 16
+# The driver serves one allocation at a time, for all GPUs. So a large test asks for several blocks.
+_MAX_BLOCKS_AT_ONCE, _MIN_ALLOCATIONS = 16, 64
 # An odd number with well-mixed bits, whose multiples give each block a different pattern.
 _STRIDE = 0x9E3779B97F4A7C15
 _WORD = (1 << 64) - 1
@@ -36,13 +39,18 @@ def _key(block: int, inverted: bool) -> int:
     return ~signed if inverted else signed
 
 
+@computed_once(keep=1)
+def _base_words(count: int) -> Any:
+    return random_words(count, seed=1)
+
+
 class PatternTest:
     """Writes all blocks before it reads any, to find two addresses that share a cell."""
 
     def __init__(self, device: Device, size: int) -> None:
         self._device, self._size = device, size
         self._block_bytes = min(power_of_two_below(size // _MIN_BLOCKS), _MAX_BLOCK_BYTES)
-        self._on_host = random_words(self._block_bytes // 8, seed=1)
+        self._on_host = _base_words(self._block_bytes // 8)
         self._base = copy_to(device, self._on_host)
         self._scratch = copy_to(device, self._on_host)
         self._blocks: list[Any] = []
@@ -56,14 +64,17 @@ class PatternTest:
         import torch
 
         deadline = time.monotonic() + seconds
-        while self.tested_bytes + self._block_bytes <= self._size:
+        wanted = self._size // self._block_bytes
+        at_once = min(max(wanted // _MIN_ALLOCATIONS, 1), _MAX_BLOCKS_AT_ONCE)
+        while count := min(at_once, wanted - len(self._blocks)):
             try:
-                self._blocks.append(torch.zeros_like(self._base))
+                like = self._base.expand(count, -1)
+                self._blocks += torch.zeros_like(like, memory_format=torch.contiguous_format)
             except RuntimeError as error:
                 if not is_out_of_memory(error) or len(self._blocks) < _MIN_BLOCKS // 2:
                     raise
                 # Comparing needs some room too.
-                del self._blocks[-4:]
+                del self._blocks[-max(at_once, 4) :]
                 return
             self._device.synchronize()
             if time.monotonic() > deadline:

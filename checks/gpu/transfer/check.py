@@ -9,6 +9,7 @@ from typing import Any
 
 from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu._state.watching import watching
+from fleetcheck.checks.gpu._workloads.cards import read_card
 from fleetcheck.checks.gpu.transfer.link_rules import LINK_CODES, LoadedLink, judge_links
 from fleetcheck.checks.gpu.transfer.pcie_link import read_link
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
@@ -51,6 +52,8 @@ class Transfer(ComputingCheck):
     measurements = {
         "bandwidth": "Bytes a second, by `gpu` and `direction`: host_to_device, device_to_host, "
         "or device_to_device, which adds the receiving GPU as `peer`.",
+        "efficiency": "`bandwidth` with the host divided by the peak of the PCIe link under load, "
+        "by `gpu` and `direction`.",
         "pcie_generation": "The link's generation under load, by `gpu`.",
         "pcie_width": "The link's lanes under load, by `gpu`.",
     }
@@ -104,7 +107,7 @@ class Transfer(ComputingCheck):
             sent, returned = sent.pin_memory(), returned.pin_memory()
         yield Step(f"copy from the host to {device.subject}{stall_hint(device)}")
         there = copy_to(device, returned)
-        speeds = []
+        speeds = {}
         with watching(device.gpu, read_link, every=self.duration / 5) as readings:
             for direction, target, source in (
                 ("host_to_device", there, sent),
@@ -113,15 +116,17 @@ class Transfer(ComputingCheck):
                 if target is returned:
                     yield Step(f"copy from {device.subject} to the host")
                 copy = partial(target.copy_, source, non_blocking=True)
-                speeds.append(sent.nbytes / median_seconds(copy, device, budget=self.duration))
+                speed = sent.nbytes / median_seconds(copy, device, budget=self.duration)
+                speeds[direction] = speed
                 if fault := describe_difference(target, sent):
                     message = f"after a copy from {direction.replace('_', ' ')}, {fault}"
                     yield wrong_result("transfer.wrong_result", device, message)
                     return
                 yield device.measurement(
-                    "bandwidth", speeds[-1], Unit.BYTES_PER_SECOND, "higher", direction=direction
+                    "bandwidth", speed, Unit.BYTES_PER_SECOND, "higher", direction=direction
                 )
-        links.append(LoadedLink(device, readings, min(speeds)))
+        shared = read_card(device, self.when_busy).shared if device.is_gpu else ""
+        links.append(LoadedLink(device, readings, speeds, sent.nbytes, shared))
 
     def _to_peers(self, devices: list[Device], device: Device) -> Iterator[Observation]:
         words = self._words(*devices)

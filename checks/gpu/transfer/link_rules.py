@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import CodeInfo
+from fleetcheck.checks.gpu._workloads.peaks import Floors
+from fleetcheck.checks.gpu._workloads.speed_rules import efficiency
 from fleetcheck.checks.gpu.transfer.pcie_link import Link, LinkState
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.observations import Finding, NotChecked, Observation
-from fleetcheck.checks.units import Unit
+from fleetcheck.checks.units import Unit, show
 
 LINK_CODES = {
     "transfer.link": CodeInfo(
         "Under load, the PCIe link is slower or narrower than it should be.", "inspect_hardware"
+    ),
+    "transfer.slow": CodeInfo(
+        "The copies reach only a small share of the PCIe link's peak.", "inspect_hardware"
     ),
     "transfer.replays": CodeInfo(
         "The PCIe link had to resend many packets during the copies.", "inspect_hardware"
@@ -22,6 +27,10 @@ LINK_CODES = {
 _MAX_REPLAYS = 80
 # A link fails at this share of its possible bandwidth, or less. Above it, it only warns.
 _FAIL_SHARE = 1 / 8
+# Low, because a healthy GPU may sit behind a switch whose link to the host has a quarter of the
+# bandwidth, and a virtual machine does not show that.
+_COPY_FLOORS = Floors(0.15, 0.05)
+_MIN_COPY_BYTES = 16 << 20
 _RESEAT_HINT = "reseat the card and its riser, and check the slot's settings in the firmware"
 
 
@@ -29,8 +38,15 @@ _RESEAT_HINT = "reseat the card and its riser, and check the slot's settings in 
 class LoadedLink:
     device: Device
     readings: list[LinkState]
-    # The measured speed of the slower direction.
-    bytes_per_second: float
+    # Bytes a second, by direction.
+    speeds: dict[str, float]
+    copy_bytes: int
+    # Why other work may be using the link. "" if it is ours alone.
+    shared: str = ""
+
+    @property
+    def bytes_per_second(self) -> float:
+        return min(self.speeds.values())
 
     @property
     def reached(self) -> Link:
@@ -47,7 +63,28 @@ def judge_links(links: list[LoadedLink]) -> Iterator[Observation]:
         yield device.measurement("pcie_width", link.reached.width, Unit.NUMBER)
         same_model = [o for o in links if o.readings and o.device.hardware == device.hardware]
         yield from _judge_speed(link, widest=max(other.reached.width for other in same_model))
+        yield from _judge_copies(link)
         yield from _judge_replays(link)
+
+
+def _judge_copies(link: LoadedLink) -> Iterator[Observation]:
+    device, peak, fastest = link.device, link.reached.bytes_per_second, max(link.speeds.values())
+    # The data may have taken another path, such as NVLink to the CPU.
+    if (best := efficiency(fastest, [peak])) is None:
+        return
+    for direction, speed in link.speeds.items():
+        yield device.measurement("efficiency", speed / peak, Unit.RATIO, direction=direction)
+    if link.shared:
+        yield NotChecked(device.subject, f"speed against its link's peak: {link.shared}")
+    elif link.copy_bytes >= _MIN_COPY_BYTES and (severity := _COPY_FLOORS.severity(best)):
+        yield Finding(
+            "transfer.slow",
+            severity=severity,
+            subject=device.subject,
+            message=f"copies with the host reach {show(fastest, Unit.BYTES_PER_SECOND)}, "
+            f"{best:.0%} of its {link.reached} link; expected at least {_COPY_FLOORS.warn:.0%}",
+            hint="check the PCIe switches above it with `lspci -vv`, and the host's memory",
+        )
 
 
 def _judge_speed(link: LoadedLink, widest: int) -> Iterator[Finding]:

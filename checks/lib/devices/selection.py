@@ -52,6 +52,11 @@ class Device:
         return self.name != "cpu"
 
     @property
+    def is_part(self) -> bool:
+        """Whether it is a MIG instance or an AMD partition."""
+        return bool(self.gpu and (self.gpu.mig or self.gpu.partitions > 1))
+
+    @property
     def label(self) -> str:
         """`cpu`, or the GPU's index in the `gpus` check, which may differ from torch's."""
         if self.gpu is None:

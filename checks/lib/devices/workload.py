@@ -17,6 +17,7 @@ WORKLOAD_CODES = {
     "device.failed": CodeInfo("The device or its runtime raised an error.", "reset_gpu"),
     "device.out_of_memory": CodeInfo("There was too little free memory for the work.", "none"),
 }
+_PIECE_WORDS = 2 << 20
 
 
 def random_words(count: int, seed: int) -> Any:
@@ -46,17 +47,25 @@ def stall_hint(device: Device) -> str:
 def describe_wrong(found: Any, wrong: Any) -> str | None:
     """Say how many values of `found` the mask `wrong` marks. None if it marks none."""
     count = int(wrong.count_nonzero())
-    if not count:
-        return None
-    if not found.count_nonzero():
-        return f"all {found.numel():,} values are zero"
-    return f"{count:,} of {found.numel():,} values are wrong"
+    return _describe_count(count, found.numel(), all_zero=bool(count) and not found.count_nonzero())
+
+
+def _describe_count(wrong: int, total: int, *, all_zero: bool) -> str | None:
+    if all_zero:
+        return f"all {total:,} values are zero"
+    return f"{wrong:,} of {total:,} values are wrong" if wrong else None
 
 
 def describe_difference(found: Any, expected: Any) -> str | None:
     """Compare on the host, because a broken device may also compare wrongly."""
-    found = found.cpu()
-    return None if found.equal(expected) else describe_wrong(found, found != expected)
+    # In pieces, because every GPU of the node may be sending its data at this moment.
+    pieces = zip(found.split(_PIECE_WORDS), expected.split(_PIECE_WORDS), strict=True)
+    wrong = zeros = 0
+    for piece, wanted in pieces:
+        if not (on_host := piece.cpu()).equal(wanted):
+            wrong += int((on_host != wanted).count_nonzero())
+            zeros += 0 if on_host.any() else len(on_host)
+    return _describe_count(wrong, len(found), all_zero=zeros == len(found))
 
 
 def wrong_result(code: str, device: Device, message: str) -> Finding:

@@ -66,3 +66,22 @@ def test_a_fact_nested_too_deeply_does_not_cost_the_report():
     result = result_on(parse_report(report.to_json().encode(), "it"), "a")
     assert result.facts == {"flat": [1]}
     assert result.not_checked[0].subject == "fact deep"
+
+
+@pytest.mark.parametrize(
+    ("options", "where", "status"),
+    [
+        ({}, {}, "pass"),
+        ({}, {"gpu": 0}, "pass"),
+        ({}, {"dtype": "int8"}, "fail"),
+        ({"dtypes": ["bf16", "int8"]}, {}, "fail"),
+    ],
+)
+def test_a_limit_covers_a_type_that_gemm_adds_only_if_the_spec_names_it(options, where, status):
+    limits = {"throughput": [{"where": where, "min": "100T"}]}
+    (entry,) = group_of({"check": "gemm", "limits": limits, **options}).entries
+    speeds = [
+        Measurement("throughput", value, Unit.FLOPS, "higher", {"gpu": "0", "dtype": dtype})
+        for dtype, value in (("bf16", 700e12), ("int8", 80e12))
+    ]
+    assert judge_result(entry, speeds, 1).status == status

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fleetcheck.checks.gpu.memory import check as memory
+from fleetcheck.checks.gpu.memory import pattern
 from fleetcheck.checks.gpu.memory.check import Memory
 from fleetcheck.checks.gpu.memory.pattern import PatternTest
 from tests.support.observing import observe
@@ -23,6 +24,13 @@ def test_most_of_a_cards_memory_is_tested_and_little_of_a_shared_one(cuda):
     cuda.nvidia(1)
     assert 7 * MIB <= run(device="auto", size=None).value("tested", gpu="0") < 8 * MIB
     assert run(device="auto", size=None, when_busy="share").value("tested") == 2 * MIB
+
+
+def test_blocks_that_are_allocated_together_are_each_tested(monkeypatch, sabotage):
+    monkeypatch.setattr(pattern, "_MIN_ALLOCATIONS", 3)
+    assert (run().status, run().value("tested")) == ("pass", MIB)
+    sabotage(PatternTest, "write", lambda _, test, __: test._blocks[7][0].add_(1))
+    assert "offset 0x70000" in run().finding("memory.pattern").message
 
 
 def test_an_apu_leaves_the_host_its_memory(cuda):

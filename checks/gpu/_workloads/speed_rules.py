@@ -1,0 +1,133 @@
+"""Judges a GPU's speed against its own peak, and its clocks against its ratings. All pure."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fleetcheck.checks.base import CodeInfo
+from fleetcheck.checks.gpu._state.clocks import Clocks, Ratings
+from fleetcheck.checks.gpu._workloads.peaks import MAX_PLAUSIBLE, Floors, architecture_of
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import Finding, NotChecked, Observation
+from fleetcheck.checks.units import Unit, show
+
+CLOCK_CODES = {
+    "device.low_clock": CodeInfo(
+        "Under load, a clock is far below the card's highest.", "inspect_hardware"
+    )
+}
+POWER_CODES = {
+    "device.power_limit": CodeInfo("The power limit is far below the default.", "fix_software")
+}
+SLOW_HINT = "look for other work on this GPU; if there is none, reset it and run the check again"
+
+_MIN_READINGS = 3
+_CLOCK_FLOORS = Floors(0.55, 0.3)
+# At its power limit, a healthy 70 W card runs at a quarter to a third of its highest clock.
+_CAPPED_CLOCK_FLOORS = Floors(0.22, 0.18)
+_POWER_FLOORS = Floors(0.7, 0.4)
+_POWER_CAP = 0x4
+# NVML's other reasons for a low clock, the most exact first.
+_CAUSES = {0x80: "the power brake", 0x60: "heat", 0x8: "a hardware slowdown", 0x2: "a setting"}
+_CLOCK_HINT = "check the cooling and the power cables, and whether someone has locked the clocks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """A device, with what its peaks are derived from."""
+
+    device: Device
+    # SMs or compute units. For a part of a GPU, its own.
+    units: int
+    ratings: Ratings
+    # Why other work may be slowing it down. "" if it is ours alone.
+    shared: str = ""
+
+    @property
+    def arch(self) -> str | None:
+        return self.device.gpu.arch if self.device.gpu else None
+
+    @property
+    def floors(self) -> Floors:
+        row = architecture_of(self.arch)
+        return row.floors if row else Floors()
+
+
+def typical(readings: Sequence[Clocks]) -> Clocks:
+    """The median clocks, with every reason that any reading gave. Zeros if there are too few."""
+    if len(readings) < _MIN_READINGS:
+        return Clocks()
+    reasons = None
+    for reading in readings:
+        if reading.reasons is not None:
+            reasons = (reasons or 0) | reading.reasons
+    core = statistics.median(reading.core for reading in readings)
+    return Clocks(core, statistics.median(reading.memory for reading in readings), reasons)
+
+
+def efficiency(speed: float, peaks: Sequence[float]) -> float | None:
+    """The share of the lowest of these peaks that the speed does not disprove."""
+    return next((speed / peak for peak in peaks if speed <= peak * MAX_PLAUSIBLE), None)
+
+
+def why_no_verdict(card: Card, hertz: float, *, has_peak: bool, is_large: bool) -> str | None:
+    if card.shared:
+        return card.shared
+    if not hertz:
+        return "its clock could not be read under load, or `duration` is too short for that"
+    if not has_peak:
+        return "this card's peak is not known"
+    if not card.floors.warn:
+        return "what healthy cards of this architecture reach is not known"
+    return None if is_large else "the work is too small to reach the peak"
+
+
+def no_verdict(card: Card, reason: str) -> NotChecked:
+    return NotChecked(card.device.subject, f"speed against its peak: {reason}")
+
+
+def judge_core_clock(card: Card, clocks: Clocks) -> Iterator[Observation]:
+    reasons = clocks.reasons
+    cause = next((text for bits, text in _CAUSES.items() if (reasons or 0) & bits), "")
+    # AMD's driver gives no reason here, so it may be the power limit.
+    capped = reasons is None or (reasons & _POWER_CAP and cause in ("", _CAUSES[0x2]))
+    floors = _CAPPED_CLOCK_FLOORS if capped else _CLOCK_FLOORS
+    return _judge_clock(card, "core", clocks.core, card.ratings.highest.core, floors, cause)
+
+
+def judge_memory_clock(card: Card, clocks: Clocks) -> Iterator[Observation]:
+    return _judge_clock(card, "memory", clocks.memory, card.ratings.highest.memory, _CLOCK_FLOORS)
+
+
+def _judge_clock(
+    card: Card, which: str, hertz: float, highest: float, floors: Floors, cause: str = ""
+) -> Iterator[Observation]:
+    if not hertz:
+        return
+    yield card.device.measurement("clock", hertz, Unit.HERTZ)
+    judged = highest and card.floors.warn and not card.shared
+    if judged and (severity := floors.severity(hertz / highest)):
+        yield Finding(
+            "device.low_clock",
+            severity=severity,
+            subject=card.device.subject,
+            message=f"its {which} clock is {show(hertz, Unit.HERTZ)} under load, "
+            f"{hertz / highest:.0%} of its highest ({show(highest, Unit.HERTZ)}); "
+            f"expected at least {floors.warn:.0%}" + (f". The cause is {cause}" if cause else ""),
+            hint=_CLOCK_HINT,
+        )
+
+
+def judge_power_limit(card: Card) -> Iterator[Finding]:
+    limit, default = card.ratings.watts_limit, card.ratings.default_watts_limit
+    if limit and default and (severity := _POWER_FLOORS.severity(limit / default)):
+        yield Finding(
+            "device.power_limit",
+            severity=severity,
+            subject=card.device.subject,
+            message=f"its power limit is {limit:.0f} W, {limit / default:.0%} of the default "
+            f"{default:.0f} W; expected at least {_POWER_FLOORS.warn:.0%}",
+            hint="raise it with `nvidia-smi -pl` or `amd-smi set`; if it is meant, add a waiver",
+        )
