@@ -5,18 +5,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-LOCK_DIR_VARIABLE = "FLEETCHECK_LOCK_DIR"
+from fleetcheck.checks.lib.machine_folder import machine_folder
 
 
 def _open(name: str) -> int:
-    # Not TMPDIR: every user of the machine has to find the same file.
-    usual = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    path = Path(os.environ.get(LOCK_DIR_VARIABLE) or usual, name)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = machine_folder() / name
     # Linux can refuse O_CREAT on another user's file in /tmp, so create and open separately.
     with contextlib.suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)

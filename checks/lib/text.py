@@ -42,3 +42,11 @@ def shortened(value: object, limit: int = 200) -> str:
 def describe_error(error: BaseException) -> str:
     """An exception's type and message, on one line."""
     return shortened(f"{type(error).__name__}: {' '.join(str(error).split())}", 400)
+
+
+def span(seconds: float) -> str:
+    """Write `90 seconds` or `5 hours`."""
+    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= 2 * size:
+            return counted(round(seconds / size), unit)
+    return counted(max(round(seconds), 0), "second")

@@ -43,6 +43,8 @@ def _host_checks() -> _Entries:
         {"check": "gpus", "when_absent": "skip"},
         {"check": "gpu_health", "when_absent": "skip"},
         {"check": "kernel_log", "when_absent": "skip", "when_unreadable": "skip"},
+        {"check": "rdma"},
+        {"check": "host"},
         {"check": "compute", "needs": ["gpus"]},
         *({"check": kind, "needs": ["compute"]} for kind in active),
     ]

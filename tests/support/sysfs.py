@@ -70,6 +70,25 @@ class Tree:
         board |= {"pp_dpm_pcie": "", "gpu_busy_percent": 655}
         return self.amd("0000:01:00.0", "1002:13fe", 100103, **{**board, **files})
 
+    def adapter(self, number, address=None, board="MT_0838", interface=None, under="", **files):
+        """An active 400 Gb/s InfiniBand port, or what `files` make it. Returns its folder."""
+        address = address or f"0000:{0x50 + number:02x}:00.0"
+        pci = self.pci(address, "15b3:1021", "mlx5_core", "0x020700", under)
+        if interface:
+            self.write(pci / "net" / interface, {"dev_port": 0, "carrier_changes": 4})
+        device = self.path / f"class/infiniband/mlx5_{number}"
+        self.write(device, {"board_id": board, "fw_ver": "28.41.1000"})
+        self._link(device / "device", pci)
+        usual = {
+            "state": "4: ACTIVE",
+            "phys_state": "5: LinkUp",
+            "rate": "400 Gb/sec (4X NDR)",
+            "link_layer": "InfiniBand",
+            "counters/link_downed": 7,
+            "counters/symbol_error": 900,
+        }
+        return self.write(device / "ports/1", usual | files)
+
     def render_client(self, pid, name, address, kibibytes):
         """A process that has the GPU open through Vulkan or OpenGL."""
         info = f"drm-pdev:\t{address}\ndrm-client-id:\t7\ndrm-memory-gtt:\t{kibibytes} KiB"

@@ -12,7 +12,7 @@ from fleetcheck.checks.base import Check, CodeInfo, Level
 from fleetcheck.checks.lib.hardware import nvml
 from fleetcheck.checks.lib.hardware.inventory import DRIVERS, Inventory, read_inventory
 from fleetcheck.checks.lib.hardware.pci import PciGpu, parse_address
-from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.hardware.sysfs import NO_SYSFS, SYSFS, no_sysfs
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Skipped, Step
 from fleetcheck.checks.units import Parsed
@@ -22,7 +22,7 @@ PRESENCE_CODES = {
     "gpus.missing": CodeInfo("A GPU is on the PCI bus, but the driver does not show it.", "reboot"),
     "gpus.lost": CodeInfo("The driver lists a GPU that does not answer.", "reboot"),
     "gpus.driver_broken": CodeInfo("NVIDIA's management library does not start.", "fix_software"),
-    "gpus.no_sysfs": CodeInfo("The `sysfs` option is not a folder.", "fix_spec"),
+    "gpus.no_sysfs": NO_SYSFS,
 }
 
 
@@ -42,13 +42,7 @@ class ReadingCheck(Check):
     def inventory(self) -> Generator[Observation, None, Inventory]:
         """Read the GPUs, and report those that are missing or broken."""
         if not os.path.isdir(self.sysfs):
-            yield Finding(
-                "gpus.no_sysfs",
-                severity="error",
-                subject=str(self.sysfs),
-                message="should be a sysfs tree, but is not a folder",
-                hint="set `sysfs` to where the host's /sys is mounted",
-            )
+            yield no_sysfs("gpus.no_sysfs", self.sysfs)
             return Inventory()
         yield Step("ask the drivers and the PCI bus for the GPUs")
         found = read_inventory(self.sysfs)

@@ -18,7 +18,7 @@ from fleetcheck.checks.lib.hardware.pci import gpus_on_bus
 from fleetcheck.checks.lib.hardware.sysfs import SYSFS
 from fleetcheck.checks.lib.kernel_log.source import KMSG, is_ring_buffer, read_lines, save_journal
 from fleetcheck.checks.lib.kernel_log.timestamps import parse_stamp
-from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.lib.text import counted, span
 from fleetcheck.checks.observations import (
     Finding,
     Measurement,
@@ -158,7 +158,7 @@ class KernelLog(Check):
             first = parse_stamp(scan.first_line, now)
             covered = now - boot - first.seconds if first and first.since_boot else self._window
             if covered < self._window:
-                yield NotChecked(str(self.path), f"it covers only the last {_span(covered)}")
+                yield NotChecked(str(self.path), f"it covers only the last {span(covered)}")
 
     def _severity(self, fault: Fault) -> FaultSeverity:
         if fault.xid in self.ignore_xids:
@@ -168,7 +168,7 @@ class KernelLog(Check):
         return "fail" if fault.xid in self.fail_xids else fault.severity
 
     def _summary(self, scan: Scan, reported: int) -> str:
-        window = "" if self.since == "all" else f" in the last {_span(self.since)}"
+        window = "" if self.since == "all" else f" in the last {span(self.since)}"
         others = sum(len(seen.stamps) for seen in scan.faults.values()) - reported
         aside = f" ({others:,} more older or harmless)" if others else ""
         return f"{counted(scan.lines, 'line')}, {counted(reported, 'GPU fault')}{window}{aside}"
@@ -198,7 +198,7 @@ def _finding(
     now: float,
 ) -> Finding:
     last = None if None in dates else max(date for date in dates if date is not None)
-    when = "at an unknown time" if last is None else f"{_span(now - last)} ago"
+    when = "at an unknown time" if last is None else f"{span(now - last)} ago"
     action = fault.action
     # The hint would ask for a reboot, and that has already happened.
     if last is not None and booted is not None and last < booted:
@@ -212,10 +212,3 @@ def _finding(
         hint=fault.hint,
         action=action,
     )
-
-
-def _span(seconds: float) -> str:
-    for size, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds >= 2 * size:
-            return counted(round(seconds / size), unit)
-    return counted(max(round(seconds), 0), "second")

@@ -39,6 +39,10 @@ class PciGpu:
             return True
 
 
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.fullmatch(text))
+
+
 def parse_address(written: object) -> str:
     """Convert `00000000:9B:00.0`, `0000:9b:00` and `9b:00.0` to the form that sysfs uses."""
     match = _ADDRESS.fullmatch(str(written).strip().lower())
@@ -60,15 +64,25 @@ def read_device(folder: Path) -> PciGpu | None:
         int(pci_class, 16) >> 16 not in _GPU_CLASSES
     ):
         return None
-    link = folder / "driver"
     address = uevent.get("PCI_SLOT_NAME", folder.resolve().name).lower()
     return PciGpu(
-        address=address if _ADDRESS.fullmatch(address) else "",
+        address=address if is_address(address) else "",
         vendor=_VENDORS[vendor_id],
         id=f"{vendor_id:04x}:{device_id or 0:04x}",
-        driver=Path(os.readlink(link)).name if os.path.islink(link) else uevent.get("DRIVER", ""),
+        driver=driver_of(folder) or uevent.get("DRIVER", ""),
         folder=folder,
     )
+
+
+def driver_of(folder: Path) -> str:
+    link = folder / "driver"
+    return Path(os.readlink(link)).name if os.path.islink(link) else ""
+
+
+def devices_of_class(sysfs: Path, pci_class: int) -> list[Path]:
+    """`pci_class` is a class and its subclass, such as 0x0207."""
+    folders = children(sysfs / "bus/pci/devices", ".+")
+    return [path for path in folders if (read_int(path / "class") or 0) >> 8 == pci_class]
 
 
 def gpus_on_bus(sysfs: Path) -> list[PciGpu]:

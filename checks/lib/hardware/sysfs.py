@@ -5,6 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from fleetcheck.checks.base import CodeInfo
+from fleetcheck.checks.observations import Finding
+
+NO_SYSFS = CodeInfo("The `sysfs` option is not a folder.", "fix_spec")
 SYSFS = Path("/sys")
 _MAX_BYTES = 1 << 16
 
@@ -46,3 +50,13 @@ def children(folder: Path, pattern: str) -> list[Path]:
     except OSError:
         return []
     return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def no_sysfs(code: str, sysfs: Path) -> Finding:
+    return Finding(
+        code,
+        severity="error",
+        subject=str(sysfs),
+        message="should be a sysfs tree, but is not a folder",
+        hint="set `sysfs` to where the host's /sys is mounted",
+    )

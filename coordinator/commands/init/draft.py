@@ -19,7 +19,8 @@ from fleetcheck.coordinator.commands.init.survey import Survey, Traits, result_o
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
 
 _PLAIN = re.compile(
-    r"(?!(null|true|false|yes|no|on|off|y|n)$)([a-z]|\d+(x-|GiB))[\w.-]*", re.I | re.A
+    r"(?!(null|true|false|yes|no|on|off|y|n)$)(([a-z]|\d+(x-|GiB))[\w.-]*|\d+Gb/s)",
+    re.I | re.A,
 )
 _MAX_WIDTH = 92
 _PREAMBLE = """\
@@ -119,7 +120,7 @@ def _groups(nodes: Iterable[NodeReport]) -> Iterator[_Group]:
 
 
 def _differences(own: Traits, usual: Traits) -> str:
-    mine, theirs = (dict((*(t.gpus or ()), *t.versions)) for t in (own, usual))
+    mine, theirs = own.pins, usual.pins
     return "; ".join(
         f"{key} {mine.get(key, 'absent')}, not {theirs.get(key, 'absent')}"
         for key in {**theirs, **mine}
@@ -186,6 +187,9 @@ class _Writer:
             yield from self._surveyed(group, "gpus", dict(group.traits.gpus))
             yield from self._surveyed(group, "gpu_health", {})
             yield from self._surveyed(group, "kernel_log", {})
+            yield from self._surveyed(group, "host", {})
+        if group.traits.rdma or any(result.findings for result in group.results("rdma")):
+            yield from self._surveyed(group, "rdma", dict(group.traits.rdma))
         later: list[tuple[str, dict[str, Any]]] = [("compute", {})]
         if group.traits.gpus is not None:
             later += [(kind, {"needs": ("compute",)}) for kind in ("gemm", "memory", "transfer")]

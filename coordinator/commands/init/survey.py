@@ -68,6 +68,8 @@ class Survey:
             {"check": "gpus", "when_absent": "skip"},
             {"check": "gpu_health", "when_absent": "skip"},
             {"check": "kernel_log", "when_absent": "skip"},
+            {"check": "rdma"},
+            {"check": "host"},
         ]
         if self.model is not None:
             checks.append({"check": "checkpoint", "path": self.model})
@@ -87,6 +89,13 @@ class Traits:
     # The options of the `gpus` check; None for a node without GPUs.
     gpus: tuple[tuple[str, Any], ...] | None
     versions: tuple[tuple[str, str], ...]
+    # The options of the `rdma` check; none for a node without an active port.
+    rdma: tuple[tuple[str, Any], ...]
+
+    @property
+    def pins(self) -> dict[str, Any]:
+        rdma = {f"rdma {option}": value for option, value in self.rdma}
+        return {**dict(self.gpus or ()), **rdma, **dict(self.versions)}
 
 
 def result_of(node: NodeReport, name: str) -> Result:
@@ -109,14 +118,21 @@ def _is_usable(result: Result) -> bool:
 
 def traits_of(node: NodeReport) -> Traits:
     gpus, versions = result_of(node, "gpus"), tuple(_versions(result_of(node, "packages")))
+    rdma = tuple(_rdma_pins(result_of(node, "rdma")))
     if gpus.status == "skip":
-        return Traits("cpu", None, versions)
+        return Traits("cpu", None, versions, rdma)
     serving = _selected_gpus(gpus)
     if not serving:
-        return Traits("gpus-out-of-order", (), versions)
+        return Traits("gpus-out-of-order", (), versions, rdma)
     names = Counter(_short_name(gpu["name"]) for gpu in serving)
     hardware = "-".join(f"{count}x-{name}" for name, count in sorted(names.items()))
-    return Traits(hardware, tuple(_pins(gpus, serving)), versions)
+    return Traits(hardware, tuple(_pins(gpus, serving)), versions, rdma)
+
+
+def _rdma_pins(rdma: Result) -> Iterator[tuple[str, Any]]:
+    if ports := rdma.facts.get("active_ports"):
+        yield "ports", ports
+        yield "min_rate", f"{min(rdma.facts['rates']):g}Gb/s"
 
 
 def _versions(packages: Result) -> Iterator[tuple[str, str]]:

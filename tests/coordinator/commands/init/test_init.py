@@ -86,9 +86,23 @@ def test_a_check_that_cannot_run_is_left_out_and_one_that_found_a_fault_is_kept(
     lost = Finding("gpus.driver_broken", message="mismatch")
     broken = node(**NO_GPU) | {"gpus": [lost, Fact("gpus", [])]}
     made, groups = drafted({"a": node(kernel_log=[closed]), "b": broken})
-    assert checks(groups["8x-h100-80gb"]).keys() == {"packages", "gpus", "gpu_health"}
+    assert checks(groups["8x-h100-80gb"]).keys() == {"packages", "gpus", "gpu_health", "host"}
     assert "gpus" in checks(groups["gpus-out-of-order"])
     assert [f for n in made.kept for result in n.results for f in result.findings] == [lost]
+
+
+def test_rdma_ports_are_pinned_where_there_are_some(drafted):
+    def with_ports(count):
+        return node(rdma=[Fact("active_ports", count), Fact("rates", [200.0, 400.0])])
+
+    nodes = {"a": with_ports(8), "b": with_ports(8), "c": with_ports(7), "d": node([H100])}
+    made, groups = drafted(nodes)
+    rdma = checks(groups["8x-h100-80gb"])["rdma"]
+    assert (rdma.ports, rdma.min_rate) == (8, 200)
+    assert "rdma" not in checks(groups["1x-h100-80gb"])
+    assert made.notes == (
+        "group 8x-h100-80gb.2 (c) differs from 8x-h100-80gb: rdma ports 7, not 8",
+    )
 
 
 def test_only_a_node_without_gpus_may_lack_the_model(drafted):

@@ -1,0 +1,143 @@
+"""The ports of this node's InfiniBand and RoCE adapters, from sysfs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetcheck.checks.lib.hardware.pci import is_address
+from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_text
+
+# The kernel's numbers for a port's logical and physical state.
+_WAITING_STATES = (2, 3)
+_ACTIVE_STATES = (4, 5)
+PHYSICAL_DISABLED = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    # Such as `mlx5_0`.
+    device: str
+    number: str
+    folder: Path
+    # The PCI address, or "".
+    address: str
+    # The adapter's board, or else its chip.
+    board: str
+    firmware: str
+    # `InfiniBand`, or `Ethernet` for RoCE.
+    link_layer: str
+    # None if it cannot be read.
+    state: int | None
+    physical_state: int | None
+    gigabits: float
+    # It has received data since boot.
+    was_used: bool
+    # The folders of its network interfaces.
+    interfaces: tuple[Path, ...]
+    virtual: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}/{self.number}"
+
+    @property
+    def aliases(self) -> list[str]:
+        """The names by which a user or the kernel log may mean this port."""
+        names = (self.device, self.name, f"{self.device}:{self.number}", self.address)
+        return [*filter(None, names), *(interface.name for interface in self.interfaces)]
+
+    @property
+    def subject(self) -> str:
+        return f"{self.device} port {self.number}" + (f" ({self.address})" if self.address else "")
+
+    @property
+    def model(self) -> str:
+        """Ports of one model are expected to be alike."""
+        return f"{self.board} {self.link_layer}".strip()
+
+    @property
+    def card(self) -> str:
+        """Each port of a card is often a PCI function, and a device, of its own."""
+        return self.address[:-2] or self.device
+
+    @property
+    def active(self) -> bool:
+        return self.state in _ACTIVE_STATES
+
+    @property
+    def waits_for_subnet_manager(self) -> bool:
+        return self.state in _WAITING_STATES and self.link_layer == "InfiniBand"
+
+    @property
+    def pci_folder(self) -> Path:
+        return (self.folder.parents[1] / "device").resolve()
+
+
+def read_ports(sysfs: Path) -> list[Port]:
+    devices = children(sysfs / "class/infiniband", ".+")
+    return [_port(d, port) for d in devices for port in children(d / "ports", r"\d+")]
+
+
+def _leading_number(path: Path) -> float | None:
+    """Read `4: ACTIVE` or `2.5 Gb/sec (1X SDR)`."""
+    number = re.match(r"[0-9]{1,6}(\.[0-9]+)?", read_text(path))
+    return float(number[0]) if number else None
+
+
+def _port(device: Path, folder: Path) -> Port:
+    pci = (device / "device").resolve()
+    state, physical = (_leading_number(folder / name) for name in ("state", "phys_state"))
+    interfaces = children(pci / "net", ".+")
+    own = [i for i in interfaces if read_int(i / "dev_port") == int(folder.name) - 1]
+    boards = (device / "board_id", device / "hca_type", pci / "device")
+    return Port(
+        device=device.name,
+        number=folder.name,
+        folder=folder,
+        address=pci.name if is_address(pci.name) else "",
+        board=next(filter(None, map(read_text, boards)), ""),
+        firmware=read_text(device / "fw_ver"),
+        link_layer=read_text(folder / "link_layer"),
+        state=None if state is None else int(state),
+        physical_state=None if physical is None else int(physical),
+        gigabits=_leading_number(folder / "rate") or 0.0,
+        was_used=bool(read_int(folder / "counters/port_rcv_data")),
+        interfaces=tuple(own or interfaces),
+        virtual=os.path.lexists(pci / "physfn"),
+    )
+
+
+def left_out(ports: Collection[Port], sysfs: Path) -> dict[Port, str]:
+    """The ports that do not carry the GPUs' traffic, each with the reason."""
+    routed = set(_default_route_interfaces(sysfs))
+    physical = [port for port in ports if not port.virtual]
+    best: dict[str, float] = {}
+    for port in physical:
+        if port.active:
+            best[port.model] = max(port.gigabits, best.get(port.model, 0))
+    slower_models = {model for model, rate in best.items() if rate < max(best.values())}
+    reasons = {port: "a virtual function" for port in ports if port.virtual}
+    for port in physical:
+        if port.link_layer != "Ethernet":
+            continue
+        if any(interface.name in routed for interface in port.interfaces):
+            reasons[port] = "a management port: it has the default route"
+        elif port.model in slower_models:
+            reasons[port] = "a management port: Ethernet, and slower than the node's other adapters"
+    return reasons
+
+
+def _default_route_interfaces(sysfs: Path) -> Iterator[str]:
+    """The interface of the preferred default route, and those under it if it is a bond or VLAN."""
+    rows = map(str.split, read_text(sysfs.parent / "proc/net/route").splitlines())
+    # Columns: interface, destination, gateway, flags, references, uses, metric, mask.
+    defaults = [row for row in rows if row[1:2] == row[7:8] == ["00000000"] and row[6].isdecimal()]
+    names = [min(defaults, key=lambda row: int(row[6]))[0]] if defaults else []
+    while names:
+        yield (name := names.pop())
+        lower = children(sysfs / "class/net" / name, "lower_.+")
+        names += [link.name.removeprefix("lower_") for link in lower]

@@ -1,0 +1,100 @@
+"""Processes that should run and do not, or that are stuck in a GPU driver."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetcheck.checks.host.host.node import Node
+from fleetcheck.checks.lib.hardware.pci import devices_of_class
+from fleetcheck.checks.lib.hardware.sysfs import children, read_pairs, read_text
+from fleetcheck.checks.observations import Finding, NotChecked, Observation
+
+HUNG_TASK_PATTERN = "blocked for more than"
+
+_OTHER_BRIDGE_CLASS = 0x0680
+# The kernel cuts a name to 15 characters.
+_FABRIC_MANAGER = "nv-fabricmanager"[:15]
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+# In the name of a process, or of the kernel function in which it waits.
+_DRIVER = re.compile(r"nvidia|^nv[-_]|^dcgm|uvm|amdgpu|kfd|^(rocm|amd)-smi|^os_acquire", re.I)
+_STUCK_SAMPLES = 5
+_SAMPLE_SECONDS = 0.5
+
+
+class Process(NamedTuple):
+    folder: Path
+    name: str
+    state: str
+
+
+def _read_process(folder: Path) -> Process:
+    name, _, rest = read_text(folder / "stat").partition("(")[2].rpartition(") ")
+    return Process(folder, name, rest[:1])
+
+
+def read_processes(node: Node) -> list[Process]:
+    return [_read_process(folder) for folder in children(node.proc, r"\d+")]
+
+
+def judge_fabric_manager(node: Node, processes: Sequence[Process]) -> Iterator[Observation]:
+    """Newer NVSwitches are not on the PCI bus. There, `gpu_health` reads the fabric's state."""
+    bridges = devices_of_class(node.sysfs, _OTHER_BRIDGE_CLASS)
+    switches = [bridge for bridge in bridges if read_text(bridge / "vendor") == "0x10de"]
+    running = any(p.name.startswith(_FABRIC_MANAGER) and p.state != "Z" for p in processes)
+    if running or not (switches and node.gpus):
+        return
+    if not _sees_every_process(node, processes):
+        yield NotChecked("Fabric Manager", "the host's processes cannot be seen from here")
+        return
+    yield Finding(
+        "host.fabric_manager",
+        severity="warn" if node.just_booted else "fail",
+        subject="nvidia-fabricmanager",
+        message="should run on a node with NVSwitches, but does not; CUDA cannot start (error 802)",
+        hint="run `systemctl start nvidia-fabricmanager`; its version must equal the driver's",
+    )
+
+
+def _sees_every_process(node: Node, processes: Sequence[Process]) -> bool:
+    namespace = node.proc / "self/ns/pid"
+    if not os.path.islink(namespace):
+        return bool(processes) and not node.container
+    # If /proc is mounted with hidepid, other users' processes are missing.
+    return os.readlink(namespace) == _HOST_PID_NAMESPACE and os.path.exists(node.proc / "1/stat")
+
+
+def judge_stuck(processes: Sequence[Process], messages: Sequence[str]) -> Iterator[Finding]:
+    """A healthy process also waits in state D, but it wakes up between its waits."""
+    waiting = {p: _switches(p) for p in processes if p.state == "D" and _in_driver(p)}
+    for _ in range(_STUCK_SAMPLES - 1):
+        if waiting:
+            time.sleep(_SAMPLE_SECONDS)
+        waiting = {
+            process: switches
+            for process, switches in waiting.items()
+            if _read_process(process.folder) == process and _switches(process) == switches
+        }
+    for process in waiting:
+        pid = process.folder.name
+        for_minutes = any(f":{pid} {HUNG_TASK_PATTERN}" in message for message in messages)
+        yield Finding(
+            "host.stuck_process",
+            severity="fail" if for_minutes else "warn",
+            subject=f"{process.name} (pid {pid})",
+            message="should return from the GPU driver, but has waited in state D for "
+            + ("minutes" if for_minutes else "seconds"),
+            hint="it cannot be killed; if it stays, drain the node and reboot it",
+        )
+
+
+def _in_driver(process: Process) -> bool:
+    return any(map(_DRIVER.search, (process.name, read_text(process.folder / "wchan"))))
+
+
+def _switches(process: Process) -> str | None:
+    return read_pairs(process.folder / "status", ":").get("voluntary_ctxt_switches")

@@ -1,0 +1,109 @@
+"""Judges the state and the speed of ports. It reads no hardware."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from fleetcheck.checks.host._state.adapters import PHYSICAL_DISABLED, Port
+from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
+
+CABLE_HINT = "reseat or replace the cable, and check its port on the switch"
+
+
+def judge_ports(
+    ports: Sequence[Port], wanted: int | None, min_rate: float
+) -> Iterator[Observation]:
+    good = [port for port in ports if port.active and port.gigabits >= min_rate]
+    # None if the spec does not say how many there should be.
+    enough = len(good) >= wanted if wanted else None
+    for port in ports:
+        if port.state is None:
+            yield Finding(
+                "rdma.unreadable",
+                severity="error",
+                subject=port.subject,
+                message="should report its state, but the driver gives none",
+                hint="look for the adapter in the kernel log; its firmware may have stopped",
+            )
+        elif port.waits_for_subnet_manager:
+            yield Finding(
+                "rdma.no_subnet_manager",
+                subject=port.subject,
+                message="has a link and should be active, but no subnet manager has set it up",
+                hint="check with `sminfo` that OpenSM or the switch's subnet manager runs",
+            )
+        elif port.active:
+            yield from _judge_rate(port, ports, 0 if enough else min_rate)
+        else:
+            yield _judge_down(port, ports, enough)
+    if (wanted or min_rate) and len(good) < (wanted or 1):
+        speed = f" at {min_rate:g} Gb/s or more" if min_rate else ""
+        yield Finding(
+            "rdma.ports",
+            subject="RDMA ports",
+            message=f"expected {counted(wanted or 1, 'active port')}{speed}, found {len(good)}",
+            hint="compare `ibstat` and `lspci` with a healthy node's",
+        )
+
+
+def _judge_rate(port: Port, ports: Sequence[Port], min_rate: float) -> Iterator[Finding]:
+    rates = Counter(other.gigabits for other in ports if other.active and other.model == port.model)
+    usual = max(rates, key=lambda rate: (rates[rate], rate))
+    severity: Severity
+    if port.gigabits < min_rate:
+        severity, expected = "fail", f"expected at least {min_rate:g} Gb/s"
+    elif port.gigabits < usual:
+        severity, expected = "warn", f"other ports of this model run at {usual:g} Gb/s"
+    else:
+        return
+    yield Finding(
+        "rdma.slow",
+        severity=severity,
+        subject=port.subject,
+        message=f"runs at {port.gigabits:g} Gb/s, {expected}",
+        hint=f"{CABLE_HINT}; if it is meant to be slower, list it under `ignore`",
+    )
+
+
+def _judge_down(port: Port, ports: Sequence[Port], enough: bool | None) -> Finding | NotChecked:
+    verdict = _why_it_should_be_up(port, ports, enough)
+    if verdict is None:
+        return NotChecked(port.subject, "it is down, and seems to be unused")
+    severity, reason = verdict
+    disabled = port.physical_state == PHYSICAL_DISABLED
+    hint = "bring its interface up, or enable it with `ibportstate`; then " if disabled else ""
+    return Finding(
+        "rdma.down",
+        severity=severity,
+        subject=port.subject,
+        message=f"should be active, but {'is disabled' if disabled else 'has no link'}; {reason}",
+        hint=f"{hint}{CABLE_HINT}; if it is not meant to be used, list it under `ignore`",
+    )
+
+
+def _why_it_should_be_up(
+    port: Port, ports: Sequence[Port], enough: bool | None
+) -> tuple[Severity, str] | None:
+    """Many healthy nodes have ports without a cable, such as the second one of each card."""
+    if port.was_used:
+        return "fail", "it has carried data since boot"
+    if enough:
+        return None
+    like = [other for other in ports if other.model == port.model]
+    active = {o.card: sum(p.active for p in like if p.card == o.card) for o in like}
+    most = max(active.values())
+    short = sum(count < most for count in active.values())
+    if active[port.card] < most:
+        # If half the cards are short, they may be cabled that way.
+        clear = enough is False or short == 1 or 2 * short < len(active)
+        return "fail" if clear else "warn", "other cards of this model have more ports up"
+    if most:
+        return None
+    if enough is False:
+        return "fail", "the node has too few active ports"
+    layers_up = {other.link_layer for other in ports if other.active}
+    if port.link_layer == "InfiniBand" and port.link_layer not in layers_up:
+        return "warn", "no InfiniBand port of this node is up"
+    return None
