@@ -31,10 +31,16 @@ MODEL_CODES = {
         "A quantized weight lacks its scales, or does not match the config.", "replace_file"
     ),
     "model.bad_tokenizer": CodeInfo(
-        "The tokenizer is missing, does not load, or encodes nothing.", "replace_file"
+        "The tokenizer or chat template is missing, does not load, or loses text.", "replace_file"
     ),
     "model.vocabulary": CodeInfo(
         "The tokenizer and the embedding disagree in size.", "replace_file"
+    ),
+    "model.bad_setting": CodeInfo(
+        "A setting contradicts another, or the vocabulary.", "replace_file"
+    ),
+    "model.bad_processor": CodeInfo(
+        "The processor of images or sound is missing, or does not match the model.", "replace_file"
     ),
     "model.wrong_base": CodeInfo(
         "An adapter does not match the modules or widths of its base model.", "fix_spec"

@@ -18,8 +18,10 @@ from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.model.adapter import judge_adapter
+from fleetcheck.checks.model.model.assets import judge_assets, writes_text
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
-from fleetcheck.checks.model.model.tokenizer import has_tokenizer, judge_tokenizer
+from fleetcheck.checks.model.model.settings import settings_faults, stored_head_faults
+from fleetcheck.checks.model.model.tokenizer import LoadedTokenizer, has_tokenizer, judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import ModelInfo, judge_model
 from fleetcheck.checks.observations import (
     Fact,
@@ -38,7 +40,7 @@ _NEEDS_CONFIG = ("model.", "model-", "pytorch_model", "diffusion_pytorch_model")
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Check):
-    """A model's config, tensors and tokenizer load with the serving transformers, and agree.
+    """A model's config, tensors, tokenizer and processor load with transformers, and agree.
 
     The model's class is built without weights, and the load is simulated from the files' headers.
     No weight is read. A GGUF or a single file of tensors has no config, so it is skipped.
@@ -171,12 +173,18 @@ class Model(Check):
         summary = [shortened(architecture or model_type)]
         if info.tensors:
             summary.append(f"{counted(info.tensors, 'tensor')} compared with the config")
-        if tokens := (yield from self._tokenizer(part, info)):
-            yield Fact("vocabulary", tokens)
-            summary.append(counted(tokens, "token"))
+        yield from settings_faults(part, settings, info.config)
+        if decodes := writes_text(part, settings, info):
+            yield from stored_head_faults(settings, info.config, sets)
+        if loaded := (yield from self._tokenizer(part, info, decodes)):
+            yield Fact("vocabulary", loaded.tokens)
+            summary.append(counted(loaded.tokens, "token"))
+        yield from judge_assets(part, settings, info, loaded)
         yield Summary(", ".join(summary))
 
-    def _tokenizer(self, part: Part, info: ModelInfo) -> Generator[Observation, None, int | None]:
+    def _tokenizer(
+        self, part: Part, info: ModelInfo, decodes: bool = False
+    ) -> Generator[Observation, None, LoadedTokenizer | None]:
         if self.tokenizer == Path("none"):
             yield NotChecked("tokenizer", "the spec says that there is none")
             return None
@@ -185,7 +193,7 @@ class Model(Check):
         elif not (info.needs_tokenizer or has_tokenizer(part)):
             return None
         yield Step("load the tokenizer and encode")
-        observations = judge_tokenizer(part, info.embedding_rows)
+        observations = judge_tokenizer(part, info.embedding_rows, decodes)
         return (yield from with_paths(observations, ModelFiles(self, part.root).file_of))
 
     def _expect_type(self, actual: object, subject: str) -> Iterator[Observation]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from fleetcheck.checks.lib.formats.faults import fault
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.model.model.settings import settings_faults
 from fleetcheck.checks.model.model.tokenizer import judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import judge_model
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
@@ -50,15 +52,18 @@ def _component(
     if not os.path.isdir(part.folder):
         raise FindingError(_absent(part, class_name, "does not exist"))
     if "Tokenizer" in class_name:
-        yield from judge_tokenizer(part, None)
+        yield from judge_tokenizer(part)
     elif "Scheduler" in class_name:
         part.read("scheduler_config.json")
+    elif library == "transformers" and re.search("ImageProcessor|FeatureExtractor", class_name):
+        part.read("preprocessor_config.json")
     elif sets or part.has("config.json") or "Model" in class_name or "Autoencoder" in class_name:
         settings = read_settings(part)
         if not sets and "Processor" not in class_name:
             raise FindingError(_absent(part, class_name, "holds no weights"))
         if library == "transformers" and sets:
-            yield from judge_model(part, settings, sets)
+            info = yield from judge_model(part, settings, sets)
+            yield from settings_faults(part, settings, info.config)
         else:
             reason = f"{shortened(class_name)} is not a transformers class"
             yield NotChecked(f"{part.prefix}tensors", reason)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from fleetcheck.checks.lib.formats.config import Part, remote_classes
-from fleetcheck.checks.lib.formats.faults import COPY_AGAIN
 from fleetcheck.checks.lib.formats.model_faults import fault, needs_remote_code
 from fleetcheck.checks.lib.text import counted, describe_error, shortened
+from fleetcheck.checks.model.model.template import tokenizer_template_faults
 from fleetcheck.checks.model.model.tokenizer_files import inspect_file, missing_merges
-from fleetcheck.checks.observations import Finding, FindingError
+from fleetcheck.checks.observations import Finding, FindingError, Observation
 
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY = re.compile(
@@ -21,6 +23,17 @@ _VOCABULARY = re.compile(
 _PAIR = ("vocab.json", "merges.txt")
 _SAMPLE = "Hello world, THIS IS A TEST of 123 tokens."
 _FETCH = "copy the tokenizer's files from the model's source"
+# How byte-level, SentencePiece and plain vocabularies write a space.
+_SPACES = ("\u0120", "\u2581", " ")
+_GAP = re.compile(r"l\s*l\s*o(.*?)w\s*o\s*r", re.IGNORECASE)
+
+
+class LoadedTokenizer(NamedTuple):
+    tokenizer: Any
+    folder: Path
+    tokens: int
+    # The length that tokenizer.json cuts or pads to. The first use of the tokenizer resets it.
+    file_limit: int | None
 
 
 def vocabulary_files(part: Part) -> list[str]:
@@ -33,8 +46,10 @@ def has_tokenizer(part: Part) -> bool:
     return part.has(_SETTINGS[0]) or bool(vocabulary_files(part))
 
 
-def judge_tokenizer(part: Part, rows: int | None) -> Generator[Finding, None, int | None]:
-    """Return the number of tokens, if it loads. `rows` is the embedding's length."""
+def judge_tokenizer(
+    part: Part, rows: int | None = None, decodes: bool = False
+) -> Generator[Observation, None, LoadedTokenizer | None]:
+    """`rows` is the embedding's length. `decodes` says that the model's output becomes text."""
     files = vocabulary_files(part)
     subject = part.prefix + (files[0] if files else "tokenizer.json")
     try:
@@ -46,14 +61,16 @@ def judge_tokenizer(part: Part, rows: int | None) -> Generator[Finding, None, in
             if set(_PAIR) <= set(files):
                 yield from missing_merges(part, json.dumps(settings, ensure_ascii=False))
         tokenizer = _load(part, files, subject, settings[0] if settings else {})
+        file_limit = _file_limit(tokenizer)
         vocabulary, ids = _encode_sample(tokenizer, files, subject)
     except FindingError as error:
         yield error.finding
         return None
-    yield from _template_faults(part, tokenizer)
+    yield from _space_faults(tokenizer, vocabulary, subject, decodes)
+    yield from tokenizer_template_faults(part, tokenizer)
     if rows:
         yield from _size_faults(tokenizer, vocabulary, ids, json.dumps(settings), rows, subject)
-    return len(vocabulary)
+    return LoadedTokenizer(tokenizer, part.folder, len(vocabulary), file_limit)
 
 
 def _no_vocabulary(subject: str) -> FindingError:
@@ -125,20 +142,53 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
         return list(tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text)))
 
 
-def _template_faults(part: Part, tokenizer: Any) -> Iterator[Finding]:
-    file = "chat_template.jinja" if part.has("chat_template.jinja") else _SETTINGS[0]
-    try:
-        if file != _SETTINGS[0]:
-            inspect_file(part, file)
-        if getattr(tokenizer, "chat_template", None):
-            tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-    except FindingError as error:
-        yield error.finding
-    except Exception as error:
-        # A template may refuse this conversation; one that does not compile refuses them all.
-        if type(error).__name__ == "TemplateSyntaxError":
-            message = f"its chat template does not compile: {describe_error(error)}"
-            yield fault("bad_tokenizer", part.prefix + file, message, COPY_AGAIN)
+def _space_faults(
+    tokenizer: Any, vocabulary: Mapping[str, int], subject: str, decodes: bool
+) -> Iterator[Finding]:
+    """Rules for one family of vocabulary, put on another, drop or garble each space."""
+    # A vocabulary of molecules, or of single characters, may have no use for spaces.
+    if not any(token.startswith(_SPACES) for token in vocabulary):
+        return
+    ids = _encode(tokenizer, "hello world")
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    gap = _GAP.search(text)
+    if gap is None or gap[1].isspace():
+        return
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if decodes or ids == _encode(tokenizer, "helloworld") or unknown in ids[1:-1]:
+        message = f"loses spaces: 'hello world' comes back as {shortened(text, 60)!r}"
+        hint = f"its rules, or tokenizer_class, are for another kind of vocabulary: {_FETCH}"
+        yield fault("bad_tokenizer", subject, message, hint)
+
+
+def truncation_faults(
+    loaded: LoadedTokenizer, context: int | None, has_processor: bool
+) -> Iterator[Finding]:
+    """For a model that continues a prompt. Encoders are published with truncation on."""
+    file = "tokenizer.json" if loaded.file_limit else _SETTINGS[0]
+    limit = getattr(loaded.tokenizer, "init_kwargs", {}).get("max_length") or loaded.file_limit
+    if not isinstance(limit, int) or limit >= (context or math.inf):
+        return
+    hint = (
+        "training or calibration left this on: set truncation and padding to null in "
+        f"tokenizer.json, and remove max_length from {_SETTINGS[0]}"
+    )
+    if has_processor:
+        message = f"makes the processor cut each prompt at {limit:,} tokens, an image's included"
+        yield fault("bad_tokenizer", file, message, hint)
+    elif loaded.file_limit:
+        message = (
+            f"cuts or pads text to {loaded.file_limit:,} tokens: transformers and vLLM turn "
+            "that off, but a server that reads this file itself does not"
+        )
+        yield fault("servers_differ", file, message, hint, "warn")
+
+
+def _file_limit(tokenizer: Any) -> int | None:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    truncation, padding = (getattr(backend, name, None) or {} for name in ("truncation", "padding"))
+    limit: int | None = truncation.get("max_length") or padding.get("length")
+    return limit
 
 
 def _size_faults(

@@ -25,7 +25,13 @@ from fleetcheck.checks.model.model.quantization import quantization_scheme, with
 from fleetcheck.checks.model.model.tensors import TensorJudge
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
-_OTHER_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_OTHER_SETTINGS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 _OWN_WEIGHTS = ("model", "pytorch_model")
 
 

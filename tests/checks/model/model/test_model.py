@@ -145,7 +145,6 @@ def unprefixed():
 
 UNUSUAL = {
     "no prefix": lambda: checkpoint(unprefixed(), tie_word_embeddings=True),
-    "a tied head stored too": lambda: checkpoint(weights(), tie_word_embeddings=True),
     "only the head stored": lambda: checkpoint(without(weights(), EMBED), tie_word_embeddings=True),
     "an old buffer": lambda: checkpoint(
         weights() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)}

@@ -5,6 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fleetcheck.checks.model.model import check
 from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import CONFIG, tokenizer_files
 from tests.support.checkpoints.quantized import FP8_CONFIG
@@ -69,6 +70,12 @@ ARCHITECTURES = {
     "Qwen2_5_VLForConditionalGeneration": SEEING | {"vision_config": QWEN_VISION},
     "Qwen3VLForConditionalGeneration": SEEING | {"vision_config": QWEN_VISION},
 }
+
+
+@pytest.fixture(autouse=True)
+def only_tensors(monkeypatch):
+    """These models have no processor, and keep the token ids of their full-sized classes."""
+    monkeypatch.setattr(check, "judge_assets", lambda *_: ())
 
 
 def saved(folder, name, **options):

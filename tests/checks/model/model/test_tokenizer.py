@@ -118,3 +118,35 @@ def test_a_token_beyond_the_embedding_fails_if_it_would_be_used(
     seen = check_model(tmp_path, edited(with_added("<new>", special), SETTINGS, **settings))
     assert seen.status == status
     assert "'<new>' the id 512, but the embedding has 512 rows" in messages(seen)
+
+
+METASPACE = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"pre_tokenizer": METASPACE, "decoder": METASPACE}, "'helloworld'"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "'helloworld'"),
+        ({"decoder": METASPACE}, "'hello\u0120world'"),
+        ({"decoder": None}, "\u0120"),
+    ],
+)
+def test_a_tokenizer_that_loses_spaces_fails(tmp_path, changes, words):
+    finding = check_model(tmp_path, edited(base(), TOKENIZER, **changes)).findings[0]
+    assert (finding.severity, finding.subject) == ("fail", TOKENIZER)
+    assert words in finding.message
+
+
+def test_a_byte_level_vocabulary_under_llama_s_class_passes(tmp_path):
+    files = edited(base(), SETTINGS, tokenizer_class="LlamaTokenizerFast")
+    files[SETTINGS] = to_json(json.loads(files[SETTINGS]) | {"unk_token": None})
+    assert check_model(tmp_path, files).findings == []
+
+
+def test_truncation_and_decoding_matter_only_to_a_model_that_writes_text(tmp_path):
+    rule = {"direction": "Right", "max_length": 32, "strategy": "LongestFirst", "stride": 0}
+    seen = check_model(tmp_path, edited(base(), TOKENIZER, truncation=rule))
+    assert (seen.status, seen.codes) == ("warn", ["model.servers_differ"])
+    encoder = edited(base(), TOKENIZER, truncation=rule, decoder=None) | {"modules.json": b"[]"}
+    assert check_model(tmp_path, encoder).findings == []

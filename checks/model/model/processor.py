@@ -1,0 +1,189 @@
+"""Checks the processor that turns images, video or sound into a model's input.
+
+Its settings are judged as plain JSON, since loading it may need libraries that are not here.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items, remote_classes
+from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.text import describe_error, shortened
+from fleetcheck.checks.model.model.transformers_model import ModelInfo
+from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Severity
+
+_COMBINED, _SEPARATE = "processor_config.json", "preprocessor_config.json"
+_FETCH = "copy the processor's files from the model's source; fine-tuning often leaves them out"
+
+
+class _Component(NamedTuple):
+    # Its keys in processor_config.json, then the files that transformers tries, in order.
+    keys: tuple[str, ...]
+    files: tuple[str, ...]
+    # Matches the model's arguments, or sections of its config, that show a need for it.
+    needed_for: str = "$^"
+
+
+_COMPONENTS = {
+    "image processor": _Component(("image_processor",), (_SEPARATE,), "pixel_values|vision_config"),
+    "video processor": _Component(
+        ("video_processor",), ("video_preprocessor_config.json", _SEPARATE)
+    ),
+    "feature extractor": _Component(
+        ("feature_extractor", "audio_processor"),
+        (_SEPARATE,),
+        "input_features|input_values|audio_config",
+    ),
+}
+# A processor's setting, and the config's that it must equal.
+_PATCHING = {
+    "patch_size": "patch_size",
+    "temporal_patch_size": "temporal_patch_size",
+    "merge_size": "spatial_merge_size",
+}
+_PLACEHOLDER_ID = re.compile(r"(image|video|audio)_token_(id|index)")
+
+
+def needed_components(part: Part, settings: Settings, info: ModelInfo) -> list[str]:
+    """Empty for a model of text alone, and for one whose input is made in another way."""
+    in_transformers = type(info.config).__module__.startswith("transformers.")
+    if not in_transformers or part.has("tekken.json") or "pretrained_cfg" in settings:
+        return []
+    signs = list(inspect.signature(info.model.forward).parameters) if info.model else []
+    if "input_ids" not in signs:
+        signs += [key for key, value in nested_items(settings) if value]
+    needed = [
+        name
+        for name, component in _COMPONENTS.items()
+        if any(re.search(component.needed_for, sign) for sign in signs)
+    ]
+    attributes = _attributes(_processor_class(settings)) if needed else []
+    listed = [name for name, c in _COMPONENTS.items() if not set(c.keys).isdisjoint(attributes)]
+    return listed or needed
+
+
+def _processor_class(settings: Settings) -> str | None:
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name: str | None = PROCESSOR_MAPPING_NAMES.get(settings.get("model_type", ""))
+    return name
+
+
+def _attributes(class_name: str | None) -> list[str]:
+    import transformers
+
+    try:
+        return list(getattr(transformers, class_name or "").get_attributes())
+    except (ImportError, AttributeError):
+        # The class needs torchvision, or this is transformers 4.
+        return []
+
+
+def processor_faults(
+    part: Part, settings: Settings, info: ModelInfo, components: list[str], may_load: bool
+) -> Iterator[Finding | NotChecked]:
+    """`may_load` says that the folder's own tokenizer loads, which the processor needs too."""
+    # Callers often prepare the input of a plain image or sound encoder themselves.
+    combined = _processor_class(settings) is not None or info.needs_tokenizer
+    severity: Severity = "fail" if combined else "warn"
+    try:
+        found = [
+            finding
+            for name in components
+            for finding in _component_faults(part, info.config, name, severity)
+        ]
+    except FindingError:
+        return  # It was reported with the other files of settings.
+    # One file may serve several components.
+    yield from {finding.message: finding for finding in found}.values()
+    if combined and may_load and not found:
+        yield from _load(part, components)
+
+
+def _component_faults(part: Part, config: Any, name: str, severity: Severity) -> Iterator[Finding]:
+    component = _COMPONENTS[name]
+    outer = part.read(_COMBINED) if part.has(_COMBINED) else {}
+    sources = [(_COMBINED, outer[key]) for key in component.keys if outer.get(key) is not None]
+    sources += [(file, part.read(file)) for file in component.files if part.has(file)]
+    if not sources:
+        message = f"does not exist, and {_COMBINED} does not hold its settings either"
+        yield fault("bad_processor", part.prefix + _SEPARATE, message, _FETCH, severity)
+        return
+    file, own = sources[0]
+    if not isinstance(own, dict) or not own:
+        yield fault("bad_processor", part.prefix + file, "holds no settings", _FETCH)
+        return
+    if not any(map(remote_classes, (own, outer))):
+        yield from _unknown_class(part.prefix + file, own, f"{component.keys[0]}_type", severity)
+        # AutoProcessor then gives the tokenizer alone, but vLLM names the class itself.
+        yield from _unknown_class(part.prefix + file, outer | own, "processor_class", "warn")
+    for key, value, config_key, expected in _shared_sizes(own, config):
+        if type(value) is int and type(expected) is int and value != expected:
+            message = f"{key} is {value:,}, but {config_key} in config.json is {expected:,}"
+            yield fault("bad_processor", part.prefix + file, message, _FETCH)
+
+
+def _unknown_class(subject: str, own: Settings, key: str, severity: Severity) -> Iterator[Finding]:
+    import transformers
+
+    name = own.get(key)
+    # It lists even the classes whose libraries are not installed.
+    if name is not None and {str(name), str(name).removesuffix("Fast")}.isdisjoint(
+        dir(transformers)
+    ):
+        message = f"{key}: transformers {transformers.__version__} has no {shortened(name, 80)!r}"
+        hint = "take this file from the model's latest revision, or upgrade transformers"
+        yield fault("bad_processor", subject, message, hint, severity)
+
+
+def _shared_sizes(own: Settings, config: Any) -> Iterator[tuple[str, Any, str, Any]]:
+    """Sizes that processor and model both have: the processor's key and value, then the model's."""
+    vision = getattr(config, "vision_config", None)
+    if hasattr(vision, "spatial_merge_size"):
+        for key, config_key in _PATCHING.items():
+            yield key, own.get(key), config_key, getattr(vision, config_key, None)
+    if getattr(vision, "model_type", "") == "clip_vision_model" and own.get("do_center_crop"):
+        crop = own.get("crop_size")
+        height = crop.get("height") if isinstance(crop, dict) else crop
+        yield "crop_size", height, "image_size", getattr(vision, "image_size", None)
+    if own.get("feature_extractor_type") == "WhisperFeatureExtractor":
+        bins = getattr(getattr(config, "audio_config", config), "num_mel_bins", None)
+        yield "feature_size", own.get("feature_size"), "num_mel_bins", bins
+
+
+def _load(part: Part, components: list[str]) -> Iterator[Finding | NotChecked]:
+    import transformers
+
+    subject = part.prefix + (_COMBINED if part.has(_COMBINED) else _SEPARATE)
+    sees = components != ["feature extractor"]
+    absent = [name for name in ("torchvision", "PIL") if sees and not find_spec(name)]
+    try:
+        loaded = transformers.AutoProcessor.from_pretrained(
+            part.folder, local_files_only=True, trust_remote_code=part.trust_remote_code
+        )
+        # Without a library, AutoProcessor may settle for the tokenizer alone.
+        if not absent or isinstance(loaded, transformers.ProcessorMixin):
+            return
+    except Exception as error:
+        if isinstance(error, ImportError) or "trust_remote_code" in str(error):
+            absent = absent or [describe_error(error)]
+        if not absent:
+            message = f"AutoProcessor cannot load it: {describe_error(error)}"
+            yield fault("bad_processor", subject, message, _FETCH)
+            return
+    reason = f"its settings are sound, but it was not loaded for want of {' and '.join(absent)}"
+    yield NotChecked(subject, reason)
+
+
+def placeholder_faults(part: Part, settings: Settings, rows: int, tokens: int) -> Iterator[Finding]:
+    """The model looks for these ids in a prompt, to put an image or a sound in their place."""
+    for key, number in settings.items():
+        # Some processors add their token to the tokenizer when they load.
+        if _PLACEHOLDER_ID.fullmatch(key) and type(number) is int and number > max(rows, tokens):
+            message = f"{key} is {number:,}, but the tokenizer has only {tokens:,} tokens"
+            yield fault("bad_setting", part.prefix + "config.json", message)

@@ -1,0 +1,106 @@
+"""Finds settings in config.json that contradict each other, or the stored tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
+from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.observations import Finding
+
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_RELATIONS = {
+    "be at most": lambda value, other: value <= other,
+    "divide": lambda value, other: other % value == 0,
+}
+# With these wrong, a model is built and loaded, and fails on its first token.
+_RULES = (
+    ("num_key_value_heads", "divide", ("num_attention_heads",)),
+    ("num_experts_per_tok", "be at most", _EXPERTS),
+    ("n_group", "divide", _EXPERTS),
+    ("topk_group", "be at most", ("n_group",)),
+)
+# The model was trained with these, whatever scaling is added later.
+_TRAINED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section")
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.(weight|qweight|weight_packed)")
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|shared|\w*embeddings?)\.weight")
+
+
+def settings_faults(part: Part, settings: Settings, config: Any) -> Iterator[Finding]:
+    """`config` is what transformers made of `settings`."""
+    for prefix, section, loaded in _sections("", settings, config):
+        yield from _broken_rules(part.prefix + "config.json", prefix, section)
+        yield from _lost_rope(part.prefix + "config.json", prefix, section, loaded)
+
+
+def _sections(prefix: str, section: Settings, loaded: Any) -> Iterator[tuple[str, Settings, Any]]:
+    yield prefix, section, loaded
+    for key, value in section.items():
+        inner = getattr(loaded, key, None) if key.endswith("_config") else None
+        if isinstance(value, dict) and hasattr(inner, "model_type"):
+            yield from _sections(f"{prefix}{key}.", value, inner)
+
+
+def _broken_rules(subject: str, prefix: str, section: Settings) -> Iterator[Finding]:
+    # A dense model may keep the settings of experts, with a count of 0 or 1.
+    counts = {key: value for key, value in section.items() if type(value) is int and value > 1}
+    for key, relation, others in _RULES:
+        other = next(filter(counts.__contains__, others), None)
+        if key in counts and other and not _RELATIONS[relation](counts[key], counts[other]):
+            message = (
+                f"{prefix}{key} is {counts[key]:,}, but it must {relation} "
+                f"{other}, which is {counts[other]:,}"
+            )
+            yield fault("bad_setting", subject, message, "restore the model's own config")
+
+
+def _values(rope: object, key: str) -> list[Any]:
+    """A model may have one set of rope settings for each type of layer."""
+    items = nested_items(rope) if isinstance(rope, dict) else ()
+    return [value for name, value in items if name == key and value is not None]
+
+
+def _lost_rope(subject: str, prefix: str, section: Settings, loaded: Any) -> Iterator[Finding]:
+    """Rope settings have three places. transformers takes one, and silently drops the others."""
+    used = getattr(loaded, "rope_parameters", None)
+    if not isinstance(used, dict) or not section.get("rope_parameters"):
+        return
+    for key in _TRAINED_ROPE:
+        stated, actual = _values(section["rope_parameters"], key), _values(used, key)
+        elsewhere = _values({key: section.get(key), "": section.get("rope_scaling")}, key)
+        lost = [value for value in stated if value not in actual]
+        if lost and "rope_scaling" in section and not any(value in actual for value in elsewhere):
+            result = shortened(actual[0], 40) if actual else "nothing"
+            message = (
+                f"{prefix}rope_scaling replaces the rope_parameters beside it, so {key} "
+                f"falls from {shortened(lost[0], 40)} to {result}"
+            )
+            hint = "move the settings of rope_scaling into rope_parameters, and remove rope_scaling"
+            yield fault("bad_setting", subject, message, hint)
+        elif stated and (other := [value for value in elsewhere if value not in stated]):
+            message = (
+                f"{prefix}{key} is both {shortened(stated[0], 40)}, in rope_parameters, and "
+                f"{shortened(other[0], 40)}; versions of transformers differ in which they take"
+            )
+            yield fault("servers_differ", subject, message, "keep the right value only", "warn")
+
+
+def stored_head_faults(
+    settings: Settings, config: Any, sets: Sequence[WeightSet]
+) -> Iterator[Finding]:
+    """For a model that generates text. Its values are not read, so the two may well be equal."""
+    # transformers 5 calls every T5 tied, whatever its config says.
+    tied = settings.get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
+    names = [tensor.name for weights in sets for tensor in weights.tensors] if tied else []
+    head = next(filter(_HEAD.fullmatch, names), None)
+    if head and any(map(_EMBEDDING.fullmatch, names)):
+        message = (
+            "is stored, but tie_word_embeddings is true. If it differs from the embedding, "
+            "transformers 5 and recent vLLM use it, while SGLang and older servers drop it"
+        )
+        hint = "if the head was trained, set tie_word_embeddings to false; a mere copy is harmless"
+        yield fault("servers_differ", head, message, hint, "warn")

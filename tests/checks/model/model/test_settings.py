@@ -1,0 +1,105 @@
+from functools import cache
+
+import pytest
+from tokenizers import Tokenizer
+
+from fleetcheck.checks.lib.formats.config import Part
+from fleetcheck.checks.model.model.settings import settings_faults
+from tests.support.checkpoints.judging import check_model, edited, messages
+from tests.support.checkpoints.llama import (
+    CONFIG,
+    HEAD,
+    ROPE_BASE,
+    TOKENIZER,
+    VOCAB,
+    checkpoint,
+    llama_weights,
+    tokenizer_files,
+)
+from tests.support.checkpoints.trees import to_json
+
+GENERATION = "generation_config.json"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@cache
+def base():
+    return checkpoint(llama_weights())
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "words"),
+    [
+        ({"rope_scaling": YARN}, "fail", "rope_theta falls from 500000.0 to 10000.0"),
+        ({"rope_scaling": YARN | {"rope_theta": ROPE_BASE}}, "pass", ""),
+        ({"rope_scaling": YARN, "rope_theta": ROPE_BASE}, "pass", ""),
+        ({"rope_theta": 1e6}, "warn", "is both 500000.0, in rope_parameters, and 1000000.0"),
+        ({"eos_token_id": VOCAB}, "fail", "config.json: eos_token_id is 512"),
+        ({"tie_word_embeddings": True}, "warn", f"{HEAD}: is stored, but tie_word_embeddings"),
+    ],
+)
+def test_settings_of_the_config(tmp_path, changes, status, words):
+    seen = check_model(tmp_path, edited(base(), **changes))
+    assert seen.status == status
+    assert words in messages(seen)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"num_attention_heads": 6, "num_key_value_heads": 4}, "must divide num_attention_heads"),
+        ({"num_experts": 4, "num_experts_per_tok": 8}, "must be at most num_experts"),
+        ({"n_routed_experts": 4, "n_group": 3}, "must divide n_routed_experts"),
+        ({"n_group": 2, "topk_group": 4}, "must be at most n_group"),
+        ({"num_experts": 1, "num_experts_per_tok": 2, "n_group": None}, None),
+    ],
+)
+def test_counts_that_contradict_each_other(tmp_path, settings, words):
+    found = [finding.message for finding in settings_faults(Part(tmp_path), settings, None)]
+    assert [words in message for message in found] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "words"),
+    [
+        ({"eos_token_id": VOCAB}, "fail", "last token is 511, so it never stops"),
+        ({"eos_token_id": [1, VOCAB]}, "warn", "eos_token_id is 512"),
+        ({"eos_token_id": "</s>"}, "fail", "ids are whole numbers"),
+        ({"eos_token_id": 70}, "warn", "the tokenizer ends a text with '</s>', which is 1"),
+        ({"forced_eos_token_id": VOCAB}, "fail", "forced_eos_token_id is 512"),
+        ({"top_p": 0}, "fail", "top_p is 0, but it must be above 0"),
+        ({"temperature": "0.7"}, "fail", "temperature is '0.7'"),
+        ({"max_new_tokens": 0}, "fail", "refuses it"),
+        ({"do_sample": True, "temperature": 0.0}, "warn", "vLLM is greedy"),
+        ({"temperature": 0.6, "top_k": -1, "pad_token_id": -1}, "pass", ""),
+    ],
+)
+def test_settings_for_generating(tmp_path, settings, status, words):
+    seen = check_model(tmp_path, base() | {GENERATION: to_json({"eos_token_id": 1} | settings)})
+    assert seen.status == status
+    assert words in messages(seen)
+    assert {finding.subject for finding in seen.findings} <= {GENERATION}
+
+
+def chat_model(stops):
+    tokenizer = Tokenizer.from_str(tokenizer_files(VOCAB - 1)[TOKENIZER].decode())
+    tokenizer.add_special_tokens(["<|end|>"])
+    return base() | {
+        TOKENIZER: tokenizer.to_str().encode(),
+        GENERATION: to_json({"eos_token_id": stops}),
+        "chat_template.jinja": b"{% for m in messages %}{{ m.content }}<|end|>\n{% endfor %}",
+    }
+
+
+def test_the_token_that_ends_a_turn_must_stop_the_answer(tmp_path):
+    assert check_model(tmp_path, chat_model([1, VOCAB - 1])).findings == []
+    finding = check_model(tmp_path, chat_model(1)).finding("model.servers_differ")
+    assert (finding.severity, finding.hint) == ("warn", f"add 511 to eos_token_id in {GENERATION}")
+    assert "'<|end|>', which is 511: answers run on" in finding.message
+    own_end = edited(chat_model(1), "tokenizer_config.json", eos_token="<|end|>")
+    assert "vLLM stops there" in messages(check_model(tmp_path, own_end))
+
+
+def test_an_embedding_model_needs_no_stop_token(tmp_path):
+    files = edited(base(), CONFIG, eos_token_id=VOCAB) | {"modules.json": b"[]"}
+    assert check_model(tmp_path, files).findings == []
