@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: preflight test test-fast test-gpu lint benchmarks docs bytecode
+.PHONY: preflight test test-fast test-gpu test-architectures lint benchmarks docs bytecode
 
 preflight: .venv/installed
 	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
@@ -22,6 +22,9 @@ test-fast: bytecode
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu
+
+test-architectures: .venv/installed-dev
+	ALL_ARCHITECTURES=1 $(BIN)/pytest tests/checks/model/checkpoint/test_gguf_architectures.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = ("packaging", "pynvml")
+LIBRARIES = ("gguf", "packaging", "pynvml")
 
 _locations: dict[str, str] = {}
 
@@ -30,6 +30,18 @@ def import_vendored(module: str) -> Any:
     if f"_fleetcheck_{library}" not in sys.modules:
         import_from(Path(_locations[library]), f"_fleetcheck_{library}")
     return import_module(f"_fleetcheck_{module}")
+
+
+def import_vendored_file(library: str, module: str) -> Any:
+    """Import one self-contained module of a library, without what the package itself imports."""
+    name = f"_fleetcheck_{library}_{module}"
+    if library in _locations:
+        import_from(Path(_locations[library], f"{module}.py"), name)
+    elif (installed := find_spec(library)) and installed.origin:
+        import_from(Path(installed.origin).with_name(f"{module}.py"), name)
+    else:
+        raise ModuleNotFoundError(f"No module named {library!r}", name=library)
+    return sys.modules[name]
 
 
 def import_from(location: Path, name: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,15 @@ class Hyperparameters:
     def served_blocks(self) -> int:
         """Blocks for multi-token prediction come last, and may have been left out."""
         return (self.number("block_count") or 0) - (self.number("nextn_predict_layers") or 0)
+
+    def is_language_model(self, tensors: Iterable[str]) -> bool:
+        """Whether it is of llama.cpp's kind. A damaged one may lack one of the three signs."""
+        signs = (
+            any(key.startswith("tokenizer.ggml.") for key in self.metadata),
+            self.value("block_count") is not None,
+            any(name.startswith(("blk.", "enc.blk.")) for name in tensors),
+        )
+        return sum(signs) > 1 and self.metadata.get("general.type") not in ("adapter", "imatrix")
 
     @property
     def is_for_ollama(self) -> bool:

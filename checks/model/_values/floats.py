@@ -137,7 +137,7 @@ def to_floats(magnitudes: Bits, dtype: str) -> Bits:
     # BF16 is the upper half of an F32, and E5M2 of an F16.
     width = 4 if dtype in ("F32", "BF16") else 2
     whole = magnitudes.astype(f"<u{width}") << 8 * (width - kind.width)
-    return whole.view(f"<f{width}").astype(np.float32)
+    return np.asarray(whole.view(f"<f{width}"), np.float32)
 
 
 @dataclass

@@ -9,15 +9,21 @@ from dataclasses import replace
 from typing import Any
 
 from fleetcheck.checks.base import CodeInfo
-from fleetcheck.checks.lib.formats.faults import fault
+from fleetcheck.checks.lib.formats.faults import MAX_FINDINGS, fault
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.lib.formats.gguf_hyperparameters import MAX_BLOCKS, Hyperparameters
 from fleetcheck.checks.lib.formats.gguf_values import Unread
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model._architecture.gguf_tables import (
-    has_known_tensors,
+from fleetcheck.checks.model.checkpoint.gguf_architectures import (
+    has_table,
+    is_taken,
     needed_keys,
+    stem_of,
+    tensor_tables,
+)
+from fleetcheck.checks.model.checkpoint.gguf_tables import (
+    has_known_tensors,
     needed_tensors,
 )
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
@@ -25,6 +31,9 @@ from fleetcheck.checks.observations import Finding, NotChecked, Severity
 CODES = {
     "checkpoint.missing_tensor": CodeInfo(
         "A GGUF lacks a tensor that its architecture needs.", "replace_file"
+    ),
+    "checkpoint.unused_tensor": CodeInfo(
+        "A GGUF has a tensor that llama.cpp does not use, and so refuses.", "replace_file"
     ),
     "checkpoint.wrong_shape": CodeInfo(
         "A GGUF tensor's shape disagrees with the hyperparameters.", "replace_file"
@@ -65,8 +74,9 @@ def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:
     if model.is_for_ollama:
         # Its Gemma 3 lists a token for images that has no row.
         findings = [replace(finding, severity="warn") for finding in findings]
-    if has_tokenizer and any(key.startswith("blk.") for key in shapes):
-        findings += _missing_keys(model, name)
+    if model.is_language_model(shapes):
+        findings += _missing_keys(model, shapes, name)
+        findings += _unused_tensors(model, shapes, name) if has_table(model) else ()
     if is_language_model:
         findings += _missing_blocks(model, shapes, name)
     if known:
@@ -101,10 +111,6 @@ def _vocabulary(
 ) -> Iterator[Finding]:
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, (list, Unread)):
-        if exact and metadata.get("tokenizer.ggml.model") not in ("none", "no_vocab"):
-            yield _fault(
-                "vocabulary", "tokenizer.ggml.tokens", f"is not in {name}, which names a tokenizer"
-            )
         return
     listed = f"{name} lists {counted(len(tokens), 'token')}"
     for key in (EMBEDDING, "output.weight") if exact else (EMBEDDING,):
@@ -120,11 +126,30 @@ def _vocabulary(
             yield _fault("vocabulary", key, f"has {counted(len(values), 'value')}, but {listed}")
 
 
-def _missing_keys(model: Hyperparameters, name: str) -> Iterator[Finding]:
-    for key in needed_keys(model):
+def _missing_keys(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    for key in needed_keys(model, shapes):
         if key not in model.metadata:
             message = f"is not in {name}, but llama.cpp needs it"
-            yield _fault("bad_header", key, message)
+            yield _fault("vocabulary" if key.endswith(".tokens") else "bad_header", key, message)
+
+
+def _unused_tensors(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:
+    """llama.cpp only counts these, and says "wrong number of tensors"."""
+    by_stem = defaultdict(list)
+    for key in shapes:
+        by_stem[stem_of(key)].append(key)
+    unused = [stem for stem in by_stem if not is_taken(model.architecture, stem)]
+    for stem in unused[:MAX_FINDINGS]:
+        first, *others = by_stem[stem]
+        where = f"{name}, as in {counted(len(others), 'other block')}" if others else name
+        message = f"is in {where}, but {model.architecture} has no use for it"
+        is_new = not any(stem in table for table in tensor_tables().values())
+        # A layer that gguf has never heard of may come from a newer converter.
+        if is_new and others and not has_known_tensors(model):
+            hint = "update gguf beside fleetcheck, or ask llama.cpp itself with `--level standard`"
+            yield fault("unused_tensor", shortened(first), message, hint, "warn")
+        else:
+            yield _fault("unused_tensor", shortened(first), f"{message}, so llama.cpp refuses it")
 
 
 def _missing_embedding_or_norm(shapes: Shapes, name: str) -> Iterator[Finding]:
@@ -146,7 +171,7 @@ def _missing_blocks(model: Hyperparameters, shapes: Shapes, name: str) -> Iterat
     for number in range(model.served_blocks):
         if number not in present:
             yield _missing(f"blk.{number}.*", f"{name} has no tensor of this block, but {declared}")
-    if has_known_tensors(model) and max(present) >= (model.number("block_count") or 0):
+    if has_table(model) and max(present) >= (model.number("block_count") or 0):
         yield _fault("wrong_shape", f"blk.{max(present)}.*", f"is in {name}, but {declared}")
 
 

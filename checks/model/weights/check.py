@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fleetcheck.checks.base import CodeInfo, Host, Level
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
@@ -14,7 +14,6 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.pacing import FullReadCheck, Progress, Throttle
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
 from fleetcheck.checks.observations import (
-    Finding,
     FindingError,
     Measurement,
     NotChecked,
@@ -95,12 +94,7 @@ class Weights(FullReadCheck):
             scanner = Scanner(threads, throttle, progress, scales)
             for file in files:
                 try:
-                    for seen in scanner.scan(file):
-                        yield (
-                            replace(seen, path=str(file.path))
-                            if isinstance(seen, Finding)
-                            else seen
-                        )
+                    yield from scanner.scan(file)
                     scanned.append(file)
                 except FindingError as error:
                     yield error.finding

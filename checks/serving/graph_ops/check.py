@@ -54,8 +54,8 @@ from fleetcheck.checks.units import Parsed, Seconds
 
 # Attention over a model's whole context can take the CPU reference many minutes.
 _MAX_CONTEXT = 4096
-# `optional` turns these errors into a skip.
-_OPTIONAL_CODES = ("graph_ops.no_library", "graph_ops.unknown_layout", "graph_ops.not_exported")
+_NO_LIBRARY_CODES = ("graph_ops.no_library", "graph_ops.unknown_layout")
+_NO_GRAPH_CODES = ("graph_ops.refused", "graph_ops.not_exported")
 _GGML_DEVICE = re.compile(r"CPU|BLAS|blas|[A-Za-z]{2,20}[0-9]{1,3}")
 
 
@@ -107,7 +107,7 @@ class GraphOps(ComputingCheck):
     hang_after: Seconds = 120.0
     """How long one operation may take on a device, compiling included."""
     optional: bool = False
-    """Skip, rather than give an error, if llama.cpp is missing or the graphs cannot be built."""
+    """Skip if llama.cpp is missing or unusable, or if a transformers model cannot be traced."""
     trust_remote_code: bool = False
     """Run the code that comes with a transformers model."""
 
@@ -129,11 +129,15 @@ class GraphOps(ComputingCheck):
 
     def run(self, host: Host) -> Iterator[Observation]:
         yield Step(f"list the operations of {self.path}")
+        source = identify_source(self.path)
         try:
-            export = self._export(identify_source(self.path), host)
+            export = self._export(source, host)
             install = find_install(self.llama_cpp) if export.backend == "ggml" else None
         except FindingError as error:
-            if not (self.optional and error.finding.code in _OPTIONAL_CODES):
+            # What llama.cpp says of a model that is meant for it always stands.
+            binding = isinstance(source, GgufModel) and not source.is_for_another_loader
+            skipped = _NO_LIBRARY_CODES if binding else _NO_LIBRARY_CODES + _NO_GRAPH_CODES
+            if not (self.optional and error.finding.code in skipped):
                 raise
             yield Skipped(str(error))
             return

@@ -1,4 +1,4 @@
-"""The errors that prevent listing a model's operations."""
+"""The findings that prevent listing a model's operations."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ EXPORT_CODES = {
     ),
     "graph_ops.unknown_layout": CodeInfo(
         "The library's structures cannot be read from its headers.", "fix_software"
+    ),
+    "graph_ops.refused": CodeInfo(
+        "The node's llama.cpp refuses to load the GGUF, or crashes on it.", "replace_file"
     ),
     "graph_ops.not_exported": CodeInfo(
         "The library could not build this model's graphs.", "fix_software"

@@ -11,6 +11,7 @@ from typing import Any
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from fleetcheck.checks.lib.formats.faults import refusal
 from fleetcheck.checks.lib.formats.files import list_files, opened
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
@@ -27,6 +28,13 @@ class GgufModel:
     # The first part, if it is split.
     path: Path
     metadata: Mapping[str, Any]
+
+    @property
+    def is_for_another_loader(self) -> bool:
+        """Ollama has an engine of its own, and a draft model loads only beside its target."""
+        model = Hyperparameters(self.metadata)
+        of_ollama = model.architecture == "gptoss" or self.path.name.startswith("sha256-")
+        return of_ollama or model.is_for_ollama or model.is_draft
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ def _transformers(folder: Path) -> TransformersModel:
 
 def gguf_model(path: Path) -> GgufModel:
     checkpoint = read_checkpoint(path)
-    # Image projectors, which come with many models, and diffusion models have no tokenizer.
+    # This leaves out diffusion models, and the projectors and adapters that come with a model.
     models = [found for found in checkpoint.sets if _may_be_language_model(found)]
     if not models:
         raise NotApplicableError(
@@ -114,4 +122,6 @@ def gguf_model(path: Path) -> GgufModel:
 
 
 def _may_be_language_model(found: WeightSet) -> bool:
-    return found.format == "gguf" and (not found.intact or "tokenizer.ggml.model" in found.metadata)
+    names = (tensor.name for tensor in found.tensors)
+    is_language_model = Hyperparameters(found.metadata).is_language_model(names)
+    return found.format == "gguf" and (is_language_model or not found.intact)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -87,6 +88,11 @@ class Worker:
         if isinstance(message, Exception):
             raise message
         return message
+
+    @property
+    def faulted(self) -> bool:
+        """Whether it died by its own fault, and was not killed, as it is when memory runs out."""
+        return -(self._process.returncode or 0) in (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE)
 
     def _cause_of_death(self) -> str:
         try:

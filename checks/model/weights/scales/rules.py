@@ -185,5 +185,4 @@ def _finding(code: str, scale: Stored, message: str, severity: Severity) -> Find
         subject=scale.file.name,
         message=f"{shortened(scale.tensor.name)} ({scale.tensor.dtype}) {message}",
         hint=SAVED_THIS_WAY.format("quantize it again"),
-        path=str(scale.file.path),
     )

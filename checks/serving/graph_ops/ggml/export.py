@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.observations import Finding, FindingError
 from fleetcheck.checks.serving.graph_ops.errors import export_error
 from fleetcheck.checks.serving.graph_ops.ggml.install import Install
 from fleetcheck.checks.serving.graph_ops.ggml.layout import LayoutError
@@ -37,6 +38,9 @@ NO_GPUS = {
 # It has C++ linkage in most builds; the mangled name also confirms its signature.
 _RESERVE = ("_Z19llama_graph_reserveP13llama_contextjjj", "llama_graph_reserve")
 _POINTER = ctypes.c_void_p
+_UNKNOWN_TO_BUILD = re.compile(r"unknown (model architecture|(pre-)?tokenizer)|invalid ggml type")
+# Makes the finding from the model and from what llama.cpp did.
+_Explain = Callable[[Path, str], FindingError]
 
 
 @dataclass(frozen=True)
@@ -71,23 +75,55 @@ def without_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int | str]:
 def export_gguf(install: Install, request: Request) -> tuple[Export, Numbering]:
     """Raises a FindingError, with one of EXPORT_CODES."""
     with Worker(_export_job, install, request, env=NO_GPUS) as worker:
+        explain: _Explain = _not_exported
         try:
-            answer: tuple[Export, Numbering] = worker.receive()
+            while callable(message := worker.receive()):
+                explain = message
         except WorkerLostError as lost:
-            raise _refused(request.model, f"{lost}") from lost
+            raise (explain if worker.faulted else _not_exported)(request.model, f"{lost}") from lost
+    answer: tuple[Export, Numbering] = message
     return answer
 
 
 def _refused(model: Path, how: str) -> FindingError:
+    too_old = _UNKNOWN_TO_BUILD.search(how)
+    return FindingError(
+        Finding(
+            "graph_ops.refused",
+            subject=model.name,
+            message=f"should load, but llama.cpp {how}",
+            hint="update llama.cpp on this node: the file is newer than this build"
+            if too_old
+            else "convert the model again or use another publisher's file; "
+            "if the model is new, update llama.cpp",
+            action="fix_software" if too_old else None,
+            path=str(model),
+        )
+    )
+
+
+def _not_exported(model: Path, how: str) -> FindingError:
     hint = "try a newer llama.cpp, or a smaller context, ubatch or parallel"
     return export_error("not_exported", model.name, f"llama.cpp {how}", hint)
 
 
-def _export_job(install: Install, request: Request) -> Iterator[tuple[Export, Numbering]]:
+def _export_job(
+    install: Install, request: Request
+) -> Iterator[_Explain | tuple[Export, Numbering]]:
+    """Before each stage, it says how a crash there is to be explained."""
     with known_layout(install):
         library = Library(install)
         library.load_backends()
-        yield export_graphs(library, _load(library, request), request), library.numbering
+        yield _refused
+        model = _load(library, request)
+        # With the default sizes, only the model can be at fault.
+        explain = _refused if request.settings == Settings() else _not_exported
+        yield explain
+        context = _new_context(library, model, request)
+        if not context:
+            raise explain(request.model, f"cannot make a context for it: {_first_error(library)}")
+        yield _not_exported
+        yield _export_graphs(library, context, request), library.numbering
 
 
 def _load(library: Library, request: Request) -> int:
@@ -108,12 +144,11 @@ def _first_error(library: Library) -> str:
     return library.errors[0].split(": ", 1)[-1] if library.errors else "it gave no reason"
 
 
-def export_graphs(library: Library, model: int, request: Request) -> Export:
+def _export_graphs(library: Library, context: int, request: Request) -> Export:
     """Reserve the two graphs of a loaded model, as llama.cpp's export-graph-ops does."""
     if not (symbol := next(filter(library.has, _RESERVE), None)):
         raise LayoutError("it has no llama_graph_reserve, which newer builds have")
     reserve = library.function(symbol, _POINTER, _POINTER, *[ctypes.c_uint32] * 3)
-    context = _new_context(library, model, request)
     used = Settings(
         library.llama_n_ctx(context),
         library.llama_n_ubatch(context),
@@ -126,7 +161,7 @@ def export_graphs(library: Library, model: int, request: Request) -> Export:
         ("generation", used.parallel),
     ):
         if not (graph := reserve(context, tokens, used.parallel, tokens)):
-            raise _refused(
+            raise _not_exported(
                 request.model, f"cannot build its {label} graph: {_first_error(library)}"
             )
         graphs.append(_collect(library, graph, label, names))
@@ -147,9 +182,7 @@ def _new_context(library: Library, model: int, request: Request) -> int:
     params = context_parameters(library, settings)
     library.errors.clear()
     make = library.function("llama_init_from_model", _POINTER, _POINTER, type(params))
-    if not (context := make(model, params)):
-        raise _refused(request.model, f"cannot make a context for it: {_first_error(library)}")
-    return int(context)
+    return int(make(model, params) or 0)
 
 
 def _collect(library: Library, graph: int, label: str, names: dict[_Node, str]) -> Graph:

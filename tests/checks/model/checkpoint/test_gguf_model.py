@@ -90,8 +90,13 @@ def test_hyperparameters_that_disagree_with_the_tensors_fail(tmp_path, settings,
 
 
 def test_experts_take_the_place_of_the_feed_forward_layer(tmp_path):
-    assert not judge(tmp_path, mixtral(), expert_count=2).findings
-    seen = judge(tmp_path, without(mixtral(), "blk.2.ffn_up_exps.weight"), expert_count=2)
+    assert not judge(tmp_path, mixtral(), expert_count=2, expert_used_count=1).findings
+    seen = judge(
+        tmp_path,
+        without(mixtral(), "blk.2.ffn_up_exps.weight"),
+        expert_count=2,
+        expert_used_count=1,
+    )
     assert [f.subject for f in seen.findings] == ["blk.2.ffn_up_exps.weight"]
 
 
@@ -131,6 +136,39 @@ def test_a_needed_key_is_named(tmp_path, key):
 
     seen = check_files(tmp_path, gguf_files(llama(), describe))
     assert seen.finding("checkpoint.bad_header").subject == key
+
+
+@pytest.mark.parametrize("arch", ["internlm2", "novel"])
+def test_merges_are_needed_in_any_architecture_but_not_by_kimi(tmp_path, arch):
+    def lacking_merges(pre):
+        def describe(writer):
+            describe_llama(writer)
+            writer.add_tokenizer_pre(pre)
+            del writer.kv_data[0]["tokenizer.ggml.merges"]
+
+        return check_files(tmp_path / pre, gguf_files(llama(), describe, arch)).findings
+
+    assert [finding.subject for finding in lacking_merges("gpt-2")] == ["tokenizer.ggml.merges"]
+    assert lacking_merges("kimi-k2") == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "extra", "status"),
+    [
+        ("llama", "blk.{}.attn_q_norm", "fail"),
+        ("llama", "blk.{}.novelty", "fail"),
+        ("llama", "rope_freqs", "pass"),
+        ("internlm2", "rope_freqs", "fail"),
+        ("internlm2", "leftover", "fail"),
+        ("internlm2", "blk.{}.novelty", "warn"),
+        ("novel", "leftover", "pass"),
+    ],
+)
+def test_an_unused_tensor_is_named(tmp_path, arch, extra, status):
+    names = [f"{extra.format(block)}.weight" for block in range(LAYERS)]
+    seen = judge(tmp_path, llama() | dict.fromkeys(names, filled(32)), arch)
+    assert seen.status == status
+    assert [f.subject for f in seen.findings] == ([] if status == "pass" else names[:1])
 
 
 def test_a_file_for_ollama_s_own_engine_is_not_held_to_llama_cpp_s_rules(tmp_path):

@@ -1,6 +1,7 @@
 import struct
 from dataclasses import replace
 
+import gguf
 import pytest
 
 from fleetcheck.checks.lib.devices import selection
@@ -10,6 +11,14 @@ from fleetcheck.checks.serving.graph_ops.check import GraphOps
 from fleetcheck.checks.serving.graph_ops.ggml import install
 from fleetcheck.checks.serving.graph_ops.records import Tensor
 from tests.support import llama_cpp
+from tests.support.checkpoints.ggufs import (
+    GGUF_FILE,
+    describe_llama,
+    gguf_files,
+    gguf_tensors,
+    video_gguf,
+)
+from tests.support.checkpoints.llama import llama_weights
 from tests.support.cli import codes, run_local
 from tests.support.observing import observe
 from tests.support.operations import (
@@ -241,6 +250,57 @@ def test_without_llama_cpp(tmp_path, monkeypatch, optional, status):
     observed = observe(GraphOps(path=write_llama(tmp_path / "tiny.gguf"), optional=optional))
     assert observed.status == status
     assert "libllama.so" in observed.summary or observed.codes == ["graph_ops.no_library"]
+
+
+def refusable(folder, architecture="llama", name="m.gguf", **keys):
+    def describe(writer):
+        describe_llama(writer)
+        for key, value in keys.items():
+            writer.kv_data[0].pop(key, None)
+            if value is not None:
+                writer.add_key_value(
+                    key, value, gguf.GGUFValueType["STRING" if isinstance(value, str) else "UINT32"]
+                )
+
+    tensors = gguf_tensors(llama_weights(), [gguf.GGMLQuantizationType.Q8_0])
+    (folder / name).write_bytes(gguf_files(tensors, describe, architecture)[GGUF_FILE])
+    return folder / name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "said", "action"),
+    [
+        ({"architecture": "futureformer"}, "unknown model architecture", "fix_software"),
+        ({"tokenizer.ggml.pre": "future"}, "unknown pre-tokenizer type", "fix_software"),
+        ({"tokenizer.ggml.model": None}, "key not found in model: tokenizer.ggml.model", None),
+        ({"llama.expert_used_count": 2}, "was killed by SIGABRT", None),
+    ],
+)
+def test_what_llama_cpp_refuses_fails_even_if_optional(tmp_path, changes, said, action):
+    (finding,) = ggml(refusable(tmp_path, **changes), optional=True).findings
+    assert (finding.code, finding.severity, finding.action) == ("graph_ops.refused", "fail", action)
+    assert said in finding.message
+    assert finding.path == str(tmp_path / "m.gguf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architecture": "gemma3", "gemma3.vision.block_count": 2},
+        {"architecture": "futureformer", "name": "sha256-0123"},
+        {"architecture": "eagle3"},
+        {"general.type": "adapter"},
+    ],
+)
+def test_a_file_that_is_meant_for_another_loader_is_skipped(tmp_path, changes):
+    assert ggml(refusable(tmp_path, **changes), optional=True).status == "skip"
+
+
+def test_a_diffusion_gguf_is_skipped(tmp_path):
+    (tmp_path / GGUF_FILE).write_bytes(video_gguf()[GGUF_FILE])
+    assert ggml(tmp_path).status == "skip"
 
 
 def test_a_model_that_neither_library_runs_is_skipped(tmp_path):

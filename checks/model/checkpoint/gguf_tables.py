@@ -26,18 +26,6 @@ def has_known_tensors(model: Hyperparameters) -> bool:
     return model.architecture in KNOWN_ARCHITECTURES and not model.is_for_ollama
 
 
-def needed_keys(model: Hyperparameters) -> Iterator[str]:
-    """List the metadata that llama.cpp needs of a language model."""
-    yield "general.architecture"
-    if has_known_tensors(model):
-        sizes = ("block_count", "embedding_length", "context_length")
-        for key in (*sizes, "attention.layer_norm_rms_epsilon"):
-            yield f"{model.architecture}.{key}"
-        yield "tokenizer.ggml.model"
-        if model.metadata.get("tokenizer.ggml.model") == "gpt2":
-            yield "tokenizer.ggml.merges"
-
-
 def needed_tensors(
     model: Hyperparameters, stored: Collection[str]
 ) -> Iterator[tuple[str, Expected]]:

@@ -5,9 +5,8 @@ import subprocess
 import pytest
 
 from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
-from fleetcheck.checks.model._architecture.gguf_tables import (
+from fleetcheck.checks.model.checkpoint.gguf_tables import (
     KNOWN_ARCHITECTURES,
-    needed_keys,
     needed_tensors,
 )
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, describe_llama, encode, gguf_files
@@ -64,10 +63,3 @@ def test_llama_cpp_needs_all_that_the_table_lists(tmp_path, arch):
     tensors = known_tensors(arch)
     for name in [name for name in tensors if not name.startswith("blk.1.")]:
         assert verdicts(tmp_path, arch, without(tensors, name)) == (False, False), name
-
-
-def test_llama_cpp_needs_every_key_that_is_asked_for(tmp_path):
-    tensors = known_tensors("llama")
-    whole = parse_gguf(gguf_files({}, describer("llama"))[GGUF_FILE])
-    for key in needed_keys(Hyperparameters(whole.metadata)):
-        assert verdicts(tmp_path, "llama", tensors, key) == (False, False), key

@@ -1,0 +1,111 @@
+"""The keys that llama.cpp needs and the tensors that it takes, for each architecture in gguf."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
+from fleetcheck.checks.lib.vendored import import_vendored_file
+from fleetcheck.checks.model.checkpoint.gguf_tables import KNOWN_ARCHITECTURES
+
+_EXPERTS = "ffn_gate_inp exp_probs_b ffn_(gate|up|down|gate_up)_(exps|shexp) ffn_latent_(up|down)"
+# gguf's tables say what the converter writes. The loader takes these too, in these architectures.
+_ALSO_TAKEN = {
+    "rope_freqs rope_factors_(long|short)": "llama llama-embed deci refact granite granitemoe "
+    "granitehybrid falcon-h1 apertus cogvlm pangu-embedded mistral3 step35",
+    _EXPERTS: "llama llama-embed refact bert jina-bert-v3 nomic-bert gemma4 deepseek2 nemotron_h "
+    "granite minicpm ernie4_5 paddleocr lfm2 mistral3",
+    "ffn_(gate|up|down)": "bert jina-bert-v3 nomic-bert-moe granitemoe",
+    "position_embd": "jina-bert-v3",
+    "ffn.act": "mpt",
+    "output": "lfm2moe",
+    "layer_output_norm": "mimo2",
+}
+# Fused or separate attention, and the heads of classifiers, embedders and token prediction.
+_ALWAYS_TAKEN = r"attn_(q|k|v|qkv) cls cls\..* dense_[23] nextn\..*"
+
+_SSM = "plamo2 mamba2 nemotron_h nemotron_h_moe granitehybrid falcon-h1 qwen3next qwen35 qwen35moe"
+_SHARED = "deepseek deepseek2 deepseek2-ocr glm-dsa mistral4 glm4moe bailingmoe bailingmoe2 dots1"
+_RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+_WITHOUT_EPSILON = ("rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7", "qwen2vl")
+# The keys that have no default, in these architectures.
+_KEYS = {
+    _EPSILON: "falcon starcoder starcoder2 bert jina-bert-v2 jina-bert-v3 nomic-bert "
+    "nomic-bert-moe modern-bert bloom mpt stablelm phi2 gpt2 gptneox codeshell orion command-r "
+    "cohere2 dbrx olmo jais jais2 nemotron wavtokenizer-dec",
+    "expert_feed_forward_length": f"{_SHARED} afmoe kimi-linear llama4 exaone-moe hunyuan-moe "
+    "gpt-oss lfm2moe grovemoe minimax-m2 mimo2 step35",
+    "expert_shared_count": f"{_SHARED} afmoe kimi-linear",
+    "expert_gating_func": "exaone-moe bailingmoe2 lfm2moe kimi-linear",
+    "interleave_moe_layer_step": "llama4",
+    "attention.kv_lora_rank": "minicpm3 deepseek2 glm-dsa mistral4 plm kimi-linear",
+    "attention.sliding_window": "gemma3n gemma4 gemma-embedding cohere2 exaone-moe gpt-oss mimo2 "
+    "step35",
+    "rope.dimension_sections": "qwen2vl qwen3vl qwen3vlmoe qwen35 qwen35moe",
+    "logit_scale": "cohere2 granite granitemoe",
+    "ssm.conv_kernel ssm.inner_size ssm.state_size ssm.time_step_rank": f"{_SSM} mamba jamba",
+    "ssm.group_count": _SSM,
+    "shortconv.l_cache": "lfm2 lfm2moe",
+    "wkv.head_size": "rwkv6 rwkv6qwen2 rwkv7 arwkv7",
+}
+
+
+@cache
+def tensor_tables() -> Mapping[str, frozenset[str]]:
+    """By architecture: its tensors' names, with `{bid}` for the block and without `.weight`."""
+    try:
+        gguf = import_vendored_file("gguf", "constants")
+    except ModuleNotFoundError:
+        return {}
+    return {
+        gguf.MODEL_ARCH_NAMES[architecture]: frozenset(gguf.TENSOR_NAMES[t] for t in tensors)
+        for architecture, tensors in gguf.MODEL_TENSORS.items()
+    }
+
+
+def has_table(model: Hyperparameters) -> bool:
+    return model.architecture in tensor_tables() and not model.is_for_ollama
+
+
+def needed_keys(model: Hyperparameters, tensors: Collection[str]) -> Iterator[str]:
+    """List the metadata that llama.cpp needs of a language model."""
+    yield "general.architecture"
+    if model.is_for_ollama or model.is_draft:
+        return
+    yield "tokenizer.ggml.model"
+    tokenizer, pre = (model.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    if tokenizer not in ("none", "no_vocab"):
+        yield "tokenizer.ggml.tokens"
+    if tokenizer in ("gpt2", "gemma4") and pre != "kimi-k2":
+        yield "tokenizer.ggml.merges"
+    if not has_table(model):
+        return
+    own = _entries(_KEYS, model.architecture)
+    # An architecture that is newer than the table above may use either epsilon.
+    either = model.value(_EPSILON) is not None and model.architecture not in KNOWN_ARCHITECTURES
+    if not (_EPSILON in own or either or model.architecture in _WITHOUT_EPSILON):
+        own.append(_RMS_EPSILON)
+    if any(name.endswith("_exps.weight") for name in tensors):
+        own += ["expert_count", "expert_used_count"]
+    for key in ("block_count", "embedding_length", "context_length", *own):
+        yield f"{model.architecture}.{key}"
+
+
+def stem_of(name: str) -> str:
+    """`blk.3.attn_q.bias` is `blk.{bid}.attn_q` in gguf's tables."""
+    stem = re.sub(r"\.(weight|bias|scale|input_scale|scales)$", "", name)
+    return re.sub(r"\.[0-9]+\.", ".{bid}.", stem, count=1)
+
+
+def is_taken(architecture: str, stem: str) -> bool:
+    """Whether llama.cpp may use such a tensor. The architecture must have a table."""
+    extras = "|".join([*_ALWAYS_TAKEN.split(), *_entries(_ALSO_TAKEN, architecture)])
+    listed = stem in tensor_tables()[architecture]
+    return listed or bool(re.fullmatch(extras, stem.removeprefix("blk.{bid}.")))
+
+
+def _entries(table: Mapping[str, str], architecture: str) -> list[str]:
+    rows = (entries for entries, names in table.items() if architecture in names.split())
+    return [entry for entries in rows for entry in entries.split()]
