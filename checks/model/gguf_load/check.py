@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host
-from fleetcheck.checks.lib.devices.selection import DEVICE_CODES, ComputingCheck, Device
+from fleetcheck.checks.lib.devices.selection import CPU, DEVICE_CODES, ComputingCheck, Device
+from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.files import list_files
@@ -21,7 +22,7 @@ from fleetcheck.checks.lib.formats.locate import locate
 from fleetcheck.checks.lib.formats.tensors import WeightFile
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.model._reading.source import CHANGED_CODES
-from fleetcheck.checks.model.gguf_load.steps import step_time, timed
+from fleetcheck.checks.model.gguf_load.steps import step_time, timed, unless_crowded_out
 from fleetcheck.checks.observations import (
     Fact,
     NotChecked,
@@ -54,9 +55,9 @@ class GgufLoad(ComputingCheck):
         "slowest": FactInfo("The 50 tensors that took longest, with their times.", drift="ignore"),
     }
     measurements = {
-        "step_time": "Seconds by `step`: import_torch, import_gguf, open, prepare, read_one, "
-        "dequantize_one, read_all, dequantize_all and, by `gpu`, start_gpu, copy, read_back and "
-        "dequantize_on_gpu.",
+        "step_time": "Seconds by `step`: import_torch, import_gguf, open, prepare, comfyui_load, "
+        "read_one, dequantize_one, read_all, dequantize_all and, by `gpu`, start_gpu, copy, "
+        "read_back and dequantize_on_gpu.",
         "dequantize": "Elements dequantized per second over all tensors, by `dequantizer`.",
         "type_rate": "The same by `type`.",
         "type_time": "Seconds spent dequantizing, by `type`.",
@@ -69,6 +70,11 @@ class GgufLoad(ComputingCheck):
         "gguf_load.dequantize_failed": CodeInfo(
             "ComfyUI-GGUF failed, or gave the wrong shape or type.", "fix_software"
         ),
+        "gguf_load.refused": CodeInfo("ComfyUI-GGUF's loader refuses the file.", "fix_software"),
+        "gguf_load.slow_fallback": CodeInfo(
+            "ComfyUI-GGUF dequantizes a type with numpy, which is very slow (warns).",
+            "replace_file",
+        ),
         "gguf_load.copy_failed": CodeInfo(
             "The copy to a GPU, or back from it, raised an error.", "inspect_hardware"
         ),
@@ -76,10 +82,11 @@ class GgufLoad(ComputingCheck):
             "A tensor came back changed from a GPU.", "inspect_hardware"
         ),
         "gguf_load.no_comfyui": CodeInfo(
-            "ComfyUI-GGUF's dequant.py is missing, or cannot be imported.", "fix_software"
+            "ComfyUI-GGUF is missing, or cannot be imported.", "fix_software"
         ),
         "weights.nan": CodeInfo("A quantized block's scale is NaN.", "replace_file"),
         "weights.infinity": CodeInfo("A quantized block's scale is infinite.", "replace_file"),
+        "device.out_of_memory": WORKLOAD_CODES["device.out_of_memory"],
         **DEVICE_CODES,
         **CHANGED_CODES,
         **READ_CODES,
@@ -88,7 +95,7 @@ class GgufLoad(ComputingCheck):
     path: Path
     """A GGUF file, its folder, or a hub id in the node's cache. Other formats are skipped."""
     comfyui: Path | None = None
-    """A ComfyUI folder: time the dequantizer of its ComfyUI-GGUF node instead of fleetcheck's."""
+    """A ComfyUI folder: run the loader and the dequantizer of its ComfyUI-GGUF node."""
 
     def default_timeout(self) -> float:
         # Without numba, a 70B model takes several minutes.
@@ -107,7 +114,8 @@ class GgufLoad(ComputingCheck):
         files = yield from self._open()
         devices = (yield from self.devices(host)) if files else []
         if devices:
-            yield from self._load(files, devices, min(host.cpus, _MAX_THREADS))
+            work = self._load(files, devices, min(host.cpus, _MAX_THREADS))
+            yield from unless_crowded_out(work, CPU)
 
     def _open(self) -> Generator[Observation, None, list[WeightFile]]:
         """Return the GGUF files. If there are none to load, the reason has been yielded."""
@@ -127,6 +135,7 @@ class GgufLoad(ComputingCheck):
     def _load(
         self, files: Sequence[WeightFile], devices: list[Device], threads: int
     ) -> Iterator[Observation]:
+        from fleetcheck.checks.model.gguf_load.comfyui import ComfyUi
         from fleetcheck.checks.model.gguf_load.dequantizer import has_reference, is_quantized
         from fleetcheck.checks.model.gguf_load.probe import choose_probe
         from fleetcheck.checks.model.gguf_load.sweep import Sweep
@@ -145,6 +154,10 @@ class GgufLoad(ComputingCheck):
             "prepare", text, lambda: self._prepare(wanted, threads)
         )
         yield Fact("dequantizer", names)
+        if isinstance(dequantizer, ComfyUi):
+            for file in files:
+                yield from dequantizer.load(file)
+            yield from dequantizer.slow_types(files, usable)
         yield from probe.run(dequantizer, names[probe.tensor.dtype], devices)
 
         sweep = Sweep(dequantizer, names)

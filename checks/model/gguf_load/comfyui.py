@@ -1,11 +1,11 @@
-"""Runs the dequantizer of a ComfyUI install's GGUF node, the way that its loader does."""
+"""Runs the loader and the dequantizer of a ComfyUI install's GGUF node."""
 
 from __future__ import annotations
 
-import importlib
-import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gguf
@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fleetcheck.checks.lib.devices.errors import is_crowded_out
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
-from fleetcheck.checks.lib.formats.tensors import Tensor
-from fleetcheck.checks.lib.text import describe_error, shortened
-from fleetcheck.checks.model.gguf_load.dequantizer import CHECKED_BLOCKS, Blocks
-from fleetcheck.checks.observations import Finding, FindingError
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
+from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.lib.text import counted, describe_error, shortened, some
+from fleetcheck.checks.model.gguf_load.comfyui_node import Node
+from fleetcheck.checks.model.gguf_load.dequantizer import CHECKED_BLOCKS, Blocks, is_quantized
+from fleetcheck.checks.model.gguf_load.steps import timed
+from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation
 
-_PACKAGE = "_fleetcheck_comfyui_gguf"
-# ComfyUI's registry installs the node under a lower-case name.
-_FOLDERS = ("custom_nodes/ComfyUI-GGUF", "custom_nodes/comfyui-gguf", ".")
 _NATIVE = {"F32": torch.float32, "F16": torch.float16}
 
 
@@ -32,7 +33,55 @@ class ComfyUi:
     tolerance = 0.02
 
     def __init__(self, install: Path) -> None:
-        self._dequantize_tensor = _load(install)
+        self._node = Node(install)
+        self._dequantize_tensor = self._node.get("dequant", "dequantize_tensor")
+
+    def load(self, file: WeightFile) -> Iterator[Observation]:
+        """Give the file to the loader for its kind: text encoders have one of their own."""
+        if not (self._node.folder / "loader.py").is_file():
+            yield NotChecked(file.name, "whether ComfyUI-GGUF loads it: the node has no loader.py")
+            return
+        model = Hyperparameters(file.metadata)
+        is_text = model.is_language_model(tensor.name for tensor in file.tensors)
+        name = "gguf_clip_loader" if is_text or model.architecture == "clip" else "gguf_sd_loader"
+        try:
+            loader = self._node.get("loader", name)
+            with self._node.importing():
+                work = partial(loader, str(file.path))
+                yield from timed("comfyui_load", f"load {file.name} with ComfyUI-GGUF", work)
+        except FindingError as error:
+            yield error.finding
+        except ImportError as error:
+            yield self._node.unusable("loader", f"run {name}", error).finding
+        except Exception as error:
+            if is_crowded_out(error):
+                raise
+            yield Finding(
+                "gguf_load.refused",
+                subject=file.name,
+                message=f"should load, but ComfyUI-GGUF's {name} raised {describe_error(error)}",
+                hint="update ComfyUI-GGUF and gguf, or use a file that was converted for ComfyUI",
+                path=str(file.path),
+            )
+
+    def slow_types(self, files: Sequence[WeightFile], types: Collection[str]) -> Iterator[Finding]:
+        """The node has no torch code for some types, and sends those through gguf-py."""
+        functions = self._node.get("dequant", "dequantize_functions", None)
+        if functions is None:
+            return
+        slow = set(filter(is_quantized, types)) - {kind.name for kind in functions}
+        for file in files:
+            if counts := Counter(t.dtype for t in file.tensors if t.dtype in slow):
+                tensors = some([counted(n, f"{dtype} tensor") for dtype, n in counts.most_common()])
+                yield Finding(
+                    "gguf_load.slow_fallback",
+                    severity="warn",
+                    subject=file.name,
+                    message=f"should be dequantized by torch, but for {tensors} ComfyUI-GGUF "
+                    "falls back to numpy on the CPU, each time that they are used",
+                    hint="use a quantization such as Q4_K, Q5_K or Q8_0, or update ComfyUI-GGUF",
+                    path=str(file.path),
+                )
 
     def prepare(self, dtype: str) -> str:
         return "ComfyUI-GGUF"
@@ -49,6 +98,8 @@ class ComfyUi:
         try:
             values = self._dequantize_tensor(raw, dtype=torch.float16)
         except Exception as error:
+            if is_crowded_out(error):
+                raise
             raise _failed(tensor, f"raised {describe_error(error)}") from error
         # Its fallback to gguf-py keeps the stored shape.
         found = (getattr(values, "dtype", type(values)), tuple(getattr(values, "shape", ())))
@@ -59,42 +110,6 @@ class ComfyUi:
     def sweep(self, blocks: Blocks, tensor: Tensor, shape: tuple[int, ...]) -> NDArray[Any]:
         values = self.to_fp16(blocks, tensor, shape).reshape(-1)
         return np.array(values[-CHECKED_BLOCKS * BY_NAME[tensor.dtype].block_elements :].numpy())
-
-
-def _load(install: Path) -> Any:
-    folder = next((install / f for f in _FOLDERS if (install / f / "dequant.py").is_file()), None)
-    if folder is None:
-        message = f"should hold {_FOLDERS[0]}/dequant.py, but does not"
-        raise _unusable(install, message, "give ComfyUI's folder, and install ComfyUI-GGUF in it")
-    # A bare package lets dequant.py import the modules beside it. The real one would start ComfyUI.
-    package = ModuleType(_PACKAGE)
-    package.__path__ = [str(folder)]
-    for name in [name for name in sys.modules if name.startswith(_PACKAGE)]:
-        del sys.modules[name]
-    sys.modules[_PACKAGE] = package
-    sys.path.append(str(install))
-    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        return importlib.import_module(f"{_PACKAGE}.dequant").dequantize_tensor
-    except Exception as error:
-        message = f"{sys.executable} cannot load dequantize_tensor: {describe_error(error)}"
-        hint = "set `python:` to ComfyUI's interpreter, or install the node again"
-        raise _unusable(folder / "dequant.py", message, hint) from error
-    finally:
-        sys.dont_write_bytecode = previous
-        sys.path.remove(str(install))
-
-
-def _unusable(subject: Path, message: str, hint: str) -> FindingError:
-    return FindingError(
-        Finding(
-            "gguf_load.no_comfyui",
-            severity="error",
-            subject=str(subject),
-            message=message,
-            hint=hint,
-        )
-    )
 
 
 def _failed(tensor: Tensor, what: str) -> FindingError:

@@ -16,7 +16,7 @@ from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model._reading.source import reading
 from fleetcheck.checks.model.gguf_load.comfyui import ComfyUi
 from fleetcheck.checks.model.gguf_load.dequantizer import Blocks, Dequantizer, is_quantized
-from fleetcheck.checks.model.gguf_load.steps import round_trip, timed
+from fleetcheck.checks.model.gguf_load.steps import round_trip, timed, unless_crowded_out
 from fleetcheck.checks.model.gguf_load.sweep import check_values, read_blocks
 from fleetcheck.checks.observations import Fact, Finding, FindingError, NotChecked, Observation
 
@@ -46,13 +46,17 @@ class Probe:
         work = partial(dequantizer.to_fp16, blocks, self.tensor, self.shape)
         values = yield from timed("dequantize_one", f"dequantize {self.name} to FP16", work)
         yield from self._check(values, blocks, dequantizer, implementation)
-        for device in devices:
-            if not device.is_gpu:
-                yield NotChecked("copy to the GPU", "this check ran on the CPU")
-                continue
+
+        def on_gpu(device: Device) -> Iterator[Observation]:
             intact = yield from round_trip(values, self.name, device)
             if intact and isinstance(dequantizer, ComfyUi):
                 yield from self._dequantize_on(device, dequantizer, blocks, implementation)
+
+        for device in devices:
+            if device.is_gpu:
+                yield from unless_crowded_out(on_gpu(device), device)
+            else:
+                yield NotChecked("copy to the GPU", "this check ran on the CPU")
 
     def _read(self) -> Blocks:
         with reading(self.file.path, self.file.name, self.file.size) as source:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
+from fleetcheck.checks.lib.devices.errors import failure, is_crowded_out
 from fleetcheck.checks.lib.devices.selection import CPU, Device
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Step
@@ -32,6 +33,16 @@ def timed(
     return result
 
 
+def unless_crowded_out(work: Iterator[Observation], device: Device) -> Iterator[Observation]:
+    """Too little free memory is an error of the run. It is no fault of the file or the device."""
+    try:
+        yield from work
+    except (RuntimeError, MemoryError) as error:
+        if not is_crowded_out(error):
+            raise
+        yield failure(device, error)
+
+
 def round_trip(values: Any, name: str, device: Device) -> Generator[Observation, None, bool]:
     """Copy FP16 values to a device and back. Returns whether they arrived intact."""
     import torch
@@ -46,6 +57,8 @@ def round_trip(values: Any, name: str, device: Device) -> Generator[Observation,
             "read_back", f"read it back from {device.subject}", there.cpu, device
         )
     except RuntimeError as error:
+        if is_crowded_out(error):
+            raise
         message = f"copying {name} failed: {shortened(str(error), 500)}"
         yield Finding(
             "gguf_load.copy_failed", subject=device.subject, message=message, hint=_GPU_HINT

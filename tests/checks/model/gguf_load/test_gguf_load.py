@@ -9,6 +9,7 @@ from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.model.gguf_load import tuned
 from fleetcheck.checks.model.gguf_load.check import GgufLoad
 from tests.support.observing import observe
+from tests.support.operations import write_llama
 from tests.support.raw_weights import (
     Quant,
     halve,
@@ -33,6 +34,24 @@ def dequantize_tensor(tensor, dtype=None):
     assert tensor.dtype == torch.uint8 and tensor.patches == [] and dtype == torch.float16
     values = gguf.quants.dequantize(tensor.cpu().numpy(), tensor.tensor_type)
     return finish(torch.from_numpy(values).to(dtype).reshape(tensor.tensor_shape))
+
+dequantize_functions = dict.fromkeys(gguf.GGMLQuantizationType[n] for n in ("Q5_K", "IQ4_NL"))
+"""
+LOADER = """
+import comfy.model_management, comfy.ops, gguf, torch
+
+class Linear(torch.nn.Module, comfy.ops.manual_cast.Linear):
+    pass
+
+def loader(*known):
+    def load(path):
+        from . import neighbour
+        architecture = gguf.GGUFReader(path).fields["general.architecture"].contents()
+        if architecture not in known:
+            raise ValueError(f"no such architecture: {architecture}")
+    return load
+
+gguf_sd_loader, gguf_clip_loader = loader("flux"), loader("llama")
 """
 
 
@@ -67,6 +86,7 @@ def comfyui(tmp_path):
         (node / "__init__.py").write_text("import comfy")
         (node / "neighbour.py").write_text(f"def finish(values):\n    return {finish}\n")
         (node / "dequant.py").write_text(DEQUANT)
+        (node / "loader.py").write_text(LOADER)
         return tmp_path / "ComfyUI"
 
     return install
@@ -184,12 +204,44 @@ def test_comfyuis_own_dequantizer_runs_and_its_folder_is_only_read(model, comfyu
         ("values * 0", "gguf_load.wrong_values", "fail"),
         ("values.float()", "gguf_load.dequantize_failed", "fail"),
         ("1 / 0", "gguf_load.dequantize_failed", "fail"),
+        ("bytearray(1 << 60)", "device.out_of_memory", "error"),
+        ("values.new_empty(1 << 60)", "device.out_of_memory", "error"),
         ("(", "gguf_load.no_comfyui", "error"),
     ],
 )
 def test_a_broken_comfyui_is_named(model, comfyui, finish, code, status):
     observed = load(model, comfyui=comfyui(finish))
     assert (observed.status, set(observed.codes)) == (status, {code})
+
+
+@pytest.mark.parametrize(("architecture", "refused"), [("llama", False), ("internlm2", True)])
+def test_a_text_encoder_goes_to_the_loader_for_text(tmp_path, comfyui, architecture, refused):
+    path = write_llama(tmp_path / "m.gguf", architecture=architecture)
+    assert ("gguf_load.refused" in load(path, comfyui=comfyui()).codes) == refused
+
+
+def test_what_comfyuis_loader_refuses_fails(model, comfyui):
+    model.write_bytes(model.read_bytes().replace(b"flux", b"flax", 1))
+    observed = load(model, comfyui=comfyui())
+    assert (observed.status, observed.codes) == ("fail", ["gguf_load.refused"])
+    assert "no such architecture: flax" in observed.findings[0].message
+    assert "comfy" not in sys.modules
+
+
+def test_a_loader_that_is_absent_or_lacks_a_library_is_no_refusal(model, comfyui):
+    install = comfyui()
+    (loader,) = install.rglob("loader.py")
+    loader.write_text("def gguf_sd_loader(path):\n    import not_installed\n")
+    assert load(model, comfyui=install).codes == ["gguf_load.no_comfyui"]
+    loader.unlink()
+    assert "has no loader.py" in load(model, comfyui=install).not_checked[0].reason
+
+
+def test_comfyuis_numpy_fallback_warns(tmp_path, comfyui):
+    tensors = {"a": quantized(Quant.Q5_K, 8), "b": quantized(Quant.TQ2_0, 8), "c": trained(8)}
+    observed = load(write_gguf(tmp_path / "m.gguf", tensors), comfyui=comfyui())
+    assert observed.status == "warn"
+    assert "for 1 TQ2_0 tensor ComfyUI" in observed.finding("gguf_load.slow_fallback").message
 
 
 def test_a_missing_comfyui_is_an_error_and_no_fallback(model, tmp_path):
@@ -224,6 +276,16 @@ def test_a_faulty_gpu_fails(model, monkeypatch, read_back, code, words):
     (finding,) = load_on_a_gpu(model, monkeypatch).findings
     assert (finding.code, finding.subject[:3]) == (code, "GPU")
     assert words in finding.message
+
+
+def test_a_full_gpu_is_an_error_and_the_rest_still_runs(model, monkeypatch):
+    def run_out(values):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 32.00 MiB")
+
+    monkeypatch.setattr(torch.Tensor, "cpu", run_out)
+    observed = load_on_a_gpu(model, monkeypatch)
+    assert (observed.status, observed.codes) == ("error", ["device.out_of_memory"])
+    assert "dequantize_all" in steps_timed(observed)
 
 
 @pytest.mark.gpu
