@@ -1,14 +1,21 @@
-"""`weights` on 4 GB of BF16, against a plain read of the same files, and its peak memory.
+"""`weights` on 4 GB of BF16, against plain reads of the same files, and its peak memory.
 
-The four shards are in the page cache. The plain read is one thread reading into a reused buffer,
+The four shards are in the page cache. A bare reader is a thread that reads into a reused buffer,
 at whichever of three buffer sizes is fastest. The buffer is page-aligned: on some processors
-another one is several times slower. The check runs in this process, headers included, so only the
-start of the interpreter is left out. Memory is the peak of the whole command.
+another one is several times slower. Against those, the check runs in this process, headers
+included, so only the start of the interpreter is left out.
+
+Against `dd`, at its fastest of the same sizes, the time is that of the check's own process, from
+its start to its end, as the report gives it. The whole command also starts the coordinator, which
+a fleet pays for once. Memory is the peak of the whole command.
 """
 
+import json
 import mmap
+import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +26,7 @@ from tests.support.observing import observe
 from tests.support.raw_weights import bf16, trained, write_safetensors
 
 SHARDS = 4
+SIZES = (1 << 18, 1 << 20, 1 << 22)
 
 
 def write_model(folder):
@@ -40,6 +48,20 @@ def plain_read(files, buffer):
                 pass
 
 
+def bare_readers(files, count, size):
+    buffers = [mmap.mmap(-1, size, mmap.MAP_PRIVATE) for _ in range(count)]
+    shares = [files[first::count] for first in range(count)]
+    pool = ThreadPoolExecutor(count)
+    return lambda: list(pool.map(plain_read, shares, buffers))
+
+
+def dd(files, size):
+    for path in files:
+        subprocess.run(
+            ["dd", f"if={path}", "of=/dev/null", f"bs={size}", "status=none"], check=True
+        )
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -51,13 +73,31 @@ def main():
             assert observed.status == "pass"
             assert observed.value("scanned") > 4e9
 
-        buffers = [mmap.mmap(-1, 1 << power, mmap.MAP_PRIVATE) for power in (18, 20, 22)]
-        reads = [partial(plain_read, files, buffer) for buffer in buffers]
-        ours, *plain = best_seconds(scan, *reads, repeats=9)
-        detail = f"{gigabytes / ours:.1f} against {gigabytes / min(plain):.1f} GB/s"
-        show("weights against a plain read", min(plain) / ours, at_least=1, detail=detail)
+        def compare(what, ours, theirs, target, more=""):
+            detail = f"{gigabytes / ours:.1f} against {gigabytes / theirs:.1f} GB/s{more}"
+            show(what, theirs / ours, at_least=target, detail=detail)
+
+        readers = [bare_readers(files, count, size) for count in (1, 2) for size in SIZES]
+        ours, *bare = best_seconds(scan, *readers, repeats=7)
+        compare("weights against one bare reader", ours, min(bare[: len(SIZES)]), 1)
+        compare("weights against two bare readers", ours, min(bare[len(SIZES) :]), 0.8)
+
         spec = write_spec(folder, {"check": "weights", "path": scratch})
-        peak = peak_megabytes([sys.executable, "-m", "fleetcheck", "run", spec, "--local"])
+        command = [sys.executable, "-m", "fleetcheck", "run", spec, "--local"]
+        process_seconds = []
+
+        def run():
+            report = json.loads(
+                subprocess.check_output([*command, "--json", "-"], stderr=subprocess.DEVNULL)
+            )
+            process_seconds.append(report["nodes"][0]["results"][0]["seconds"])
+
+        whole, *copies = best_seconds(run, *(partial(dd, files, size) for size in SIZES))
+        more = f"; the whole command {min(copies) / whole:.2f}x"
+        compare(
+            "weights with its start-up against dd", min(process_seconds), min(copies), 0.7, more
+        )
+        peak = peak_megabytes(command)
         show("weights' peak memory on 4 GB", peak, at_most=300, unit=" MB")
 
 

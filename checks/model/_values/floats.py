@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 
 Bits = NDArray[Any]
+# In a 64-bit word of floats, by their width. FP8 weights are scaled to use their whole range.
+_TOP_EXPONENT_BITS = {2: 0x4000_4000_4000_4000, 4: 0x4000_0000_4000_0000}
 
 
 class Float(NamedTuple):
@@ -33,6 +35,15 @@ class Float(NamedTuple):
         # Unsigned, the maximum is the most negative value; signed, the most positive.
         negative, positive = int(bits.max()), int(bits.view(f"<i{self.width}").max())
         return negative < self.sign | self.limit and positive < self.limit
+
+    def all_below_two(self, data: memoryview) -> bool:
+        """One quick pass that clears nearly all trained values: none has the top exponent bit."""
+        if self.width not in _TOP_EXPONENT_BITS or len(data) < 8:
+            return False
+        # The last word may overlap the one before it.
+        found = int(np.bitwise_or.reduce(np.frombuffer(data, "<u8", len(data) // 8)))
+        found |= int.from_bytes(data[-8:], "little")
+        return not found & _TOP_EXPONENT_BITS[self.width]
 
     def nan_and_infinite(self, bits: Bits) -> tuple[Bits, Bits]:
         if self.only_nan is not None:
@@ -163,6 +174,8 @@ class NonFinite:
 
 def find_nonfinite(blocks: memoryview, layout: Layout, offset: int) -> NonFinite | None:
     """Scan whole blocks that start at `offset` in their file. None if all values are finite."""
+    if not layout.scales and layout.kind.all_below_two(blocks):
+        return None
     bits, kind = layout.bits(blocks), layout.kind
     # numpy is slow along a short axis, so each field of the blocks is tested separately.
     if all(kind.all_finite(field) for field in bits.T):

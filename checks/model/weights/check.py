@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import CodeInfo, Host, Level
@@ -60,6 +60,10 @@ class Weights(FullReadCheck):
         **CHANGED_CODES,
         **READ_CODES,
     }
+
+    def default_env(self) -> Mapping[str, str]:
+        # numpy would start a thread for each core, and they spin while the scan begins.
+        return {"OPENBLAS_NUM_THREADS": "1"}
 
     @locates_files
     def run(self, host: Host) -> Iterator[Observation]:

@@ -69,3 +69,13 @@ def test_scales_of_the_remaining_types(dtype):
     assert find_nonfinite(data, LAYOUTS[dtype], 0) is None
     data[size + at : size + at + len(nan)] = nan
     assert find_nonfinite(data, LAYOUTS[dtype], 0).first_nan == size
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("F16", "f2"), ("F32", "f4")])
+def test_one_infinity_among_small_values_is_found_at_any_place(dtype, stored):
+    for length in range(1, 12):
+        for place in range(length):
+            values = np.full(length, -0.02, stored)
+            values[place] = np.inf
+            found = find_nonfinite(values.view("u1").data, LAYOUTS[dtype], 0)
+            assert found.first_infinity == place * values.itemsize
