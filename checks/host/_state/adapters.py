@@ -114,20 +114,16 @@ def _port(device: Path, folder: Path) -> Port:
 def left_out(ports: Collection[Port], sysfs: Path) -> dict[Port, str]:
     """The ports that do not carry the GPUs' traffic, each with the reason."""
     routed = set(_default_route_interfaces(sysfs))
-    physical = [port for port in ports if not port.virtual]
-    best: dict[str, float] = {}
-    for port in physical:
-        if port.active:
-            best[port.model] = max(port.gigabits, best.get(port.model, 0))
-    slower_models = {model for model, rate in best.items() if rate < max(best.values())}
     reasons = {port: "a virtual function" for port in ports if port.virtual}
-    for port in physical:
-        if port.link_layer != "Ethernet":
-            continue
+    ethernet = [port for port in ports if port.link_layer == "Ethernet" and not port.virtual]
+    for port in ethernet:
         if any(interface.name in routed for interface in port.interfaces):
             reasons[port] = "a management port: it has the default route"
-        elif port.model in slower_models:
-            reasons[port] = "a management port: Ethernet, and slower than the node's other adapters"
+    active = [port for port in ports if port.active and port not in reasons]
+    best = {port.model: port.gigabits for port in sorted(active, key=lambda port: port.gigabits)}
+    for port in ethernet:
+        if port.model in best and best[port.model] < max(best.values()):
+            reasons.setdefault(port, "a management port: Ethernet, and slower than the others")
     return reasons
 
 

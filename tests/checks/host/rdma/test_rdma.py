@@ -115,6 +115,8 @@ def test_virtual_functions_and_the_default_route_are_left_out(tree, look):
     tree.write(tree.path, {"devices/0000:51:00.0/physfn": ""})
     assert (look().status, len(look().not_checked)) == ("skip", 2)
     assert look(ports=1).status == "pass"
+    tree.adapter(2, board="slower", **ROCE, **SLOW)
+    assert look().summary == "1 of 1 port active: 1 x 200 Gb/s Ethernet"
 
 
 def test_without_an_adapter(tree, look):

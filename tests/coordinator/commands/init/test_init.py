@@ -88,7 +88,7 @@ def test_a_check_that_cannot_run_is_left_out_and_one_that_found_a_fault_is_kept(
     made, groups = drafted({"a": node(kernel_log=[closed]), "b": broken})
     assert checks(groups["8x-h100-80gb"]).keys() == {"packages", "gpus", "gpu_health", "host"}
     assert "gpus" in checks(groups["gpus-out-of-order"])
-    assert [f for n in made.kept for result in n.results for f in result.findings] == [lost]
+    assert [f.code for n in made.kept for r in n.results for f in r.findings] == [lost.code]
 
 
 def test_rdma_ports_are_pinned_where_there_are_some(drafted):
