@@ -2,6 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.support.checkpoints.diffusion import diffusers_pipeline
 from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import CONFIG, TOKENIZER, VOCAB, tokenizer_files
 from tests.support.checkpoints.trees import Symlink, to_json, without
@@ -99,3 +100,11 @@ def test_a_real_model_of_sound_fails_with_other_settings(tmp_path, changes, word
 def test_a_plain_image_encoder_without_its_processor_only_warns(tmp_path):
     seen = check_model(tmp_path, without(linked("facebook/dinov2-small"), SEPARATE))
     assert (seen.status, seen.codes) == ("warn", ["model.bad_processor"])
+
+
+def test_a_pipeline_s_image_processor_needs_its_settings(tmp_path):
+    listed = ["transformers", "CLIPImageProcessor"]
+    files = edited(diffusers_pipeline(), "model_index.json", image_processor=listed)
+    name = f"image_processor/{SEPARATE}"
+    assert check_model(tmp_path, files | {name: b"{"}).finding("model.bad_config").subject == name
+    assert check_model(tmp_path, files | {name: to_json({"size": 224})}).findings == []
