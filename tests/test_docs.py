@@ -35,6 +35,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_example_specs_are_valid(tmp_path):
+    (tmp_path / "site").mkdir()
+    for name in ("common", "nvidia", "vllm"):
+        (tmp_path / f"site/{name}.yaml").write_text(f"- {{check: command, run: x, name: {name}}}")
     specs = []
     for text in blocks("spec.md", "yaml"):
         (tmp_path / "spec.yaml").write_text(text)

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from fleetcheck.checks.lib.mistyped_paths import path_mistake
 from fleetcheck.checks.units import Parsed, doubt_about
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.spec.problems import Problems, Where, key_name
@@ -56,6 +57,8 @@ class _Path(_Scalar):
     def prepare(self, data: Any, where: Where, problems: Problems) -> Any:
         if isinstance(data, str) and not data.strip():
             problems.give_up_on(where, f"{key_name(where)} is an empty path")
+        elif isinstance(data, str) and (mistake := path_mistake(data)):
+            problems.warn(where, f"{key_name(where)}: {mistake[0]}", mistake[1])
         return data
 
 
@@ -160,12 +163,12 @@ class Section(ValueType):
     """A mapping whose keys are a dataclass's fields. `nearby_keys` are also suggested for typos."""
 
     def __init__(self, cls: type, nearby_keys: Sequence[str] = ()) -> None:
-        self._cls, self._nearby_keys = cls, nearby_keys
+        self.cls, self._nearby_keys = cls, nearby_keys
 
     def schema(self) -> Schema:
-        keys = keys_of(self._cls).values()
+        keys = keys_of(self.cls).values()
         return {
-            "description": purpose(self._cls),
+            "description": purpose(self.cls),
             "type": "object",
             "properties": {key.name: {"description": key.doc, **key.type.schema()} for key in keys},
             "required": [key.name for key in keys if key.required],
@@ -174,9 +177,9 @@ class Section(ValueType):
 
     def prepare(self, data: Any, where: Where, problems: Problems) -> Any:
         # A user's plain dataclass is left to pydantic.
-        if not isinstance(data, dict) or not hasattr(self._cls, "__pydantic_config__"):
+        if not isinstance(data, dict) or not hasattr(self.cls, "__pydantic_config__"):
             return data
-        keys = keys_of(self._cls)
+        keys = keys_of(self.cls)
         prepared = {}
         for name, value in data.items():
             if name not in keys:

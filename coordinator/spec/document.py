@@ -16,45 +16,138 @@ from typing import Any
 import yaml
 
 from fleetcheck.agent.secrets import secret_values
-from fleetcheck.coordinator.spec.problems import Problems, Where
-from fleetcheck.coordinator.spec.syntax import NULL_TAG, parse_yaml
+from fleetcheck.coordinator.spec.includes import Entries, Includes
+from fleetcheck.coordinator.spec.keys import GroupKeys, SpecKeys
+from fleetcheck.coordinator.spec.problems import Place, Problems, Where
+from fleetcheck.coordinator.spec.syntax import (
+    MAX_VALUES,
+    NULL_TAG,
+    TOO_MANY_VALUES,
+    parse_yaml,
+    place_of,
+)
 from fleetcheck.coordinator.spec.variables import expand
 
 # Aliases can make a small file stand for a huge or endless one.
-_MAX_VALUES = 200_000
+_MAX_CHARACTERS = 16 << 20
 _MAX_DEPTH = 40
-_MERGE_TAG = "tag:yaml.org,2002:merge"
+
 _STANDARD_TAG = "tag:yaml.org,2002:"
+_MERGE_TAG = f"{_STANDARD_TAG}merge"
+_REFERENCED = re.compile(r"\$\{(\w+)", re.ASCII)
 # A word processor or a chat window turns quotes into these.
 _CURLY_QUOTED = re.compile("[\u201c\u201e\u2018].*[\u201d\u201c\u2019]")
 
 
-def read_yaml(content: bytes, variables: Mapping[str, str], problems: Problems) -> Any:
-    """Raises UsageError if the content is not YAML. Other problems are added to `problems`."""
-    return _YamlConverter(variables, problems).convert(parse_yaml(content, problems), ())
+class DocumentReader:
+    """Raises UsageError if it cannot go on. Other problems are added to `problems`."""
 
-
-def read_mapping(data: Mapping[str, Any], variables: Mapping[str, str], problems: Problems) -> Any:
-    """Returns what `read_yaml` would return for the same spec in a file."""
-    return _MappingConverter(variables, problems).convert(data, ())
-
-
-class _Converter:
     def __init__(self, variables: Mapping[str, str], problems: Problems) -> None:
         self._variables = dict(variables)
         self._problems = problems
-        self._value_count = 0
+        self._values = self._characters = 0
+        self.includes = Includes(problems, self._entries, lambda text: expand(text, variables))
 
-    def _limit_size(self, depth: int, line: int = 0) -> None:
-        self._value_count += 1
-        if self._value_count > _MAX_VALUES or depth > _MAX_DEPTH:
-            self._problems.at_line(line, "nested too deeply, or its aliases expand without end")
-            raise self._problems.error()
+    def read_yaml(self, content: bytes) -> Any:
+        return self._convert(parse_yaml(content, self._problems.source, self._problems), ())
 
-    def _expand(self, text: str, where: Where) -> str:
-        if "${" in text:
-            used = {name: value for name, value in self._variables.items() if f"${{{name}" in text}
-            self._problems.secrets |= secret_values(used)
+    def read_mapping(self, data: Mapping[str, Any]) -> Any:
+        """Returns what `read_yaml` would return for the same spec in a file."""
+        root = self._as_node(data, ())
+        self._values = 0
+        return self._convert(root, ())
+
+    def _as_node(self, value: object, where: Where) -> yaml.Node:
+        mark = yaml.Mark(self._problems.source, 0, -1, 0, None, 0)
+        self._limit_size(Place(mark.name), len(where))
+        if isinstance(value, Mapping):
+            keys = [(self._as_scalar(key, where, mark), item) for key, item in value.items()]
+            pairs = [(key, self._as_node(item, (*where, key.value))) for key, item in keys]
+            return yaml.MappingNode(_STANDARD_TAG, pairs, mark)
+        if isinstance(value, (Set, list, tuple)):
+            ordered = sorted(value, key=str) if isinstance(value, Set) else value
+            items = [self._as_node(item, (*where, i)) for i, item in enumerate(ordered)]
+            return yaml.SequenceNode(_STANDARD_TAG, items, mark)
+        if value is None:
+            return yaml.ScalarNode(NULL_TAG, "", mark)
+        return self._as_scalar(value, where, mark)
+
+    def _as_scalar(self, value: object, where: Where, mark: yaml.Mark) -> yaml.Node:
+        if isinstance(value, Enum):
+            value = value.value
+        if isinstance(value, bool):
+            value = str(value).lower()
+        elif isinstance(value, os.PathLike):
+            value = os.fsdecode(value)
+        elif not isinstance(value, (str, Number, date)):
+            value = type(value).__name__
+            self._problems.give_up_on(
+                where, f"cannot use a value of type {value}; write text or a number"
+            )
+        return yaml.ScalarNode(_STANDARD_TAG, str(value), mark, style='"')
+
+    def _limit_size(self, place: Place, depth: int, values: int = 1, characters: int = 0) -> None:
+        self._values += values
+        self._characters += characters
+        if depth > _MAX_DEPTH:
+            self._problems.stop(place, "nested too deeply, or its aliases expand without end")
+        if self._values > MAX_VALUES:
+            self._problems.stop(place, TOO_MANY_VALUES)
+        if self._characters > _MAX_CHARACTERS:
+            limit = f"{_MAX_CHARACTERS >> 20} MiB"
+            self._problems.stop(place, f"its aliases or variables expand to over {limit} of text")
+
+    def _convert(self, node: yaml.Node, where: Where) -> Any:
+        place = place_of(node)
+        self._limit_size(place, len(where))
+        self._problems.places.setdefault(where, place)
+        if not node.tag.startswith(_STANDARD_TAG):
+            self._problems.give_up_on(where, f"`{node.tag}` reads as a YAML tag; put it in quotes")
+            return None
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(item, (*where, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            entries = self._entries(node, len(where))
+            if not where or where[:-1] == ("groups",):
+                entries = self.includes.resolve(entries, GroupKeys if where else SpecKeys)
+            mapping = {}
+            for name, (key, value) in entries.items():
+                self._problems.places[(*where, name)] = place_of(key)
+                mapping[name] = self._convert(value, (*where, name))
+            return mapping
+        if not getattr(node, "style", None) and _CURLY_QUOTED.fullmatch(node.value):
+            message = f'{node.value} has curly quotes; use straight ones (")'
+            self._problems.give_up_on(where, message)
+        return None if node.tag == NULL_TAG else self._expand(node.value, where, place)
+
+    def _entries(self, node: yaml.MappingNode, depth: int = 0) -> Entries:
+        self._limit_size(place_of(node), depth)
+        own: Entries = {}
+        merged: Entries = {}
+        for key, value in node.value:
+            place = place_of(key)
+            if key.tag == _MERGE_TAG:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if isinstance(source, yaml.MappingNode):
+                        merged = self._entries(source, depth + 1) | merged
+                    else:
+                        self._problems.at(place, "`<<` merges mappings only")
+            elif not isinstance(key, yaml.ScalarNode):
+                self._problems.at(place, "a key must be a word; quote text that has { or [")
+            elif key.value in own:
+                first = place_of(own[key.value][0]).line
+                self._problems.at(place, f"`{key.value}` is already set on line {first}")
+            else:
+                # The extra stands for the work of merging it, which `<<` can repeat.
+                self._limit_size(place, depth, values=0, characters=len(key.value) + 30)
+                own[key.value] = (key, value)
+        return merged | own
+
+    def _expand(self, text: str, where: Where, place: Place) -> str:
+        used = [name for name in _REFERENCED.findall(text) if name in self._variables]
+        grown = sum(len(self._variables[name]) for name in used)
+        self._limit_size(place, 0, values=text.count("${"), characters=len(text) + grown)
+        self._problems.secrets |= secret_values({name: self._variables[name] for name in used})
         try:
             text = expand(text, self._variables)
             text.encode()
@@ -67,73 +160,3 @@ class _Converter:
         if where[-2:-1] == ("env",):
             self._problems.secrets |= secret_values({str(where[-1]): text})
         return text
-
-
-class _MappingConverter(_Converter):
-    def convert(self, value: object, where: Where) -> Any:
-        self._limit_size(len(where))
-        if isinstance(value, Mapping):
-            items = [(self._text(key, where), item) for key, item in value.items()]
-            return {name: self.convert(item, (*where, name)) for name, item in items}
-        if isinstance(value, Set):
-            value = sorted(value, key=str)
-        if isinstance(value, (list, tuple)):
-            return [self.convert(item, (*where, index)) for index, item in enumerate(value)]
-        return None if value is None else self._expand(self._text(value, where), where)
-
-    def _text(self, value: object, where: Where) -> str:
-        if isinstance(value, Enum):
-            value = value.value
-        if isinstance(value, bool):
-            return str(value).lower()
-        if isinstance(value, os.PathLike):
-            return os.fsdecode(value)
-        if isinstance(value, (str, Number, date)):
-            return str(value)
-        message = f"cannot use a value of type {type(value).__name__}; write text or a number"
-        self._problems.give_up_on(where, message)
-        return type(value).__name__
-
-
-class _YamlConverter(_Converter):
-    def convert(self, node: yaml.Node, where: Where) -> Any:
-        self._limit_size(len(where), node.start_mark.line + 1)
-        self._problems.lines.setdefault(where, node.start_mark.line + 1)
-        if not node.tag.startswith(_STANDARD_TAG):
-            self._problems.give_up_on(where, f"`{node.tag}` reads as a YAML tag; put it in quotes")
-            return None
-        if isinstance(node, yaml.SequenceNode):
-            return [self.convert(item, (*where, index)) for index, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            mapping = {}
-            for name, (key, value) in self._entries(node, len(where)).items():
-                self._problems.lines[(*where, name)] = key.start_mark.line + 1
-                mapping[name] = self.convert(value, (*where, name))
-            return mapping
-        if not getattr(node, "style", None) and _CURLY_QUOTED.fullmatch(node.value):
-            message = f'{node.value} has curly quotes; use straight ones (")'
-            self._problems.give_up_on(where, message)
-        return None if node.tag == NULL_TAG else self._expand(node.value, where)
-
-    def _entries(
-        self, node: yaml.MappingNode, depth: int
-    ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        self._limit_size(depth, node.start_mark.line + 1)
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            line = key.start_mark.line + 1
-            if key.tag == _MERGE_TAG:
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if isinstance(source, yaml.MappingNode):
-                        merged = self._entries(source, depth + 1) | merged
-                    else:
-                        self._problems.at_line(line, "`<<` merges mappings only")
-            elif not isinstance(key, yaml.ScalarNode):
-                self._problems.at_line(line, "a key must be a word; quote text that has { or [")
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                self._problems.at_line(line, f"`{key.value}` is already set on line {first}")
-            else:
-                own[key.value] = (key, value)
-        return merged | own

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleetcheck.checks.base import Check
+from fleetcheck.checks.lib.mistyped_paths import path_mistake
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.units import Unit, doubt_about
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.spec.entries import ParsedEntry
+from fleetcheck.coordinator.spec.keys import ProcessKeys
 from fleetcheck.coordinator.spec.model import Group
 from fleetcheck.coordinator.spec.node_patterns import exact_names, inclusions, is_exact, matches
 from fleetcheck.coordinator.spec.problems import Problems, Where
@@ -45,10 +47,16 @@ def warn_about_entry(entry: ParsedEntry, problems: Problems) -> None:
     if entry.keys.once and check.paired:
         message = f"`once` has no effect on {check.kind}: it tests each node with a partner"
         problems.warn((*entry.where, "once"), message, "remove `once`")
+    warn_about_python(entry.keys, entry.where, problems)
     script = entry.data.get("run") if entry.data["check"] == "command" else None
     if isinstance(script, str) and _ignores_failures(script):
         message = "`run` has several lines and no `set -e`, so only the last one can fail the check"
         problems.warn((*entry.where, "run"), message, "make `set -e` its first line")
+
+
+def warn_about_python(keys: ProcessKeys, where: Where, problems: Problems) -> None:
+    if keys.python and (mistake := path_mistake(keys.python)):
+        problems.warn((*where, "python"), f"`python`: {mistake[0]}", mistake[1])
 
 
 def _limit_doubts(check: Check, limits: Any) -> Iterator[tuple[Where, str, str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -20,6 +20,12 @@ from fleetcheck.coordinator.spec.kinds import find_kind
 from fleetcheck.coordinator.spec.model import Entry
 from fleetcheck.coordinator.spec.problems import Problems, Where
 from fleetcheck.coordinator.spec.validation import build
+
+# A common key that is not listed here came later. A user's kind keeps its own option of that name.
+_FIRST_COMMON_KEYS = (
+    *("check", "name", "timeout", "severity", "level"),
+    *("needs", "limits", "once", "python", "env"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,16 +60,40 @@ def read_entry(data: Any, where: Where, problems: Problems, folders: Sequence[Pa
         advice = f"; did you mean `check` for `{near[0]}`?" if near else ", as in `- check: paths`"
         problems.add(where, f"each entry under `checks` names its kind with `check:`{advice}")
         return ParsedEntry(where, "")
-    common = keys_of(CheckKeys)
-    keys = build(CheckKeys, {k: v for k, v in data.items() if k in common}, where, problems)
+    kind, own = None, {}
     try:
         kind = find_kind(data["check"], folders)
-        options = {key: value for key, value in data.items() if key not in common}
-        check = build(kind, options, where, problems, nearby_keys=list(common))
-    except (UsageError, PydanticUserError, NameError) as error:
+        own = keys_of(kind)
+    except (UsageError, NameError) as error:
+        kind = None
         problems.add((*where, "check"), str(error))
-        return ParsedEntry(where, str(data.get("name") or data["check"]), data, keys)
-    return ParsedEntry(where, str(data.get("name") or kind.kind), data, keys, kind, check)
+    common = [key for key in keys_of(CheckKeys) if key in _FIRST_COMMON_KEYS or key not in own]
+    given = {key: value for key, value in data.items() if key in common}
+    keys = build(CheckKeys, given, where, problems)
+    check = None
+    if kind and _check_name_clashes(kind, given, where, problems):
+        options = {key: value for key, value in data.items() if key not in common}
+        try:
+            check = build(kind, options, where, problems, nearby_keys=common)
+        except PydanticUserError as error:
+            problems.add((*where, "check"), str(error))
+    name = str(data.get("name") or (kind.kind if kind else data["check"]))
+    return ParsedEntry(where, name, data, keys, kind, check)
+
+
+def _check_name_clashes(
+    kind: type[Check], given: dict[str, Any], where: Where, problems: Problems
+) -> bool:
+    """Report the kind's options that a common key hides. Returns whether it can still be built."""
+    hidden = [option for option in keys_of(kind).values() if option.name in _FIRST_COMMON_KEYS]
+    for option in hidden:
+        message = f"`{option.name}` is a key of every check, so {kind.__name__} never gets it"
+        hint = f"rename that field of {kind.__name__}"
+        if option.required:
+            problems.add((*where, option.name), f"{message}; {hint}")
+        elif option.name in given:
+            problems.warn((*where, option.name), message, hint)
+    return not any(option.required for option in hidden)
 
 
 def check_relations(entries: Sequence[ParsedEntry], problems: Problems) -> None:
@@ -76,7 +106,7 @@ def check_relations(entries: Sequence[ParsedEntry], problems: Problems) -> None:
             problems.add(entry.where, f"{message} `{entry.name}`; give one of them a `name`")
     for entry in entries:
         for name in entry.needs:
-            if problem := _problem_with_need(entry, by_name.get(name), name, list(by_name)):
+            if problem := _problem_with_need(entry, by_name.get(name), name, by_name):
                 problems.add((*entry.where, "needs"), problem)
     graph = {name: list(entry.needs) for name, entry in by_name.items()}
     while cycle := _find_cycle(graph):
@@ -87,7 +117,7 @@ def check_relations(entries: Sequence[ParsedEntry], problems: Problems) -> None:
 
 
 def _problem_with_need(
-    entry: ParsedEntry, need: ParsedEntry | None, name: str, names: list[str]
+    entry: ParsedEntry, need: ParsedEntry | None, name: str, names: Iterable[str]
 ) -> str:
     if need is None:
         others = [other for other in names if other and other != entry.name]

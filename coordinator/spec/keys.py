@@ -159,6 +159,8 @@ class Selector(Strict):
 class GroupKeys(ProcessKeys):
     """A group of similar nodes. A group inherits these keys from the top level."""
 
+    include: tuple[str, ...] = field(default=(), metadata=COMBINED)
+    """Files to read into this section. A path is relative to the file that names them."""
     select: Selector = field(default_factory=Selector)
     """Which nodes belong to the group. Default: all."""
     expect: Annotated[int | tuple[str, ...], Parsed(_parse_expect, "count or names")] | None = None

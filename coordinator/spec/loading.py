@@ -11,14 +11,15 @@ from typing import Any
 from fleetcheck.agent.protocol import BUILT_PREFIX
 from fleetcheck.agent.secrets import redactor
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.spec.document import read_mapping, read_yaml
-from fleetcheck.coordinator.spec.doubts import warn_about_entry, warn_about_group
+from fleetcheck.coordinator.spec.document import DocumentReader
+from fleetcheck.coordinator.spec.doubts import warn_about_entry, warn_about_group, warn_about_python
 from fleetcheck.coordinator.spec.entries import (
     ParsedEntry,
     check_relations,
     read_entry,
     resolve_entry,
 )
+from fleetcheck.coordinator.spec.includes import MAX_BYTES
 from fleetcheck.coordinator.spec.inheritance import inherit, values_of
 from fleetcheck.coordinator.spec.keys import VERSION, GroupKeys, SpecKeys, TopLevelKeys
 from fleetcheck.coordinator.spec.kinds import modules_to_ship
@@ -27,7 +28,8 @@ from fleetcheck.coordinator.spec.policy import ignore_problems, waiver_problems
 from fleetcheck.coordinator.spec.problems import Problems, Where
 from fleetcheck.coordinator.spec.validation import build
 
-_MAX_BYTES = 4 << 20
+# In all groups together. A check at the top level counts once for each group.
+_MAX_CHECKS = 50_000
 
 
 def load_spec(
@@ -41,13 +43,17 @@ def load_spec(
     variables = os.environ if variables is None else variables
     if isinstance(path, Mapping):
         problems = Problems("the spec", show_key_paths=True)
-        spec = spec_from(read_mapping(path, variables, problems), problems, "spec", [Path.cwd()])
+        reader = DocumentReader(variables, problems)
+        document = reader.read_mapping(path)
+        spec = spec_from(document, problems, "spec", [*reader.includes.folders, Path.cwd()])
         return replace(spec, from_mapping=True)
     content = _read_file(path)
     file = Path(path)
     problems = Problems(str(file))
-    document = read_yaml(content, variables, problems)
-    spec = spec_from(document, problems, file.stem, [file.absolute().parent, Path.cwd()])
+    reader = DocumentReader(variables, problems)
+    document = reader.read_yaml(content)
+    folders = [file.absolute().parent, *reader.includes.folders, Path.cwd()]
+    spec = spec_from(document, problems, file.stem, folders)
     return replace(spec, arguments=(str(file),))
 
 
@@ -59,12 +65,12 @@ def _read_file(path: object) -> bytes:
     file = Path(path)
     try:
         with file.open("rb") as stream:
-            content = stream.read(_MAX_BYTES + 1)
+            content = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{file}: cannot read the spec: {error.strerror}") from None
-    if len(content) > _MAX_BYTES:
+    if len(content) > MAX_BYTES:
         raise UsageError(
-            f"{file}: over {_MAX_BYTES >> 20} MiB, so not a spec; for a model use --model"
+            f"{file}: over {MAX_BYTES >> 20} MiB, so not a spec; for a model use --model"
         )
     return content
 
@@ -76,6 +82,9 @@ def spec_from(document: Any, problems: Problems, name: str, folders: Sequence[Pa
     shared = _read_entries(document, (), problems, folders)
     listed = document.get("groups")
     group_data = listed if listed and isinstance(listed, dict) else {"all": {}}
+    if len(shared) * len(group_data) > _MAX_CHECKS:
+        problems.add(("groups",), f"the groups have more than {_MAX_CHECKS:,} checks in all")
+        raise problems.error()
     parsed: dict[str, tuple[GroupKeys | None, list[ParsedEntry]]] = {}
     for group, data in group_data.items():
         where = ("groups", group)
@@ -96,7 +105,7 @@ def spec_from(document: Any, problems: Problems, name: str, folders: Sequence[Pa
         _resolve_group(group, inherit(GroupKeys, top, keys, group_data[group] or {}), entries)
         for group, (keys, entries) in parsed.items()
     )
-    for entry in all_entries:
+    for entry in {entry.where: entry for entry in all_entries}.values():
         warn_about_entry(entry, problems)
     for resolved in groups:
         own = "expect" in (group_data[resolved.name] or {})
@@ -149,6 +158,8 @@ def _check_group_keys(
     """Check what a section cannot check alone: references to checks, and secrets in names."""
     if keys and (keys.python or "").startswith(BUILT_PREFIX):
         problems.add((*where, "python"), f"`{BUILT_PREFIX}` belongs on a single check")
+    if keys:
+        warn_about_python(keys, where, problems)
     if keys is None or not all(entry.kind for entry in entries):
         return
     checks = [(entry.name, entry.kind) for entry in entries if entry.kind]

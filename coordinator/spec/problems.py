@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple, NoReturn
 
 from fleetcheck.agent.secrets import redactor
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.report.codes import Code
+
+MAX_PROBLEMS = 100
 
 # The keys and list positions that lead to a value.
 Where = tuple[str | int, ...]
@@ -24,42 +28,61 @@ def _key_path(where: Where) -> str:
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in where).removeprefix(".")
 
 
+class Place(NamedTuple):
+    file: str
+    # 0 for the file as a whole, and for a spec that is not a file.
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
 @dataclass
 class Problems:
     source: str
     # For a spec that has no lines, a message starts with the path of the key.
     show_key_paths: bool = False
-    lines: dict[Where, int] = field(default_factory=dict)
+    places: dict[Where, Place] = field(default_factory=dict)
     secrets: set[str] = field(default_factory=set)
-    _found: dict[tuple[int, str], None] = field(default_factory=dict)
+    _found: dict[tuple[Place, str], None] = field(default_factory=dict)
+    _count: int = 0
     _unreadable: set[Where] = field(default_factory=set)
     _warnings: dict[tuple[str, str, str], None] = field(default_factory=dict)
 
-    def at_line(self, line: int, message: str) -> None:
-        self._found[line, message] = None
+    def at(self, place: Place, message: str) -> None:
+        """Record a problem. Raises UsageError once there are too many to be worth listing."""
+        self._found[place, message] = None
+        self._count += 1
+        if len(self._found) >= MAX_PROBLEMS or self._count >= MAX_PROBLEMS * 10:
+            raise UsageError(f"{self.error()}\n{self.source}: stopped here; there may be more")
+
+    def stop(self, place: Place, message: str) -> NoReturn:
+        """Record a problem that nothing can be read after."""
+        self.at(place, message)
+        raise self.error()
+
+    def _place(self, where: Where) -> tuple[Place, str]:
+        """The deepest part of `where` that the spec has, and its key path if it has no line."""
+        known = (self.places[p] for p in _prefixes(where) if p in self.places)
+        place = next(known, Place(self.source))
+        return place, _key_path(where) if self.show_key_paths and not place.line else ""
 
     def add(self, where: Where, message: str) -> None:
-        """Record a problem at the deepest part of `where` that the spec has."""
-        prefixes = [where[:length] for length in range(len(where), -1, -1)]
-        if self.show_key_paths and where:
-            message = f"{_key_path(where)}: {message}"
-        if self._unreadable.isdisjoint(prefixes):
-            self.at_line(next((self.lines[p] for p in prefixes if p in self.lines), 0), message)
+        if self._unreadable.isdisjoint(_prefixes(where)):
+            place, path = self._place(where)
+            self.at(place, f"{path}: {message}" if path else message)
 
     def warn(self, where: Where, message: str, hint: str) -> None:
         """Record something doubtful. The spec still loads; `validate` and every run show it."""
-        prefixes = (where[:length] for length in range(len(where), -1, -1))
-        line = next((self.lines[p] for p in prefixes if p in self.lines), 0)
-        place = f"{self.source}:{line}" if line else self.source
-        if self.show_key_paths and where:
-            place += f": {_key_path(where)}"
-        self._warnings[place, message, hint] = None
+        place, path = self._place(where)
+        self._warnings[f"{place}: {path}" if path else str(place), message, hint] = None
 
     def warnings(self) -> tuple[Finding, ...]:
-        redact = redactor(self.secrets)
         return tuple(
-            Code.SPEC_DOUBTFUL.finding(redact(message), subject=redact(place), hint=redact(hint))
-            for place, message, hint in self._warnings
+            Code.SPEC_DOUBTFUL.finding(
+                self._shown(text), subject=self._shown(at), hint=self._shown(hint)
+            )
+            for at, text, hint in islice(self._warnings, MAX_PROBLEMS)
         )
 
     def give_up_on(self, where: Where, message: str) -> None:
@@ -68,14 +91,23 @@ class Problems:
         self._unreadable.add(where)
 
     def position(self, where: Where) -> str:
-        return f"on line {self.lines[where]}" if where in self.lines else f"at {_key_path(where)}"
+        place, _ = self._place(where)
+        if not place.line:
+            return f"at {_key_path(where)}"
+        return f"on line {place.line}" if place.file == self.source else f"at {place}"
 
     def error(self) -> UsageError:
-        text = "\n".join(
-            f"{self.source}:{line}: {message}" if line else f"{self.source}: {message}"
-            for line, message in sorted(self._found, key=lambda problem: problem[0])
-        )
-        return UsageError(redactor(self.secrets)(text))
+        found = sorted(self._found, key=lambda problem: problem[0])
+        return UsageError("\n".join(self._shown(f"{place}: {text}") for place, text in found))
+
+    def _shown(self, text: str) -> str:
+        text = redactor(self.secrets)(text)
+        # The cause can stand before or after a long value.
+        return text if len(text) <= 2000 else f"{text[:1000]} [...] {text[-1000:]}"
 
     def __bool__(self) -> bool:
         return bool(self._found)
+
+
+def _prefixes(where: Where) -> list[Where]:
+    return [where[:length] for length in range(len(where), -1, -1)]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from itertools import islice
 
 import yaml
 from yaml.reader import Reader, ReaderError
 
-from fleetcheck.coordinator.spec.problems import Problems
+from fleetcheck.coordinator.spec.problems import Place, Problems
 
+MAX_VALUES = 200_000
+TOO_MANY_VALUES = f"has more than {MAX_VALUES:,} keys and values, counting what aliases repeat"
 NULL_TAG = "tag:yaml.org,2002:null"
 # A word processor or a chat window turns spaces into these.
 _NON_BREAKING_INDENT = re.compile(r"^[ -]*[\u00a0\u2007\u202f\u3000]")
@@ -21,52 +24,79 @@ class _Decoder(Reader):
         pass
 
 
-def _text_of(content: bytes, problems: Problems) -> str:
+def _text_of(content: bytes, file: str, problems: Problems) -> str:
     try:
         # PyYAML keeps the byte-order mark and adds a NUL.
         text: str = _Decoder(content).prefix(len(content) + 1)[:-1].removeprefix("\ufeff")
     except ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
-        problems.at_line(line, "this is not UTF-8 text; save the file as UTF-8")
+        problems.at(Place(file, line), "this is not UTF-8 text; save the file as UTF-8")
         raise problems.error() from None
     # To YAML, CR CR LF is two line breaks. That would change a command that spans lines.
     return re.sub(r"\r+\n?", "\n", text)
 
 
-def parse_yaml(content: bytes, problems: Problems) -> yaml.Node:
-    """Raises UsageError unless the content is exactly one YAML document."""
-    text = _text_of(content, problems)
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if _NON_BREAKING_INDENT.match(line):
-            problems.at_line(number, "indented with non-breaking spaces; use plain ones")
+def _has_too_many_values(text: str) -> bool:
+    """Count with libyaml, which is ten times as fast as the parser that explains errors well."""
+    events = yaml.parse(text, Loader=yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader)
+    values = (event for event in events if isinstance(event, yaml.NodeEvent))
     try:
-        documents = list(yaml.compose_all(text, Loader=yaml.SafeLoader))
+        return len(text) > MAX_VALUES and next(islice(values, MAX_VALUES, None), None) is not None
+    except yaml.YAMLError:
+        return False
+
+
+def _compose(text: str, file: str) -> list[yaml.Node]:
+    loader = yaml.SafeLoader(text)
+    # Every node's mark carries this, so a message can name an included file.
+    loader.name = file
+    return list(iter(lambda: loader.get_node() if loader.check_node() else None, None))
+
+
+def place_of(node: yaml.Node) -> Place:
+    return Place(node.start_mark.name, node.start_mark.line + 1)
+
+
+def parse_yaml(content: bytes, file: str, problems: Problems) -> yaml.Node:
+    """Raises UsageError unless the content is exactly one YAML document."""
+    text = _text_of(content, file, problems)
+    if _has_too_many_values(text):
+        problems.stop(Place(file), TOO_MANY_VALUES)
+    lines = text.split("\n")
+    odd_indents = [n for n, line in enumerate(lines, 1) if _NON_BREAKING_INDENT.match(line)]
+    for number in odd_indents:
+        problems.at(Place(file, number), "indented with non-breaking spaces; use plain ones")
+    try:
+        documents = _compose(text, file)
     except yaml.MarkedYAMLError as error:
-        _explain_syntax(error, lines, problems)
+        _explain_syntax(error, lines, file, problems)
     except ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
-        problems.at_line(number, f"contains the control character {chr(error.character)!r}")
+        problems.at(Place(file, number), f"contains the control character {chr(error.character)!r}")
     except (RecursionError, ValueError, OverflowError) as error:
-        problems.at_line(0, f"cannot be read as YAML: {error}")
+        problems.at(Place(file, 0), f"cannot be read as YAML: {error}")
     else:
         documents = [document for document in documents if document.tag != NULL_TAG]
         for extra in documents[1:]:
-            problems.at_line(extra.start_mark.line + 1, "a second document; a spec is just one")
-        if not problems:
+            problems.at(
+                Place(file, extra.start_mark.line + 1), "a second document; a spec is just one"
+            )
+        if len(documents) < 2 and not odd_indents:
             if documents:
                 root: yaml.Node = documents[0]
                 return root
-            problems.at_line(1, "the spec is empty; it needs `checks:` or `groups:`")
+            problems.at(Place(file, 1), "the spec is empty; it needs `checks:` or `groups:`")
     raise problems.error()
 
 
-def _explain_syntax(error: yaml.MarkedYAMLError, lines: list[str], problems: Problems) -> None:
+def _explain_syntax(
+    error: yaml.MarkedYAMLError, lines: list[str], file: str, problems: Problems
+) -> None:
     at = min(error.problem_mark.line, len(lines) - 1) if error.problem_mark else 0
     if "'\\t'" in str(error.problem):
         for number, line in enumerate(lines, 1):
             if number == at + 1 or re.match(r" *\t", line):
-                problems.at_line(number, "has a tab; YAML takes spaces only")
+                problems.at(Place(file, number), "has a tab; YAML takes spaces only")
         return
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
@@ -75,4 +105,4 @@ def _explain_syntax(error: yaml.MarkedYAMLError, lines: list[str], problems: Pro
         message += '; inside { } or [ ], quote a variable: "${NAME}"'
     elif re.search(r":\s+[>*@%!]", lines[at]):
         message += "; quote a value that starts with > * @ % or !"
-    problems.at_line(at + 1, message)
+    problems.at(Place(file, at + 1), message)

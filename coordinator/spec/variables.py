@@ -7,6 +7,9 @@ from collections.abc import Mapping
 
 from fleetcheck.coordinator.errors import did_you_mean
 
+_MAX_ERRORS = 10
+_MAX_NESTING = 20
+_BRACE = re.compile("[{}]")
 _OPENING = re.compile(r"\$\$\{|\$\{")
 _REFERENCE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL | re.ASCII)
 
@@ -25,6 +28,8 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
             pieces.append(_value(text[at:end], variables))
         except ValueError as error:
             errors.append(str(error))
+        if len(errors) >= _MAX_ERRORS:
+            break
         at = end + 1
     if errors:
         raise ValueError("; ".join(errors))
@@ -33,10 +38,12 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
 
 def _closing_brace(text: str, start: int) -> int:
     depth = 1
-    for at in range(start, len(text)):
-        depth += {"{": 1, "}": -1}.get(text[at], 0)
+    for brace in _BRACE.finditer(text, start):
+        depth += 1 if brace[0] == "{" else -1
         if not depth:
-            return at
+            return brace.start()
+        if depth > _MAX_NESTING:
+            raise ValueError(f"`${{` holds braces nested more than {_MAX_NESTING} deep")
     raise ValueError("`${` is never closed; write `$${` for a literal one")
 
 

@@ -35,3 +35,13 @@ def test_a_broken_pin_is_refused(written):
 def test_architectures(kind):
     check = check_of(f"{{check: {kind}, arch: [sm90, SM_120, 8.9, '10.0', compute_80, GFX90A]}}")
     assert check.arch == ("sm_90", "sm_120", "sm_89", "sm_100", "sm_80", "gfx90a")
+
+
+def test_a_path_that_no_node_can_have_warns():
+    checks = [{"check": "checkpoint", "path": "s3://bucket/m"}, {"check": "fit", "path": "$MODEL"}]
+    spec = load_spec({"python": "$VENV/bin/python", "checks": checks})
+    assert sorted(warning.message.split(" is ")[0] for warning in spec.warnings) == [
+        "`path`: $MODEL",
+        "`path`: s3://",
+        "`python`: $VENV",
+    ]

@@ -83,7 +83,7 @@ def test_any_name_survives(drafted, name):
 
 def test_a_check_that_cannot_run_is_left_out_and_one_that_found_a_fault_is_kept(drafted):
     closed = Finding("kernel_log.unreadable", severity="error", message="not\npermitted")
-    lost = Finding("gpus.driver_broken", message="mismatch")
+    lost = Finding("gpus.driver_broken", message="mismatch", action="fix_software")
     broken = node(**NO_GPU) | {"gpus": [lost, Fact("gpus", [])]}
     made, groups = drafted({"a": node(kernel_log=[closed]), "b": broken})
     assert checks(groups["8x-h100-80gb"]).keys() == {"packages", "gpus", "gpu_health", "host"}
