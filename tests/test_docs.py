@@ -42,7 +42,7 @@ def test_the_example_specs_are_valid(tmp_path):
     for text in blocks("spec.md", "yaml"):
         (tmp_path / "spec.yaml").write_text(text)
         specs.append(load_spec(tmp_path / "spec.yaml", variables={"MODEL_PATH": "/m"}))
-    assert [spec.name for spec in specs] == ["blackwell-rollout", "spec"]
+    assert [spec.name for spec in specs] == ["blackwell-rollout", "spec", "spec"]
 
 
 def test_the_example_kind_passes_and_fails(tmp_path):

@@ -20,8 +20,10 @@ from fleetcheck.coordinator.spec.includes import Entries, Includes
 from fleetcheck.coordinator.spec.keys import GroupKeys, SpecKeys
 from fleetcheck.coordinator.spec.problems import Place, Problems, Where
 from fleetcheck.coordinator.spec.syntax import (
+    MAX_DEPTH,
     MAX_VALUES,
     NULL_TAG,
+    TOO_DEEP,
     TOO_MANY_VALUES,
     parse_yaml,
     place_of,
@@ -30,7 +32,6 @@ from fleetcheck.coordinator.spec.variables import expand
 
 # Aliases can make a small file stand for a huge or endless one.
 _MAX_CHARACTERS = 16 << 20
-_MAX_DEPTH = 40
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _MERGE_TAG = f"{_STANDARD_TAG}merge"
@@ -89,8 +90,8 @@ class DocumentReader:
     def _limit_size(self, place: Place, depth: int, values: int = 1, characters: int = 0) -> None:
         self._values += values
         self._characters += characters
-        if depth > _MAX_DEPTH:
-            self._problems.stop(place, "nested too deeply, or its aliases expand without end")
+        if depth > MAX_DEPTH:
+            self._problems.stop(place, TOO_DEEP)
         if self._values > MAX_VALUES:
             self._problems.stop(place, TOO_MANY_VALUES)
         if self._characters > _MAX_CHARACTERS:

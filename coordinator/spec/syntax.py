@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import re
-from itertools import islice
+from typing import Any
 
 import yaml
 from yaml.reader import Reader, ReaderError
@@ -11,6 +12,9 @@ from yaml.reader import Reader, ReaderError
 from fleetcheck.coordinator.spec.problems import Place, Problems
 
 MAX_VALUES = 200_000
+MAX_DEPTH = 40
+_LARGE_CHARACTERS = 100_000
+TOO_DEEP = "nested too deeply, or its aliases expand without end"
 TOO_MANY_VALUES = f"has more than {MAX_VALUES:,} keys and values, counting what aliases repeat"
 NULL_TAG = "tag:yaml.org,2002:null"
 # A word processor or a chat window turns spaces into these.
@@ -36,21 +40,31 @@ def _text_of(content: bytes, file: str, problems: Problems) -> str:
     return re.sub(r"\r+\n?", "\n", text)
 
 
-def _has_too_many_values(text: str) -> bool:
-    """Count with libyaml, which is ten times as fast as the parser that explains errors well."""
-    events = yaml.parse(text, Loader=yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader)
-    values = (event for event in events if isinstance(event, yaml.NodeEvent))
+class _NamedText(io.StringIO):
+    """PyYAML puts a stream's name on every node, so that a message can name an included file."""
+
+    def __init__(self, text: str, name: str) -> None:
+        super().__init__(text)
+        self.name = name
+
+
+def _choose_loader(text: str, file: str, problems: Problems) -> Any:
+    """libyaml for a large file, because it is ten times as fast. PyYAML explains errors better."""
+    if len(text) < _LARGE_CHARACTERS:
+        return yaml.SafeLoader
+    fast = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    values = depth = 0
     try:
-        return len(text) > MAX_VALUES and next(islice(values, MAX_VALUES, None), None) is not None
+        # Events take no memory, and libyaml's composer would crash on deep nesting.
+        for event in yaml.parse(text, Loader=fast):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if values > MAX_VALUES or depth > MAX_DEPTH:
+                problems.stop(Place(file), TOO_DEEP if depth > MAX_DEPTH else TOO_MANY_VALUES)
     except yaml.YAMLError:
-        return False
-
-
-def _compose(text: str, file: str) -> list[yaml.Node]:
-    loader = yaml.SafeLoader(text)
-    # Every node's mark carries this, so a message can name an included file.
-    loader.name = file
-    return list(iter(lambda: loader.get_node() if loader.check_node() else None, None))
+        return yaml.SafeLoader
+    return fast
 
 
 def place_of(node: yaml.Node) -> Place:
@@ -60,14 +74,13 @@ def place_of(node: yaml.Node) -> Place:
 def parse_yaml(content: bytes, file: str, problems: Problems) -> yaml.Node:
     """Raises UsageError unless the content is exactly one YAML document."""
     text = _text_of(content, file, problems)
-    if _has_too_many_values(text):
-        problems.stop(Place(file), TOO_MANY_VALUES)
+    loader = _choose_loader(text, file, problems)
     lines = text.split("\n")
     odd_indents = [n for n, line in enumerate(lines, 1) if _NON_BREAKING_INDENT.match(line)]
     for number in odd_indents:
         problems.at(Place(file, number), "indented with non-breaking spaces; use plain ones")
     try:
-        documents = _compose(text, file)
+        documents = list(yaml.compose_all(_NamedText(text, file), Loader=loader))
     except yaml.MarkedYAMLError as error:
         _explain_syntax(error, lines, file, problems)
     except ReaderError as error:
