@@ -21,7 +21,7 @@ test-fast: bytecode
 	$(PYTEST) -m "not slow"
 
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --capture no
 
 test-architectures: .venv/installed-dev
 	ALL_ARCHITECTURES=1 $(BIN)/pytest tests/checks/model/checkpoint/test_gguf_architectures.py

@@ -65,20 +65,28 @@ class StandIn:
             (folder / "next").replace(folder / question)
 
 
-@pytest.fixture(scope="session")
-def nvml_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+def build_library(folder):
+    library = folder / "libnvidia-ml.so.1"
     source = Path(__file__).with_name("nvml_stand_in.c")
     subprocess.run([program("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
     return library
 
 
+def put_under_binding(library, answers, monkeypatch):
+    stand_in = StandIn(library, answers)
+    stand_in.answer("", {"Init": "!9"})
+    monkeypatch.setenv("NVML_STAND_IN", str(stand_in.folder))
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return stand_in
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
 @pytest.fixture
 def nvml(nvml_library, tmp_path_factory, monkeypatch):
     """Until a test installs GPUs, the driver is not loaded."""
-    stand_in = StandIn(nvml_library, tmp_path_factory.mktemp("answers"))
-    stand_in.answer("", {"Init": "!9"})
-    monkeypatch.setenv("NVML_STAND_IN", str(stand_in.folder))
-    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(nvml_library)))
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    return stand_in
+    return put_under_binding(nvml_library, tmp_path_factory.mktemp("answers"), monkeypatch)

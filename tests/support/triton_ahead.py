@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fleetcheck.checks.serving.kernels import triton_kernels
+from fleetcheck.checks.serving.kernels.tuning import TILES
 
 KERNELS = ("rms_norm", "quantized_matmul", "gate_up", "down", "add")
 
@@ -21,9 +22,11 @@ def target(arch):
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
-def compile_kernel(name, arch):
+def compile_kernel(name, arch, tile=0):
     kernel = getattr(triton_kernels, name)
-    constants = triton_kernels.BLOCKS.get(name, {"block": 2048})
+    options = {key: value for key, value in TILES[name][tile].items() if key.startswith("num_")}
+    blocks = {key: value for key, value in TILES[name][tile].items() if key not in options}
+    constants = blocks or {"block": 2048}
     special = {"packed_ptr": "*u8", "epsilon": "fp32", **dict.fromkeys(constants, "constexpr")}
     signature = {
         argument: special.get(argument, "*fp16" if argument.endswith("_ptr") else "i32")
@@ -35,7 +38,8 @@ def compile_kernel(name, arch):
         for index, kind in enumerate(signature.values())
         if kind not in ("constexpr", "fp32")
     }
-    compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target=target(arch))
+    source = ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=target(arch), options=options)
     binary = compiled.asm["cubin" if arch.startswith("sm_") else "hsaco"]
     return {"elf": binary.startswith(b"\x7fELF"), "shared": compiled.metadata.shared}
 

@@ -24,6 +24,7 @@ from fleetcheck.checks.observations import (
     Fact,
     Finding,
     FindingError,
+    Measurement,
     NotApplicableError,
     NotChecked,
     Observation,
@@ -35,9 +36,11 @@ from fleetcheck.checks.units import Ratio, Unit, show
 
 if TYPE_CHECKING:
     from fleetcheck.checks.serving._language_model.loading import ModelPlan
+    from fleetcheck.checks.serving.batch_decode.comparison import Speedups
 
 _GRADED_BATCH = 8
 _GRADES = ((5.0, "good"), (2.0, "fair"), (0.0, "poor"))
+_MODE_TITLES = {"graph": "in a captured graph", "eager": "in eager steps"}
 # The share of free memory to use. The CPU holds a weight twice while it converts it to float32.
 _GPU_SHARE, _CPU_SHARE = 0.85, 0.5
 # A CPU reads every weight at every step, so a larger model would take many minutes.
@@ -48,8 +51,8 @@ _MAX_CPU_BYTES = 8 << 30
 class BatchDecode(ComputingCheck):
     """The real model decodes with a KV cache, and each sequence has the same logits in a batch.
 
-    It also measures the speed-up from batching. Only decoder-only transformers models are checked.
-    Others are skipped.
+    It also measures the speed-up from batching: in eager steps, and on a GPU in a captured graph
+    if the model allows it. Only decoder-only transformers models are checked. Others are skipped.
     """
 
     kind = "batch_decode"
@@ -57,14 +60,20 @@ class BatchDecode(ComputingCheck):
     facts = {
         "layers": FactInfo("How many layers ran, on the device with fewest.", drift="ignore"),
         "dtype": FactInfo("The type that the model computed in."),
+        "mode": FactInfo(
+            "What the summary and the grade rest on: a captured `graph`, or `eager` steps.",
+            drift="ignore",
+        ),
         "grade": FactInfo(
             "The lowest speed-up at batch 8: good from 5x, fair from 2x, else poor. Not a gate.",
             drift="ignore",
         ),
     }
     measurements = {
-        "time_per_token": "Median step time divided by the batch size, by `batch` and `layers`.",
-        "speedup": "Time per token alone divided by time per token in the batch, by `batch`.",
+        "time_per_token": "Median step time divided by the batch size, by `batch` and `layers`. "
+        "The figures of a captured graph add `mode: graph`.",
+        "speedup": "Time per token alone divided by time per token in the batch, by `batch`. "
+        "The figures of a captured graph add `mode: graph`.",
         "difference": "The distance of batched from single logits, by `batch`. 1 means unrelated.",
     }
     codes = {
@@ -118,6 +127,9 @@ class BatchDecode(ComputingCheck):
     def default_env(self) -> Mapping[str, str]:
         return {**HUB_OFFLINE_ENV, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
+    def opt_in_label(self, measured: Measurement) -> str | None:
+        return "mode" if "mode" in measured.labels else None
+
     def run(self, host: Host) -> Iterator[Observation]:
         checkpoint = yield from reading_checkpoint(self.path)
         if reason := _not_for_transformers(checkpoint):
@@ -144,7 +156,7 @@ class BatchDecode(ComputingCheck):
     def _check_model(self, host: Host, plan: ModelPlan) -> Iterator[Observation]:
         devices = yield from self.devices(host)
         ran: list[int] = []
-        speedups: list[dict[int, float]] = []
+        speedups: list[Speedups] = []
 
         def check_on(device: Device) -> Iterator[Observation]:
             if loaded := (yield from self._load(plan, device)):
@@ -218,7 +230,7 @@ class BatchDecode(ComputingCheck):
 
     def _compare(
         self, plan: ModelPlan, device: Device, model: Any, layers: int
-    ) -> Generator[Observation, None, dict[int, float]]:
+    ) -> Generator[Observation, None, Speedups]:
         from fleetcheck.checks.serving.batch_decode.comparison import Comparison
 
         sizes = sorted(set(self.batch_sizes) - {1})
@@ -242,16 +254,17 @@ def _not_for_transformers(checkpoint: Checkpoint) -> str | None:
 
 
 def _summarize(
-    plan: ModelPlan, devices: list[Device], layers: int, speedups: list[dict[int, float]]
+    plan: ModelPlan, devices: list[Device], layers: int, speedups: list[Speedups]
 ) -> Iterator[Observation]:
     extent = counted(layers, "layer")
     if layers < plan.layers:
         extent = f"only the first {layers} of {plan.layers} layers"
     summary = f"{plan.config.model_type}, {extent}, on {describe_devices(devices)}"
-    if sizes := {size for by_size in speedups for size in by_size}:
+    if sizes := {size for each in speedups for size in each.by_size}:
         size = _GRADED_BATCH if _GRADED_BATCH in sizes else max(sizes)
-        lowest = min(by_size[size] for by_size in speedups if size in by_size)
-        summary += f": {lowest:.1f}x at batch {size}"
+        lowest, mode = min((e.by_size[size], e.mode) for e in speedups if size in e.by_size)
+        yield Fact("mode", mode)
+        summary += f": {lowest:.1f}x at batch {size}, {_MODE_TITLES[mode]}"
         if size == _GRADED_BATCH:
             yield Fact("grade", grade(lowest))
             summary += f" ({grade(lowest)}; 2x is fair, 5x good)"

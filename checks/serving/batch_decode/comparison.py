@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from fleetcheck.checks.observations import (
     Finding,
     Measurement,
     NotApplicableError,
+    NotChecked,
     Observation,
     Step,
 )
 from fleetcheck.checks.serving._language_model.loading import ModelPlan
+from fleetcheck.checks.serving.batch_decode.graph import NoGraphError, decode_in_graph
 from fleetcheck.checks.serving.batch_decode.logits import (
     TOLERANCE,
     describe_invalid,
@@ -38,6 +41,14 @@ _WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)
+class Speedups:
+    # For each batch size whose logits were right.
+    by_size: dict[int, float]
+    # How the steps were timed: `graph` or `eager`.
+    mode: str = "eager"
+
+
+@dataclass(frozen=True)
 class Comparison:
     model: Any
     device: Device
@@ -45,33 +56,61 @@ class Comparison:
     plan: ModelPlan
     tolerance: float | None
 
-    def run(self, sizes: list[int], steps: int) -> Generator[Observation, None, dict[int, float]]:
-        """Return the speed-up of each batch size whose logits were right."""
+    def run(self, sizes: list[int], steps: int) -> Generator[Observation, None, Speedups]:
         tokens = seeded_tokens(max(sizes), steps, self.plan.text_config.vocab_size)
         alone = yield from self._decode(list(tokens.unsqueeze(1)))
         if alone is None:
-            return {}
-        single_time = statistics.median(alone.step_seconds)
-        yield self._time(1, single_time)
-        speedups = {}
+            return Speedups({})
+        eager = {1: statistics.median(alone.step_seconds)}
+        yield from self._figures(eager, 1)
         for size in sizes:
             batch = yield from self._decode([tokens[:size]])
             if batch and (yield from self._agrees(batch.logits, alone.logits[:size])):
-                batch_time = statistics.median(batch.step_seconds) / size
-                speedups[size] = single_time / batch_time
-                yield self._time(size, batch_time)
-                # Not compared across nodes: a node that is faster at batch 1 has a lower one.
-                yield self.device.measurement(
-                    "speedup", speedups[size], Unit.RATIO, batch=str(size)
-                )
-        return speedups
+                eager[size] = statistics.median(batch.step_seconds)
+                yield from self._figures(eager, size)
+        if not self.device.is_gpu:
+            return Speedups(_speedups(eager))
+        try:
+            captured = yield from self._time_graphs(list(eager), tokens, alone.logits)
+        except NoGraphError as error:
+            reason = f"only eager steps were timed, which include the host's launches: {error}"
+            yield NotChecked(f"a captured graph on {self.device.subject}", reason)
+            return Speedups(_speedups(eager))
+        for size in captured:
+            yield from self._figures(captured, size, mode="graph")
+        return Speedups(_speedups(captured), "graph")
+
+    def _time_graphs(
+        self, sizes: list[int], tokens: Tensor, single: Tensor
+    ) -> Generator[Observation, None, dict[int, float]]:
+        """Return the time of a step for each batch size. Raises NoGraphError."""
+        seconds = {}
+        for size in sizes:
+            yield Step(f"capture and replay {self._subject(size)}")
+            run = decode_in_graph(self.model, tokens[:size], self.device)
+            expected = single[:size, : run.logits.shape[1]]
+            # The model may depend on state on the host, which a replay does not update.
+            if worst_sequence(run.logits, expected, self.plan.has_experts)[1] > self._allowed:
+                raise NoGraphError(f"at batch {size} the graph's logits differ from the eager ones")
+            seconds[size] = statistics.median(run.step_seconds)
+        return seconds
+
+    @property
+    def _allowed(self) -> float:
+        return TOLERANCE[self.model.dtype] if self.tolerance is None else self.tolerance
 
     def _subject(self, size: int) -> str:
         return f"batch {size} on {self.device.subject}"
 
-    def _time(self, size: int, seconds: float) -> Measurement:
-        labels = {"batch": str(size), "layers": str(self.layers)}
-        return self.device.measurement("time_per_token", seconds, Unit.SECONDS, "lower", **labels)
+    def _figures(self, steps: dict[int, float], size: int, **labels: str) -> Iterator[Measurement]:
+        """`steps` has the time of a step for each batch size."""
+        measure, seconds = partial(self.device.measurement, batch=str(size), **labels), steps[size]
+        yield measure(
+            "time_per_token", seconds / size, Unit.SECONDS, "lower", layers=str(self.layers)
+        )
+        if size > 1:
+            # Not compared across nodes: a node that is faster at batch 1 has a lower one.
+            yield measure("speedup", _speedups(steps)[size], Unit.RATIO)
 
     def _decode(self, batches: list[Tensor]) -> Generator[Observation, None, Decoded | None]:
         """Warm up, then decode batches of one size in turn. None after a failure."""
@@ -117,7 +156,7 @@ class Comparison:
 
     def _agrees(self, batched: Tensor, single: Tensor) -> Generator[Observation, None, bool]:
         sequence, distance = worst_sequence(batched, single, self.plan.has_experts)
-        allowed = TOLERANCE[self.model.dtype] if self.tolerance is None else self.tolerance
+        allowed = self._allowed
         yield self.device.measurement("difference", distance, Unit.RATIO, batch=str(len(batched)))
         if distance > allowed:
             yield Finding(
@@ -129,3 +168,7 @@ class Comparison:
                 "if not, a batched kernel is wrong: run `graph_ops`",
             )
         return distance <= allowed
+
+
+def _speedups(steps: dict[int, float]) -> dict[int, float]:
+    return {size: steps[1] / (seconds / size) for size, seconds in steps.items() if size > 1}

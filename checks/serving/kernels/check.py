@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host
@@ -14,6 +15,7 @@ from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, desc
 from fleetcheck.checks.lib.devices.timing import median_seconds
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, on_each
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Observation, Step, Summary
+from fleetcheck.checks.serving.kernels import tuning
 from fleetcheck.checks.units import Unit
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 # Rounding to half precision gives about 1e-3.
 _MAX_ERROR = {2: 1e-2, 4: 1e-4}
 _TIMING_SECONDS = 0.25
+# The tile of each kernel, by the GPU's model. GPUs of one model use the same, to stay comparable.
+_Tiles = dict[str, dict[str, tuning.Tile]]
 _TITLES = {
     "triton": "Triton",
     "interpreter": "Triton's interpreter",
@@ -53,10 +57,13 @@ class Kernels(ComputingCheck):
     benchmark = True
     facts = {
         "backends": FactInfo("What ran the kernels: triton, interpreter, compile or eager."),
+        "tiles": FactInfo("The fastest tile of each Triton kernel, by GPU model.", drift="ignore"),
     }
     measurements = {
         "compile_time": "Seconds of the first call, with an empty cache, by `kernel`.",
         "run_time": "Seconds per call, including the launch, by `kernel`.",
+        "speedup": "The GPU's time for torch's eager form divided by that for the Triton kernel, "
+        "by `kernel`. The target is 1 or more. Not a gate.",
         "error": "The largest error divided by the reference's largest value, by `kernel`.",
     }
     codes = {
@@ -106,12 +113,15 @@ class Kernels(ComputingCheck):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(host.scratch / "inductor")
         devices = yield from self.devices(host)
         used: set[str] = set()
+        tiles: _Tiles = {}
 
         def check_on(device: Device) -> Iterator[Observation]:
-            used.add((yield from self._check_device(device)))
+            used.add((yield from self._check_device(device, tiles)))
             yield Fact("backends", sorted(used))
 
         yield from on_each(devices, check_on)
+        if tiles:
+            yield Fact("tiles", tiles)
         if used:
             titles = " and ".join(_TITLES[backend] for backend in sorted(used))
             yield Summary(f"5 kernels through {titles} on {describe_devices(devices)}")
@@ -125,7 +135,7 @@ class Kernels(ComputingCheck):
         interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
         return "interpreter" if backend == "triton" and interpreting else backend
 
-    def _check_device(self, device: Device) -> Generator[Observation, None, str]:
+    def _check_device(self, device: Device, tiles: _Tiles) -> Generator[Observation, None, str]:
         """Run every kernel on one device, and return the backend that did it."""
         from fleetcheck.checks.serving.kernels.backends import NoTargetError, layers_of
 
@@ -134,7 +144,7 @@ class Kernels(ComputingCheck):
             yield NotChecked("compiling and speed", "Triton's interpreter ran the kernels")
         try:
             for name, layer in layers_of(backend, arch).items():
-                yield from self._check_kernel(name, layer, backend, device)
+                yield from self._check_kernel(name, layer, backend, device, tiles)
             return backend
         except NoTargetError:
             reason = f"Triton has no target for {arch or device.hardware}"
@@ -146,11 +156,11 @@ class Kernels(ComputingCheck):
             hint = "set `backend: auto` to verify torch's own operations on such a GPU"
             yield Finding("kernels.no_target", subject=device.subject, message=reason, hint=hint)
         for name, layer in layers_of("eager", arch).items():
-            yield from self._check_kernel(name, layer, "eager", device)
+            yield from self._check_kernel(name, layer, "eager", device, tiles)
         return "eager"
 
     def _check_kernel(
-        self, name: str, layer: Layer, backend: str, device: Device
+        self, name: str, layer: Layer, backend: str, device: Device, tiles: _Tiles
     ) -> Iterator[Observation]:
         import torch
 
@@ -184,6 +194,9 @@ class Kernels(ComputingCheck):
 
         bound, run_time = _MAX_ERROR[on_host[0].element_size()], None
         if backend != "interpreter" and _error(results, expected) <= bound:
+            if backend == "triton":
+                yield Step(f"tune {subject}")
+                layer = _tuned(name, layer, arguments, tiles.setdefault(device.hardware, {}))
             yield Step(f"time {subject}")
             run_time = median_seconds(lambda: layer(*arguments), device, budget=_TIMING_SECONDS)
             results.append(layer(*arguments).cpu())
@@ -194,6 +207,21 @@ class Kernels(ComputingCheck):
             yield _wrong(subject, results[-1], error, bound)
         elif run_time:
             yield device.measurement("run_time", run_time, Unit.SECONDS, "lower", **labels)
+            if backend == "triton" and (speedup := _speedup(layer, eager.LAYERS[name], arguments)):
+                yield device.measurement("speedup", speedup, Unit.RATIO, **labels)
+
+
+def _tuned(
+    name: str, layer: Layer, arguments: list[Tensor], known: dict[str, tuning.Tile]
+) -> Layer:
+    if name not in known:
+        known[name] = tuning.fastest_tile(name, layer, arguments)
+    return partial(layer, tile=known[name])
+
+
+def _speedup(layer: Layer, eager: Layer, arguments: list[Tensor]) -> float | None:
+    ours, theirs = (tuning.device_seconds(partial(form, *arguments)) for form in (layer, eager))
+    return theirs / ours if ours and math.isfinite(ours + theirs) else None
 
 
 def _error(results: list[Tensor], expected: Tensor) -> float:

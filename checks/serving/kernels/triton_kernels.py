@@ -7,15 +7,6 @@ Matrices are contiguous, and weights have one row for each output, as in torch's
 import triton
 import triton.language as tl
 
-# Decoding has few rows, so reading the weights limits the speed. Narrow tiles spread that over more
-# compute units. A kernel's tiles must fit the 64 KiB of shared memory of AMD's GPUs.
-BLOCKS = {
-    "quantized_matmul": {"block_m": 16, "block_n": 32, "block_k": 128},
-    "gate_up": {"block_m": 16, "block_n": 32, "block_k": 128},
-    "down": {"block_m": 16, "block_n": 16, "block_k": 256},
-    "add": {"block": 1024},
-}
-
 
 @triton.jit
 def rms_norm(x_ptr, weight_ptr, out_ptr, columns, epsilon, block: tl.constexpr):

@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 import triton
 from torch import Tensor
 
 from fleetcheck.checks.serving.kernels import triton_kernels as kernels
 from fleetcheck.checks.serving.kernels.eager import EPSILON, Layer
+from fleetcheck.checks.serving.kernels.tuning import TILES
 
 
-def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, tile: Mapping[str, int] = TILES["rms_norm"][0]) -> Tensor:
     rows, columns = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(columns)
-    kernels.rms_norm[(rows,)](x, weight, out, columns, EPSILON, block=block)
+    kernels.rms_norm[(rows,)](x, weight, out, columns, EPSILON, block=block, **tile)
     return out
 
 
 def _projection(name: str) -> Layer:
-    kernel, blocks = getattr(kernels, name), kernels.BLOCKS[name]
+    kernel = getattr(kernels, name)
 
-    def project(x: Tensor, *weights: Tensor) -> Tensor:
+    def project(x: Tensor, *weights: Tensor, tile: Mapping[str, int] = TILES[name][0]) -> Tensor:
         (m, k), n = x.shape, weights[0].shape[0]
         out = x.new_empty((m, n))
-        grid = (triton.cdiv(n, blocks["block_n"]), triton.cdiv(m, blocks["block_m"]))
-        kernel[grid](x, *weights, out, m, n, k, **blocks)
+        grid = (triton.cdiv(n, tile["block_n"]), triton.cdiv(m, tile["block_m"]))
+        kernel[grid](x, *weights, out, m, n, k, **tile)
         return out
 
     return project
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    out, size, block = torch.empty_like(x), x.numel(), kernels.BLOCKS["add"]["block"]
-    kernels.add[(triton.cdiv(size, block),)](x, y, out, size, block=block)
+def add(x: Tensor, y: Tensor, tile: Mapping[str, int] = TILES["add"][0]) -> Tensor:
+    out, size = torch.empty_like(x), x.numel()
+    kernels.add[(triton.cdiv(size, tile["block"]),)](x, y, out, size, **tile)
     return out
 
 

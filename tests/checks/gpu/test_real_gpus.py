@@ -1,11 +1,23 @@
-"""For a machine with GPUs, idle and healthy: `pytest -m gpu`. No stand-in and no Ray."""
+"""For a machine with GPUs, idle and healthy: `make test-gpu`. No stand-in and no Ray.
+
+It prints every figure, also those that docs/performance.md and docs/gpus.md still lack.
+"""
+
+import subprocess
+import sys
 
 import pytest
 
+from fleetcheck.checks.gpu._workloads.dtypes import TYPES
 from fleetcheck.checks.lib.devices.selection import torch_devices
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.registry import builtin_kind
+from fleetcheck.checks.units import Unit, show
+from tests.benchmarks import harness
+from tests.support.cli import run_local
+from tests.support.needs import ROOT, hub_model
 from tests.support.observing import observe
+from tests.support.pairs import meet
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +49,79 @@ def test_passive(inventory, kind):
     assert seen.status in ("pass", "warn"), seen.findings
 
 
+def audit(tmp_path, kind, **options):
+    """Run a kind as a user would, with the GPUs to itself, and print its result."""
+    result = run_local(tmp_path, {"check": kind, "device": "cuda", **options}).result()
+    print(f"\n{kind}: {result['status']} in {result['seconds']} s: {result['summary']}")
+    for each in result["measurements"]:
+        print(f"  {each['name']} {each['labels']}: {show(each['value'], Unit(each['unit']))}")
+    print(" ", result["facts"], *result["findings"], *result["not_checked"], sep="\n  ")
+    assert result["status"] == "pass"
+    return result
+
+
+def measured(result, name, **labels):
+    return [
+        each["value"]
+        for each in result["measurements"]
+        if each["name"] == name and labels.items() <= each["labels"].items()
+    ]
+
+
+def notes(result):
+    return " ".join(f"{note['subject']}: {note['reason']}" for note in result["not_checked"])
+
+
+# The tests that call `audit` come first. The later ones leave contexts open in this process, and
+# the GPUs then count as busy.
+
+
+@pytest.mark.parametrize("kind", ["gemm", "memory", "transfer"])
+def test_speed_against_the_peak(inventory, tmp_path, kind):
+    result = audit(tmp_path, kind)
+    assert measured(result, "efficiency") or result["not_checked"]
+
+
+@pytest.mark.parametrize("kind", ["gemm", "memory", "compute"])
+def test_all_gpus_against_one(inventory, tmp_path, kind):
+    if len(inventory.serving) < 2:
+        pytest.skip("this machine has one GPU")
+    one, every = (audit(tmp_path, kind, device=name)["seconds"] for name in ("cuda:0", "cuda"))
+    what = f"{kind} on {len(inventory.serving)} GPUs against one"
+    harness.show(what, every / one, at_most=1.5, detail=f"{every} against {one} s")
+
+
+def test_the_kernels_are_tuned(inventory, tmp_path):
+    result = audit(tmp_path, "kernels")
+    if result["facts"]["backends"] == ["triton"]:
+        assert result["facts"]["tiles"]
+        harness.show(
+            "the slowest kernel against eager", min(measured(result, "speedup")), at_least=1
+        )
+
+
+def test_a_llama_is_captured_in_a_graph(inventory, tmp_path):
+    result = audit(tmp_path, "batch_decode", path=str(hub_model()))
+    assert measured(result, "time_per_token", mode="graph"), notes(result)
+
+
+@pytest.mark.parametrize("name", ["gemm_memory", "kernels"])
+def test_the_benchmarks_that_need_a_gpu(inventory, name):
+    subprocess.run([sys.executable, "-m", f"tests.benchmarks.bench_{name}"], cwd=ROOT, check=True)
+
+
+def test_a_rail_names_its_adapter(inventory, tmp_path, monkeypatch):
+    if len(inventory.serving) < 2:
+        pytest.skip("NCCL needs a GPU for each side")
+    # Two GPUs of this machine stand in for two nodes, and must use the network.
+    for name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"):
+        monkeypatch.setenv(name, "1")
+    sides = [builtin_kind("network")(device=f"cuda:{n}", when_busy="share") for n in (0, 1)]
+    for seen in meet(tmp_path, *sides):
+        print(seen.summary, seen.facts, *seen.measurements, *seen.findings, sep="\n  ")
+        assert (seen.status, "adapters" in seen.facts) == ("pass", True)
+
+
 def test_each_of_torchs_devices_is_one_of_the_drivers(inventory):
     devices = torch_devices(inventory)
     assert devices
@@ -50,25 +135,35 @@ def test_the_fingerprint_repeats(inventory):
     assert first.facts["fingerprint"] == second.facts["fingerprint"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [("gemm", {}), ("memory", {}), ("transfer", {}), ("burn", {"duration": 10})],
-)
-def test_active(inventory, kind, options):
-    seen = on_gpus(kind, **options)
+def test_burn(inventory):
+    seen = on_gpus("burn", duration=10)
     assert seen.status in ("pass", "warn"), seen.findings
     assert any(m.better and m.value > 0 and "gpu" in m.labels for m in seen.measurements)
 
 
-def test_the_rarer_types(inventory):
-    assert set(on_gpus("gemm", dtypes=("tf32", "fp8")).codes) <= {"gemm.unsupported"}
-
-
-def test_a_wrong_value_on_the_gpu_is_caught(inventory, sabotage):
+@pytest.mark.parametrize("dtype", TYPES)
+def test_each_type_is_exact_and_shows_one_flipped_bit(inventory, sabotage, dtype):
     import torch
 
-    sabotage(torch, "mm", lambda out, *_: out.dtype == torch.float16 and out[9, 9].add_(64))
-    assert set(on_gpus("gemm", dtypes=("fp16",)).codes) == {"gemm.wrong_result"}
+    def flip(out, *_):
+        out.view(torch.int16)[9, 8] ^= 1
+
+    healthy = on_gpus("gemm", dtypes=(dtype,), size=4096, duration=0.2)
+    if "gemm.unsupported" in healthy.codes:
+        pytest.skip(healthy.findings[0].message)
+    assert "gemm.wrong_result" not in healthy.codes
+    assert healthy.measurements
+    for call in ("mm", "_scaled_mm", "_int_mm"):
+        sabotage(torch, call, flip)
+    assert set(on_gpus("gemm", dtypes=(dtype,), size=4096).codes) == {"gemm.wrong_result"}
+
+
+def test_a_model_that_cannot_be_captured_falls_back(inventory, sabotage):
+    import torch
+
+    sabotage(torch.nn.functional, "silu", lambda out, *_: out.sum().item())
+    seen = on_gpus("batch_decode", path=hub_model(), layers=2, batch_sizes=(2,))
+    assert (seen.status, seen.facts["mode"]) == ("pass", "eager")
 
 
 def test_collective(inventory):

@@ -72,7 +72,7 @@ def test_a_fact_nested_too_deeply_does_not_cost_the_report():
     ("options", "where", "status"),
     [
         ({}, {}, "pass"),
-        ({}, {"gpu": 0}, "pass"),
+        ({}, {"gpu": "0"}, "pass"),
         ({}, {"dtype": "int8"}, "fail"),
         ({"dtypes": ["bf16", "int8"]}, {}, "fail"),
     ],

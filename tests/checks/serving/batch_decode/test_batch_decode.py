@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from fleetcheck.checks.lib.devices.selection import CPU, Device
 from fleetcheck.checks.serving._language_model.loading import ModelPlan
 from fleetcheck.checks.serving.batch_decode import check as batch_decode
-from fleetcheck.checks.serving.batch_decode import comparison, logits, steps
+from fleetcheck.checks.serving.batch_decode import comparison, graph, logits, steps
 from fleetcheck.checks.serving.batch_decode.check import BatchDecode, grade
+from tests.support.cuda_graphs import Graph, stand_in_graphs
 from tests.support.needs import hub_model
 from tests.support.observing import observe
 
@@ -283,9 +284,62 @@ def test_bad_options_are_refused(options):
         BatchDecode(path="model", **options)
 
 
-@pytest.mark.gpu
-def test_batches_agree_on_a_real_gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    seen = check(hub_model(), device="cuda", steps=10)
-    assert seen.status == "pass", seen.findings
+@dataclass(frozen=True)
+class StandInGpu(Device):
+    is_gpu = True
+
+    def synchronize(self):
+        pass
+
+    def free_bytes(self):
+        return 1 << 30
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    def devices(self, host):
+        yield from ()
+        return [StandInGpu("cpu", "board")]
+
+    stand_in_graphs(monkeypatch)
+    monkeypatch.setattr(BatchDecode, "devices", devices)
+    monkeypatch.setattr(graph, "_WARM_UP_REPLAYS", 1)
+    monkeypatch.setattr(graph, "_TIMED_REPLAYS", 1)
+    return lambda path: check(path, batch_sizes=(2,), steps=3)
+
+
+def modes(seen):
+    return {m.labels.get("mode") for m in seen.measurements}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("llama", {}),
+        ("gemma2", {"sliding_window": 8}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_a_graph_is_timed_beside_the_eager_steps(tmp_path, on_gpu, kind, config):
+    seen = on_gpu(save(tmp_path / kind, kind, num_hidden_layers=2, **config))
+    assert (seen.status, seen.not_checked, seen.facts["mode"]) == ("pass", [], "graph")
+    alone, batched = (seen.value("time_per_token", batch=size, mode="graph") for size in "12")
+    assert seen.value("speedup", mode="graph") == pytest.approx(alone / batched)
+    assert f"{alone / batched:.1f}x at batch 2, in a captured graph" in seen.summary
+    # Baselines and limits from before there were graphs find only the eager figures.
+    covered = [m for m in seen.measurements if not BatchDecode(path=kind).opt_in_label(m)]
+    assert [set(m.labels) for m in covered if m.better] == [{"gpu", "batch", "layers"}] * 2
+
+
+def test_a_model_that_asks_the_gpu_for_a_value_falls_back(llama, on_gpu, monkeypatch):
+    corrupt_batches(monkeypatch, lambda out: out if out.isfinite().all().item() else -out)
+    seen = on_gpu(llama)
+    assert (seen.status, seen.facts["mode"], modes(seen)) == ("pass", "eager", {None})
+    assert "stream is capturing" in seen.not_checked[0].reason
+
+
+def test_a_graph_that_computes_nothing_gets_no_speed(llama, on_gpu, monkeypatch):
+    monkeypatch.setattr(Graph, "replay", lambda self: None)
+    seen = on_gpu(llama)
+    assert (modes(seen), "logits differ" in seen.not_checked[0].reason) == ({None}, True)

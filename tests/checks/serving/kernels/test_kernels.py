@@ -1,5 +1,6 @@
 import os
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.hardware.gpu import Gpu
-from fleetcheck.checks.serving.kernels import backends, eager
+from fleetcheck.checks.serving.kernels import backends, eager, tuning
 from fleetcheck.checks.serving.kernels import check as kernels
 from fleetcheck.checks.serving.kernels.check import Kernels
 from tests.support.cli import run_local
@@ -155,9 +156,50 @@ def test_bad_sizes_are_refused(options):
         Kernels(**options)
 
 
-@pytest.mark.gpu
-def test_the_kernels_are_right_on_a_real_gpu(tmp_path):
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    result = run_local(tmp_path, {"check": "kernels", "device": "cuda"}).result()
-    assert result["status"] == "pass", result
+@pytest.fixture
+def tuned(monkeypatch):
+    """Triton kernels whose time is set by their tile. `down`'s second is fastest."""
+
+    def do_bench(call, **_):
+        launched.append(None)
+        call()
+        return {None: 3.0, 1: 1.0}.get(launched[-1], 2.0)
+
+    def layer(name, *arguments, tile=None):
+        number = tuning.TILES[name].index(tile) if tile else 0
+        launched.append(number if name == "down" else 0)
+        return faults.get((name, number), lambda out: out)(eager.LAYERS[name](*arguments))
+
+    if not find_spec("triton"):
+        lacking("triton is not installed")
+    launched, faults = [], {}
+    put_gpu(monkeypatch, "gfx942")
+    monkeypatch.setattr("triton.testing.do_bench", do_bench)
+    monkeypatch.setattr(
+        backends, "layers_of", lambda *_: {n: partial(layer, n) for n in eager.LAYERS}
+    )
+    return faults
+
+
+def raising(error):
+    def fault(_):
+        raise error
+
+    return fault
+
+
+def test_the_fastest_tile_that_fits_is_used_and_compared_with_eager(tuned):
+    tuned["down", 2] = raising(Exception("out of resource: shared memory"))
+    seen = observe(Kernels(**SMALL))
+    assert (seen.status, seen.facts["tiles"]["board"]["down"]) == ("pass", tuning.TILES["down"][1])
+    assert (seen.value("speedup", kernel="down"), seen.value("speedup", kernel="add")) == (3, 1.5)
+
+
+def test_the_chosen_tile_is_verified(tuned):
+    tuned["down", 1] = lambda out: out * 2
+    assert observe(Kernels(**SMALL)).finding("kernels.wrong_result").subject == "down on GPU 0"
+
+
+def test_a_gpu_that_faults_while_tuned_is_not_taken_for_a_tile_too_large(tuned):
+    tuned["down", 2] = raising(RuntimeError("CUDA error: uncorrectable ECC error encountered"))
+    assert observe(Kernels(**SMALL)).codes == ["device.failed"]

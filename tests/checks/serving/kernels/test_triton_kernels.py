@@ -33,6 +33,23 @@ def test_they_compile_ahead_of_time_and_fit_in_shared_memory(tmp_path):
         assert all(k["elf"] and k["shared"] <= 64 << 10 for k in compiled.values()), arch
 
 
+EVERY_TILE = """
+import torch
+from fleetcheck.checks.serving.kernels import eager, triton_layers, tuning
+
+for name, tiles in tuning.TILES.items():
+    arguments = eager.inputs(name, eager.Shape(19, 128, 70), torch.float16)
+    for tile in tiles:
+        found = triton_layers.LAYERS[name](*arguments, tile=tile).double()
+        torch.testing.assert_close(found, eager.reference(name, arguments), atol=0.02, rtol=0)
+"""
+
+
+def test_every_tile_gives_the_right_answer():
+    env = {**os.environ, "TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", EVERY_TILE], cwd=ROOT, env=env, check=True)
+
+
 def test_they_are_right_in_the_interpreter_on_sizes_that_fill_no_tile(tmp_path):
     sizes = {"batch_size": 19, "hidden_size": 384, "intermediate_size": 300}
     ran = run_local(tmp_path, {"check": "kernels", "backend": "triton", "device": "cpu", **sizes})

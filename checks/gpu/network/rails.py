@@ -1,0 +1,69 @@
+"""Chooses the rails between two nodes, and judges their speeds. All pure.
+
+A rail leads from a GPU, through the adapter that NCCL picks for it, to the GPU with the same number
+on the other node. Some fabrics connect nothing else.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fleetcheck.checks.gpu._workloads.peaks import Floors
+from fleetcheck.checks.gpu._workloads.supervisor import Outcome
+from fleetcheck.checks.gpu.network.adapters import Adapters
+from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.observations import Finding
+from fleetcheck.checks.units import Unit, show
+
+# Shares of the median rail. A link that has lost half its lanes gives 0.5.
+_FLOORS = Floors(0.7, 0.3)
+
+
+@dataclass(frozen=True)
+class Rail:
+    """A rail that has been tried."""
+
+    device: Device
+    outcome: Outcome
+    adapters: Adapters
+    # Bus bandwidth. 0 if the all-reduce failed.
+    speed: float
+
+    def subject(self, partner: str) -> str:
+        through = f" through {', '.join(self.adapters.used)}" if self.adapters.used else ""
+        return f"link to {partner} from {self.device.subject}{through}"
+
+
+def matching(devices: Sequence[Device], theirs: Sequence[str]) -> list[Device]:
+    """The devices whose number the partner has too, or else the first. Both sides get one order."""
+    common = [device for device in devices if device.label in theirs]
+    return sorted(common, key=lambda device: (len(device.label), device.label)) or [devices[0]]
+
+
+def spare_adapters(rails: Sequence[Rail]) -> list[str]:
+    """Those that NCCL found but gave to no GPU. One with another link layer is another network."""
+    found = {name: layer for rail in rails for name, layer in rail.adapters.found.items()}
+    used = {name for rail in rails for name in rail.adapters.used}
+    layers = {found.get(name) for name in used}
+    return sorted(name for name, layer in found.items() if name not in used and layer in layers)
+
+
+def slow_rails(rails: Sequence[Rail], partner: str) -> Iterator[Finding]:
+    working = [rail for rail in rails if rail.speed]
+    known = all(rail.adapters.used for rail in working)
+    # Where GPUs share an adapter, those far from it are slower by design.
+    if not working or (known and len({rail.adapters.used for rail in working}) * 2 <= len(working)):
+        return
+    usual, unit = statistics.median_high(rail.speed for rail in working), Unit.BYTES_PER_SECOND
+    for rail in working:
+        if severity := _FLOORS.severity(rail.speed / usual):
+            yield Finding(
+                "network.slow_rail",
+                severity=severity if known else "warn",
+                subject=rail.subject(partner),
+                message=f"reaches {show(rail.speed, unit)}, {rail.speed / usual:.0%} of the median "
+                f"rail ({show(usual, unit)}); expected at least {_FLOORS.warn:.0%}",
+                hint="check this adapter's cable, rate and PCIe link; `rdma` shows its errors",
+            )
