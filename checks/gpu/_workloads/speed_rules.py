@@ -56,13 +56,14 @@ class Card:
 
 
 def typical(readings: Sequence[Clocks]) -> Clocks:
-    """The median clocks, with every reason that any reading gave. Zeros if there are too few."""
+    """The median clocks, and the reasons of a third of the readings. Zeros if there are too few."""
     if len(readings) < _MIN_READINGS:
         return Clocks()
-    reasons = None
-    for reading in readings:
-        if reading.reasons is not None:
-            reasons = (reasons or 0) | reading.reasons
+    # An idle card may report its power cap, and a capped one does not in every reading.
+    given = [reading.reasons for reading in readings if reading.reasons is not None]
+    bits = (1 << place for place in range(max(given, default=0).bit_length()))
+    lasting = (bit for bit in bits if 3 * sum(bool(each & bit) for each in given) >= len(given))
+    reasons = sum(lasting) if given else None
     core = statistics.median(reading.core for reading in readings)
     return Clocks(core, statistics.median(reading.memory for reading in readings), reasons)
 

@@ -145,7 +145,7 @@ def test_a_low_power_limit_is_judged_by_itself(watts, status):
 
 
 def test_the_idle_start_does_not_set_the_clock():
-    assert typical([Clocks(210, 405, 0x1), *[Clocks(1700, 2619, 0x4)] * 4]) == Clocks(1700, 2619, 5)
+    assert typical([Clocks(210, 405, 0x1), *[Clocks(1700, 2619, 0x4)] * 4]) == Clocks(1700, 2619, 4)
     assert typical([Clocks(210, 405, 0x1)] * 2) == Clocks()
 
 
