@@ -147,6 +147,7 @@ class Execution:
                 "scratch": from_os(str(scratch)),
                 "address": settings.address,
                 "gpus_taken": gpus_taken,
+                "failed_gpus": self.task.failed_gpus,
                 "role": dict(self.task.role),
             },
         }

@@ -46,6 +46,7 @@ class Task:
     python: str | None = None
     alone: bool = False
     uses_gpu: bool = False
+    failed_gpus: tuple[str, ...] = ()
     # It may run at the same time as another audit's benchmark, if that takes long.
     light: bool = False
     # Only a user's own kind sees the user's modules.

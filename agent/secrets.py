@@ -16,11 +16,15 @@ _MIN_SECRET_LENGTH = 6
 REDACTED = "[redacted]"
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def secret_values(variables: Mapping[str, str]) -> set[str]:
     return {
         value
         for name, value in variables.items()
-        if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name)
+        if len(value) >= _MIN_SECRET_LENGTH and is_secret_name(name)
     }
 
 

@@ -44,6 +44,8 @@ class FactInfo:
     drift: Literal["ignore", "warn", "fail"] = "warn"
     # Compare only nodes that agree on these other facts of the same result.
     among: tuple[str, ...] = ()
+    # Unless the fact of this name is true, only the comparison with other nodes proves anything.
+    needs_peers_unless: str = ""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Host:
     address: str = "127.0.0.1"
     # Ray has given some of this node's GPUs to other work. Set for checks that use a GPU.
     gpus_taken: bool = False
+    # The indexes or PCI addresses of GPUs that failed earlier in this run. Do not load them.
+    failed_gpus: tuple[str, ...] = ()
     # This node's role in a check that runs on several nodes. The coordinator assigns it.
     role: Mapping[str, Any] = field(default_factory=dict)
 

@@ -60,6 +60,8 @@ class Finding:
     action: Action | None = None
     # The full path on the node, if the finding is about a file.
     path: str = ""
+    # Set by the coordinator: a waiver or `severity: warn` turned this failure into a warning.
+    excused: bool = False
 
     def __post_init__(self) -> None:
         _require_word("a finding's code", self.code)
@@ -127,9 +129,14 @@ class Summary:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The whole check does not apply to this node. Yield it and return."""
+    """The whole check does not apply to this node. Yield it and return.
+
+    That is an `error`, unless the spec has `allow_skip`.
+    """
 
     reason: str
+    # One of the kind's own options asked for this skip, as `when_absent: skip` does.
+    allowed: bool = False
 
 
 Observation = Step | Finding | Fact | Measurement | NotChecked | Summary | Skipped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fleetcheck.checks.base import Level
 from fleetcheck.coordinator.audit.run import Target, audit
@@ -31,7 +32,9 @@ def run(
     """
     if not isinstance(spec, Spec):
         raise UsageError(f"run takes what load_spec returns, not a {type(spec).__name__}")
+    file = ""
     if baseline is not None and not isinstance(baseline, Report):
+        file = os.fspath(baseline) if isinstance(baseline, (str, os.PathLike)) else ""
         baseline = load_report(baseline)
     plan = make_plan(spec, make_filters(level, only, nodes), baseline)
-    return audit(plan, Target(address, local))
+    return audit(replace(plan, baseline_file=file), Target(address, local))

@@ -10,6 +10,7 @@ from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
 from fleetcheck.coordinator.report.model import Filters, Report
 from fleetcheck.coordinator.spec.model import Entry, Group, Spec
+from fleetcheck.coordinator.spec.node_patterns import EXCLUDE
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ class Plan:
         return any(map(self.runs, group.entries))
 
 
-def _is_named(entry: Entry, only: Sequence[str]) -> bool:
+def is_named(entry: Entry, only: Sequence[str]) -> bool:
     return entry.name in only or entry.kind in only
 
 
-def _with_needs(group: Group, only: Sequence[str]) -> Group:
+def with_needs(group: Group, wanted: Iterable[Entry]) -> Group:
+    """The group with only these entries, and those that they need."""
     by_name = {entry.name: entry for entry in group.entries}
-    kept = [entry.name for entry in group.entries if _is_named(entry, only)]
+    kept = [entry.name for entry in wanted]
     for name in kept:
         kept.extend(need for need in by_name[name].needs if need not in kept)
     return replace(group, entries=tuple(entry for entry in group.entries if entry.name in kept))
@@ -57,11 +59,14 @@ def make_plan(spec: Spec, filters: Filters, baseline: Report | None = None) -> P
     if unknown := [word for word in filters.only if word not in known]:
         errors = (f"--only: no check or kind `{w}`{did_you_mean(w, known)}" for w in unknown)
         raise UsageError("\n".join(errors))
-    groups = tuple(_with_needs(g, filters.only) if filters.only else g for g in spec.groups)
+    groups = tuple(
+        with_needs(g, (e for e in g.entries if is_named(e, filters.only))) if filters.only else g
+        for g in spec.groups
+    )
     level = filters.level or _deepest(entry.level for g in groups for entry in g.entries)
     plan = Plan(spec, filters, groups, level, baseline)
     # It is not enough that only the needs of the requested checks would run.
-    requested = [entry for entry in entries if not filters.only or _is_named(entry, filters.only)]
+    requested = [entry for entry in entries if not filters.only or is_named(entry, filters.only)]
     if not any(map(plan.runs, requested)):
         raise UsageError(f"nothing to run: {_why_nothing_runs(requested, plan)}")
     return plan
@@ -82,8 +87,8 @@ def _words(flag: str, given: Iterable[str] | None) -> tuple[str, ...]:
     lists = [given] if isinstance(given, str) else given
     words = tuple(word.strip() for text in lists for word in text.split(",") if word.strip())
     # An empty variable in a script must not widen the audit to everything.
-    if not words:
-        raise UsageError(f"{flag} is empty")
+    if not words or EXCLUDE in words:
+        raise UsageError(f"{flag} has nothing after `{EXCLUDE}`" if words else f"{flag} is empty")
     return words
 
 

@@ -12,6 +12,7 @@ from fleetcheck.checks.gpu._workloads.supervisor import STAGES, Outcome
 from fleetcheck.checks.lib.devices.errors import failure, is_crowded_out
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from fleetcheck.checks.observations import Finding, Measurement, Observation, Skipped, Summary
 from fleetcheck.checks.units import Unit, show
 
@@ -64,7 +65,10 @@ class Collective(AllReduceCheck):
         if not devices[0].is_gpu:
             devices = devices * self.cpu_ranks
         if len(devices) == 1:
-            yield Skipped("an all-reduce needs two GPUs, but only one can be used")
+            # The spec itself may be why the others are left out.
+            left_out = self.when_busy == "skip" or bool(host.failed_gpus)
+            allowed = left_out and len(read_inventory().serving) > 1
+            yield Skipped("an all-reduce needs two GPUs, but only one can be used", allowed)
             return
         where = f"{len(devices)} {'GPUs' if devices[0].is_gpu else 'CPU processes'}"
         outcome = yield from self._all_reduce(host, devices, f"all-reduce over {where}", {})

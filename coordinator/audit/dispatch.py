@@ -40,6 +40,8 @@ class Dispatcher:
         self.hostnames = {node.name: node.hostname for node in fleet.nodes}
         # The reason for each lost node.
         self.lost: dict[str, str] = {}
+        # By node: the GPUs that later checks must leave alone.
+        self.failed_gpus: dict[str, tuple[str, ...]] = {}
         self.interrupted = False
         self._fleet = fleet
         self._stop = stop
@@ -72,8 +74,9 @@ class Dispatcher:
             python=entry.python,
             alone=entry.check.benchmark,
             uses_gpu=entry.check.uses_gpu(),
-            light=entry.check.level is Level.QUICK and not entry.check.benchmark,
-            users_kind=not type(entry.check).__module__.startswith("fleetcheck."),
+            light=entry.level is Level.QUICK and not entry.check.benchmark,
+            failed_gpus=self.failed_gpus.get(node, ()),
+            users_kind=entry.is_users_kind,
             role=role or {},
             partner_holds_lock=partner_holds_lock,
         )

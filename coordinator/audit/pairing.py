@@ -90,7 +90,7 @@ def _undecided(nodes: Sequence[str], runs: Iterable[PairRun]) -> dict[str, Resul
     note = NotChecked("which node is at fault", reason)
     results = {node: _with_partner_failures(node, run) for run in runs for node in run.results}
     return {
-        node: result if result.status == "skip" else replace(result, not_checked=(note,))
+        node: replace(result, not_checked=(*result.not_checked, note)) if result.ran else result
         for node, result in results.items()
     }
 

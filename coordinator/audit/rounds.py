@@ -12,8 +12,9 @@ from fleetcheck.coordinator.judge.comparison import Results
 from fleetcheck.coordinator.judge.redaction import Redact, redact_result
 from fleetcheck.coordinator.judge.result import judge_result, skipped
 from fleetcheck.coordinator.judge.roster import Members, Roster
-from fleetcheck.coordinator.judge.waivers import waive
+from fleetcheck.coordinator.judge.waivers import failed_gpus, waive, waivers_for
 from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import PASSING, Result
 from fleetcheck.coordinator.spec.model import Entry
 
@@ -28,12 +29,32 @@ class Watcher:
     def tick(self, running: Callable[[], Sequence[Job]]) -> None: ...
 
 
+class TicksOnly(Watcher):
+    """Keeps a display alive during checks whose results are not part of the report."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def tick(self, running: Callable[[], Sequence[Job]]) -> None:
+        self._watcher.tick(running)
+
+
 def _skip_reason(need: Result) -> str:
     if need.status == "skip":
         # In a chain of needs, keep the first reason.
         chained = need.summary.startswith("needs ")
         return need.summary if chained else f"needs {need.name}, which was skipped: {need.summary}"
     return f"needs {need.name}, which {'failed' if need.status == 'fail' else 'could not check'}"
+
+
+def _blocked(entry: Entry, unmet: Sequence[Result]) -> Result:
+    roots = (need.blocked_by if need.status == "skip" else (need.name,) for need in unmet)
+    blocked_by = tuple(dict.fromkeys(name for names in roots for name in names))
+    # A failure says more than a skip that was allowed.
+    reason = _skip_reason(
+        min(unmet, key=lambda need: need.status == "skip" and not need.blocked_by)
+    )
+    return replace(skipped(entry, reason), blocked_by=blocked_by)
 
 
 class Rounds:
@@ -73,7 +94,8 @@ class Rounds:
 
     def run_again(self, wanted: Sequence[tuple[str, Entry]]) -> dict[tuple[str, str], Result]:
         """Run checks a second time. Returns their results by node and check name."""
-        jobs = [self._dispatcher.start(node, entry) for node, entry in wanted]
+        safe = [pair for pair in wanted if not self._would_load_a_failed_gpu(*pair)]
+        jobs = [self._dispatcher.start(node, entry) for node, entry in safe]
         while self._dispatcher.busy:
             self._wait()
         return {
@@ -90,6 +112,8 @@ class Rounds:
         # Waive it now, so that the checks that need this one still run.
         result = waive(result, node, self._members[node].group.waivers, self._today)
         self.results[node][result.name] = result
+        if result.ran_on in (None, node) and (gpus := failed_gpus(result)):
+            self._dispatcher.failed_gpus[node] = self._dispatcher.failed_gpus.get(node, ()) + gpus
         self._watcher.result(node, redact_result(result, self._redact))
 
     def _is_ready(self, node: str, entry: Entry) -> bool:
@@ -111,15 +135,34 @@ class Rounds:
         if not self._plan.runs(entry):
             reason = f"left out: it runs from level {entry.level.value}"
             self._record(node, skipped(entry, reason))
-        elif unmet := next((need for need in needs if need.status not in PASSING), None):
-            self._record(node, skipped(entry, _skip_reason(unmet)))
+        elif unmet := [need for need in needs if need.status not in PASSING]:
+            self._record(node, _blocked(entry, unmet))
         elif shared := self._once.get(once):
             self._record(node, shared)
-        elif once not in self._once and not entry.check.paired:
+        elif self._would_load_a_failed_gpu(node, entry):
+            gpu = self._dispatcher.failed_gpus[node][0]
+            reason = f"GPU {gpu} failed an earlier check, so it is not put under load again"
+            self._record(node, skipped(entry, reason))
+        elif once not in self._once and not entry.check.paired and not self._must_wait(node, entry):
             self._started.add((node, entry.name))
             self._dispatcher.start(node, entry)
             if entry.once:
                 self._once[once] = None
+
+    def _would_load_a_failed_gpu(self, node: str, entry: Entry) -> bool:
+        """Built-in kinds leave out just that GPU. A user's kind may not know how."""
+        return (
+            node in self._dispatcher.failed_gpus and entry.is_users_kind and entry.check.uses_gpu()
+        )
+
+    def _must_wait(self, node: str, entry: Entry) -> bool:
+        """A check that uses GPUs waits for any that could still report an excused GPU failure."""
+        group = self._members[node].group
+        return entry.check.uses_gpu() and any(
+            other.severity == "warn" or waivers_for(other.name, other.kind, node, group.waivers)
+            for other in group.entries
+            if (node, other.name) in self._started and other.name not in self.results[node]
+        )
 
     def _finish(self, job: Job) -> None:
         members = self._members[job.node]
@@ -142,11 +185,24 @@ class Rounds:
         for members in self._roster.groups:
             for entry in members.group.entries:
                 if nodes := self._ready_to_pair(members, entry):
-                    judged = run_in_pairs(entry, nodes, self._dispatcher, self._wait)
-                    for node, result in judged.items():
+                    for node, result in self._run_in_pairs(members, entry, nodes).items():
                         self._record(node, result)
                     return True
         return False
+
+    def _run_in_pairs(self, members: Members, entry: Entry, nodes: list[str]) -> dict[str, Result]:
+        unnamed = (*members.left_out, *members.excluded)
+        # No `allow_skip` covers the first case, because the full run would have tested the node.
+        if len(nodes) == 1 and unnamed:
+            message = "--nodes leaves no other node to pair with"
+            hint = f"add one to --nodes, such as {unnamed[0]}"
+        elif len(nodes) == 1 < len(members.live) and not entry.allow_skip:
+            message = "no other node passed the checks that this one needs"
+            hint = "first fix those on the other nodes, or set `allow_skip: true`"
+        else:
+            return run_in_pairs(entry, nodes, self._dispatcher, self._wait)
+        no_partner = Code.NODE_NO_PARTNER.finding(message, hint=hint)
+        return {nodes[0]: judge_result(entry, [no_partner], 0.0)}
 
     def _ready_to_pair(self, members: Members, entry: Entry) -> list[str]:
         if not entry.check.paired:

@@ -8,16 +8,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timezone
 
 from fleetcheck import __version__
+from fleetcheck.agent.os_text import from_os
 from fleetcheck.agent.protocol import Settings
 from fleetcheck.agent.secrets import redactor, secret_values
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.dispatch import Dispatcher
-from fleetcheck.coordinator.audit.rounds import Rounds, Watcher
+from fleetcheck.coordinator.audit.rounds import Rounds, TicksOnly, Watcher
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.fleet.base import Fleet
 from fleetcheck.coordinator.fleet.connect import connect
@@ -25,8 +26,10 @@ from fleetcheck.coordinator.fleet.shipping import library_locations
 from fleetcheck.coordinator.judge.comparison import Comparison, Results
 from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
 from fleetcheck.coordinator.judge.identity import Identities
+from fleetcheck.coordinator.judge.peers import choose_peers
 from fleetcheck.coordinator.judge.redaction import Redact, redact_report, redact_result
 from fleetcheck.coordinator.judge.roster import Roster, take_roster
+from fleetcheck.coordinator.judge.unmet import bare_limits, unmet_filters
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import Report
@@ -87,9 +90,17 @@ def _redactor(plan: Plan) -> Redact:
     return lambda text: redact(text).encode(errors="backslashreplace").decode()
 
 
-def blank_report(plan: Plan, target: Target) -> Report:
-    baseline = ("--baseline", plan.baseline_file) if plan.baseline_file else ()
-    command = ("fleetcheck", "run", *plan.spec.arguments, *target.arguments, *baseline)
+def blank_report(
+    plan: Plan, target: Target, command: str = "run", flags: Sequence[str] = ()
+) -> Report:
+    """`command` and `flags` are for a command other than `run`, and its own flags."""
+    words = ["fleetcheck", command, *plan.spec.arguments, *target.arguments, *flags]
+    words += ["--baseline", plan.baseline_file] if plan.baseline_file else []
+    # No command line can name a spec or a baseline that exists only in a program's memory.
+    repeatable = not plan.spec.from_mapping and (plan.baseline_file or not plan.baseline)
+    variables = dict(plan.spec.variables)
+    if not (target.arguments or flags) and (address := os.environ.get("RAY_ADDRESS")):
+        variables["RAY_ADDRESS"] = address
     report = Report(
         name=plan.spec.name,
         verdict="error",
@@ -98,7 +109,9 @@ def blank_report(plan: Plan, target: Target) -> Report:
         seconds=0.0,
         version=__version__,
         hostname=socket.gethostname(),
-        command=() if plan.spec.from_mapping else command,
+        command=tuple(words) if repeatable else (),
+        folder=from_os(os.getcwd()),
+        variables=dict(variables),
         filters=plan.filters,
         findings=plan.spec.warnings,
         baseline=plan.baseline.started if plan.baseline else None,
@@ -130,19 +143,27 @@ def run_on_fleet(
     today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
     rounds = Rounds(plan, roster, dispatcher, watcher, today, redact)
     rounds.run()
-    comparison = Comparison(roster.groups, rounds.results, plan.baseline)
+    peers = Rounds(
+        plan, choose_peers(roster, rounds.results), dispatcher, TicksOnly(watcher), today, redact
+    )
+    peers.run()
+    comparison = Comparison(roster.groups, rounds.results, plan.baseline, peers.results)
     results = comparison.judged(rounds.run_again(comparison.to_measure_again()), today)
     results = {
         node: {name: redact_result(result, redact) for name, result in own.items()}
         for node, own in results.items()
     }
     report = _with_verdict(
-        replace(report, findings=(*report.findings, *comparison.findings)),
+        replace(
+            report, findings=(*report.findings, *comparison.findings, *bare_limits(roster, results))
+        ),
         roster,
         results,
         dispatcher.lost,
         Identities(fleet.nodes),
     )
+    unmet = unmet_filters(report, [node.name for node in fleet.nodes])
+    report = replace(report, findings=(*report.findings, *unmet))
     return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
 
 

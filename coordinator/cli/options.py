@@ -40,7 +40,8 @@ LevelCap = Annotated[
     Option(
         "--level",
         metavar="quick|standard|deep",
-        help="Skip checks above this level. Default: all of a spec, or quick without a spec.",
+        help="Skip checks above this level. "
+        "Default: no limit, but quick if there is neither a spec nor --only.",
     ),
 ]
 Only = Annotated[
@@ -51,7 +52,11 @@ Only = Annotated[
 ]
 Nodes = Annotated[
     list[str] | None,
-    Option("--nodes", metavar="GLOB,...", help="Check these nodes; all of them must pass."),
+    Option(
+        "--nodes",
+        metavar="GLOB,...",
+        help="Check these nodes; all of them must pass. `!GLOB` excludes.",
+    ),
 ]
 MaxParallel = Annotated[
     int | None,
@@ -59,7 +64,11 @@ MaxParallel = Annotated[
 ]
 Baseline = Annotated[
     str | None,
-    Option("--baseline", metavar="REPORT", help="A saved good run to compare performance with."),
+    Option(
+        "--baseline",
+        metavar="REPORT",
+        help="A saved good run to compare facts and performance with.",
+    ),
 ]
 
 

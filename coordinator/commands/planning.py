@@ -32,8 +32,9 @@ def load_plan(
     only, nodes = (words and list(map(from_os, words)) for words in (only, nodes))
     filters = make_filters(level, only, nodes)
     if spec_file is None:
-        filters = replace(filters, level=filters.level or Level.QUICK)
-        spec = default_spec(served, filters.level or Level.QUICK, filters.only)
+        cap = filters.level or (Level.DEEP if filters.only else Level.QUICK)
+        spec = default_spec(served, cap, filters.only)
+        filters = replace(filters, level=make_plan(spec, filters).level)
     elif flag := next(iter(served.flags), None):
         raise UsageError(f"{flag} is for the default plan; in a spec, {_IN_A_SPEC[flag]}")
     else:

@@ -61,6 +61,7 @@ def _notes(entry: Entry) -> list[str]:
         f"timeout {show(entry.timeout, Unit.SECONDS)}",
         "runs alone" if entry.check.benchmark else "",
         "once" if entry.once else "",
+        "may be skipped" if entry.allow_skip else "",
         "warns only" if entry.severity == "warn" else "",
         f"needs {' and '.join(entry.needs)}" if entry.needs else "",
         f"limits on {' and '.join(entry.limits)}" if entry.limits else "",

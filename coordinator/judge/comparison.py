@@ -9,8 +9,10 @@ from datetime import date
 
 from fleetcheck.checks.observations import Finding, NotChecked
 from fleetcheck.coordinator.garbage import gc_paused
+from fleetcheck.coordinator.judge.changes import EarlierFacts
 from fleetcheck.coordinator.judge.drift import drift
 from fleetcheck.coordinator.judge.outliers import outliers
+from fleetcheck.coordinator.judge.peers import lack_of_peers
 from fleetcheck.coordinator.judge.regressions import Baseline
 from fleetcheck.coordinator.judge.result import apply_severity, with_findings
 from fleetcheck.coordinator.judge.roster import Members
@@ -45,9 +47,16 @@ class _Differences:
 class Comparison:
     @gc_paused()
     def __init__(
-        self, groups: Sequence[Members], results: Results, baseline: Report | None = None
+        self,
+        groups: Sequence[Members],
+        results: Results,
+        baseline: Report | None = None,
+        peer_results: Results | None = None,
     ) -> None:
+        """`peer_results` are of nodes that ran only to be compared with. They are not judged."""
         self._results = results
+        self._peer_results = peer_results or {}
+        self._earlier_facts = EarlierFacts(baseline)
         self._baseline = Baseline(baseline) if baseline else None
         self._differences: dict[tuple[str, str], _Differences] = {}
         for members in groups:
@@ -61,14 +70,21 @@ class Comparison:
     def _compare(self, members: Members, entry: Entry) -> None:
         group, name = members.group, entry.name
         results = {n: self._results[n][name] for n in members.live if name in self._results[n]}
+        asked = {n: self._peer_results.get(n, {}).get(name) for n in members.left_out}
+        peers = {node: result for node, result in asked.items() if result}
+        earlier = self._earlier_facts
         for found in itertools.chain(
-            drift(entry, results, group.compare),
-            outliers(entry, results, group.compare),
+            drift(entry, results | peers, group.compare),
+            outliers(entry, results | peers, group.compare),
+            lack_of_peers(members, entry, results, peers, earlier),
+            earlier.changes(group, entry, results),
             self._baseline.regressions(group.name, entry, results, group.compare)
             if self._baseline
             else (),
         ):
             node = found.node if isinstance(found, Suspect) else found[0]
+            if node in peers:
+                continue
             differences = self._differences.setdefault((node, name), _Differences(group, entry))
             if isinstance(found, Suspect):
                 differences.suspects.append(found)

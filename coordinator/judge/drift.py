@@ -47,9 +47,17 @@ def drift(entry: Entry, results: Mapping[str, Result], compare: Compare) -> Iter
     if compare.drift == "off" or len(usable) < 2:
         return
     for name in sorted({name for result in usable.values() for name in result.facts}):
-        info = entry.check.facts.get(name)
-        if not (info and info.drift == "ignore") and not compare.ignores(entry.name, name):
+        if is_compared(entry, name, compare):
+            info = entry.check.facts.get(name)
             yield from _FactComparison(entry.name, name, info, compare).judge(usable)
+
+
+def is_compared(entry: Entry, fact: str, compare: Compare, part: str = "") -> bool:
+    """`part` is a flattened name within the fact, such as `versions.torch`."""
+    info = entry.check.facts.get(fact)
+    per_node = info.drift == "ignore" if info else _PER_NODE_NAME.search(part or fact)
+    ignored = any(compare.ignores(entry.name, name) for name in {fact, part or fact})
+    return compare.drift != "off" and not per_node and not ignored
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from fleetcheck.checks.lib.text import counted
+from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.judge.result import status_of
@@ -25,13 +26,18 @@ _JOIN_HINT = (
 )
 
 
-def judge_node(name: str, group: str, results: Sequence[Result], lost: str | None) -> NodeReport:
+def judge_node(
+    name: str, group: str, results: Sequence[Result], lost: str | None, only: Sequence[str] = ()
+) -> NodeReport:
     findings = []
+    asked = [r for r in results if not only or r.name in only or r.check in only]
+    no_other_cause = all(result.status not in ("fail", "error") for result in results)
     if lost:
         hint = "check that it is up and reachable, then read its kernel and raylet logs"
         findings.append(Code.NODE_LOST.finding(lost, hint=hint))
-    elif all(result.status == "skip" for result in results):
-        message = "every check was skipped, so nothing is known about this node"
+    elif no_other_cause and all(result.status == "skip" for result in asked):
+        which = "every check that --only names" if only else "every check"
+        message = f"{which} was skipped, so nothing is known about this node"
         hint = "the report's summaries say why each was skipped"
         findings.append(Code.NODE_UNCHECKED.finding(message, hint=hint))
     status = status_of(findings, worst(result.status for result in results))
@@ -46,6 +52,13 @@ def missing_node(name: str, group: str) -> NodeReport:
     return NodeReport(name=name, group=group, status="error", findings=(finding,))
 
 
+def _unselectable_node(name: str, group: str) -> NodeReport:
+    message = "a contradiction: `expect` names this node, but the group's `select` rules it out"
+    finding = Code.NODE_MISSING.finding(message, hint="correct `expect`, `select` or its labels")
+    findings = (replace(finding, action="fix_spec"),)
+    return NodeReport(name=name, group=group, status="error", findings=findings)
+
+
 def judge_members(
     members: Members,
     results: Mapping[str, Mapping[str, Result]],
@@ -53,10 +66,13 @@ def judge_members(
     identities: Identities,
 ) -> list[NodeReport]:
     group = members.group
-    nodes = [missing_node(name, group.name) for name in members.missing]
+    nodes = [
+        (_unselectable_node if name in members.unselectable else missing_node)(name, group.name)
+        for name in members.missing
+    ]
     for name in members.live:
         ordered = [results[name][e.name] for e in group.entries if e.name in results[name]]
-        nodes.append(judge_node(name, group.name, ordered, lost.get(name)))
+        nodes.append(judge_node(name, group.name, ordered, lost.get(name), members.only))
     return sorted(map(identities.add_to, nodes), key=lambda node: node.name)
 
 
@@ -73,9 +89,9 @@ def judge_group(
 ) -> GroupReport:
     """Under `--nodes` (`filtered`), every selected node must pass."""
     group = members.group
-    count = group.expect if isinstance(group.expect, int) and not filtered else 0
     statuses = _machine_statuses(nodes, identities)
-    expected = max(count, len(statuses))
+    count = group.expect if isinstance(group.expect, int) else 0
+    expected = max(members.count if filtered else count, len(statuses))
     needed = expected if filtered else group.min_passing.of(expected)
     passing = sum(status in PASSING for status in statuses)
     failed = statuses.count("fail")
@@ -90,6 +106,7 @@ def judge_group(
         expected=expected,
         passing=passing,
         min_passing=needed,
+        needs={entry.name: entry.needs for entry in group.entries if entry.needs},
         findings=tuple(_size_findings(members, len(statuses), max(expected, needed))),
     )
 
@@ -97,6 +114,10 @@ def judge_group(
 def _size_findings(members: Members, present: int, wanted: int) -> Iterator[Finding]:
     subject = f"group {members.group.name}"
     died = f"Ray saw {', '.join(members.dead)} die"
+    if present and members.unmatched:
+        message = f"`select` has {some(members.unmatched)}, but no live node matches"
+        hint = f"correct or remove it, or {_JOIN_HINT}"
+        yield Code.GROUP_UNMATCHED.finding(message, subject=subject, hint=hint)
     if not present:
         message = "has no nodes" + (f"; {died}" if members.dead else "")
         hint = f"check its `select` against the nodes' names and labels; {_JOIN_HINT}"

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from fleetcheck.agent.secrets import is_secret_name
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.report.model import Report, Result
 
 Redact = Callable[[str], str]
+# A URL with a password or a query, which may be a signature.
+_URL_SECRET = re.compile(r"://[^/\s]*(@|/\S*\?)")
 
 
 def _findings(findings: Iterable[Finding], redact: Redact) -> tuple[Finding, ...]:
@@ -31,6 +35,10 @@ def redact_result(result: Result, redact: Redact) -> Result:
     return replace(result, findings=findings, summary=redact(result.summary))
 
 
+def _is_secret(name: str, value: str, redact: Redact) -> bool:
+    return is_secret_name(name) or redact(value) != value or bool(_URL_SECRET.search(value))
+
+
 def redact_report(report: Report, redact: Redact) -> Report:
     """Redact everything but the results. Nodes keep their names, because scripts use them."""
     filters = report.filters
@@ -39,6 +47,11 @@ def redact_report(report: Report, redact: Redact) -> Report:
         name=redact(report.name),
         via=redact(report.via),
         command=tuple(map(redact, report.command)),
+        folder=redact(report.folder),
+        variables={
+            name: None if value is None or _is_secret(name, value, redact) else value
+            for name, value in report.variables.items()
+        },
         filters=replace(filters, nodes=tuple(map(redact, filters.nodes))),
         findings=_findings(report.findings, redact),
         groups=tuple(replace(g, findings=_findings(g.findings, redact)) for g in report.groups),

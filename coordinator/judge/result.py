@@ -16,7 +16,7 @@ from fleetcheck.checks.observations import (
     Summary,
 )
 from fleetcheck.coordinator.judge.limits import unmatched, violations
-from fleetcheck.coordinator.report.codes import ACTIONS
+from fleetcheck.coordinator.report.codes import ACTIONS, Code
 from fleetcheck.coordinator.report.model import Result, Status, headline, worst
 from fleetcheck.coordinator.spec.model import Entry
 
@@ -43,7 +43,11 @@ def with_findings(result: Result, more: Sequence[Finding]) -> Result:
 
 def apply_severity(entry: Entry, findings: Iterable[Finding]) -> list[Finding]:
     """Apply the entry's `severity`, which can turn failures into warnings, but not errors."""
-    return [replace(f, severity=entry.severity) if f.severity == "fail" else f for f in findings]
+    soften = entry.severity == "warn"
+    return [
+        replace(f, severity="warn", excused=True) if soften and f.severity == "fail" else f
+        for f in findings
+    ]
 
 
 def summary_of(findings: Iterable[Finding], status: Status) -> str:
@@ -76,6 +80,9 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
             covered = [m for m in measurements if entry.check.opt_in_label(m) in named]
             findings += apply_severity(entry, violations(name, limit, covered))
             findings += unmatched(name, limit, covered) if complete else ()
+    if skip and not (skip.allowed or entry.allow_skip or status_of(findings) == "error"):
+        hint = "make it apply to this node, leave it out, or set `allow_skip: true` on it in a spec"
+        findings.append(Code.SKIP_NOT_ALLOWED.finding(f"did not run: {skip.reason}", hint=hint))
     status = status_of(findings, "skip" if skip else "pass")
     summaries = [each.text for each in observations if isinstance(each, Summary)]
     if skip:

@@ -23,7 +23,11 @@ _HINTS = {
 
 def needs_second_run(entry: Entry, result: Result) -> bool:
     """Slow pairs were already retested. A device that failed must not be put under load again."""
-    return result.status in PASSING and not entry.check.paired
+    return result.status in PASSING and not entry.check.paired and not _has_excused_fault(result)
+
+
+def _has_excused_fault(result: Result) -> bool:
+    return any(f.excused and not f.code.startswith("limit.") for f in result.findings)
 
 
 def judge_suspects(
@@ -44,11 +48,14 @@ def judge_suspects(
             better[id(first)] = best = repeat
         if not suspect.reference.accepts(best, compare.tolerance):
             rule = compare.outliers if suspect.code == Code.FLEET_OUTLIER else compare.regressions
-            severity: Severity = "fail" if rule == "fail" and entry.severity == "fail" else "warn"
+            severity: Severity = "fail" if rule == "fail" else "warn"
             note = "; measured twice" if repeat else ""
             if not repeat and not entry.check.paired:
                 note = f"; measured once, {_why_once(again)}"
-                severity = "error" if severity == "fail" and result.status in PASSING else "warn"
+                if result.status not in PASSING:
+                    severity = "warn"
+                elif severity == entry.severity == "fail" and not _has_excused_fault(result):
+                    severity = "error"
             findings.append(_finding(suspect, best, severity, note))
     if again:
         # A wrong answer counts in either run. Limits apply to the first run only.

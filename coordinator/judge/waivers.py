@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
@@ -13,16 +14,32 @@ from fleetcheck.coordinator.report.model import Result
 from fleetcheck.coordinator.spec.node_patterns import matches
 from fleetcheck.coordinator.spec.policy import Waiver
 
+# A GPU in a finding's subject, by PCI address or by index.
+_GPU = re.compile(r"\bGPU ([0-9a-f]+:[0-9a-f:.]+|\d+)", re.IGNORECASE)
+# With these, the GPU is sound: it is not the one that the spec wants, or software is at fault.
+_SOUND_GPU_CODES = ("gpus.model", "gpus.arch", "gpus.memory", "gpus.in_use")
+_SOUND_GPU_ACTIONS = ("fix_spec", "fix_software", "replace_file", "restart_server")
+
+
+def waivers_for(name: str, kind: str, node: str, waivers: Sequence[Waiver]) -> list[Waiver]:
+    return [w for w in waivers if w.check in (None, name, kind) and matches(node, w.nodes)]
+
+
+def failed_gpus(result: Result) -> tuple[str, ...]:
+    """The GPUs that have a fault, although a waiver or `severity: warn` lets the result pass."""
+    return tuple(
+        gpu
+        for f in result.findings
+        if f.excused and f.code not in _SOUND_GPU_CODES and f.action not in _SOUND_GPU_ACTIONS
+        for gpu in _GPU.findall(f.subject)
+    )
+
 
 def waive(result: Result, node: str, waivers: Sequence[Waiver], today: date) -> Result:
     """Safe to call twice: the second call changes only findings that were added in between."""
     if result.status != "fail":
         return result
-    matching = [
-        waiver
-        for waiver in waivers
-        if waiver.check in (None, result.name, result.check) and matches(node, waiver.nodes)
-    ]
+    matching = waivers_for(result.name, result.check, node, waivers)
     findings = tuple(_waived(finding, matching, today) for finding in result.findings)
     if findings == result.findings:
         return result
@@ -42,4 +59,4 @@ def _waived(finding: Finding, waivers: Sequence[Waiver], today: date) -> Finding
     note = f" ({when} {waiver.expires}: {' '.join(waiver.reason.split())})"
     first, newline, rest = finding.message.partition("\n")
     message = f"{first.removesuffix(note)}{note}{newline}{rest}"
-    return replace(finding, severity="warn" if valid else "fail", message=message)
+    return replace(finding, severity="warn" if valid else "fail", message=message, excused=valid)

@@ -13,6 +13,7 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.log import is_json, log_error, log_lines
 from fleetcheck.coordinator.outputs.files import STDOUT, discard, require_writable, write_atomically
+from fleetcheck.coordinator.outputs.passing_nodes import caveat
 from fleetcheck.coordinator.outputs.table import OUTPUTS
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.report.model import EXIT_CODES, Report
@@ -48,6 +49,10 @@ class Delivery:
                 log_lines(logging.INFO, plain_text(report))
             else:
                 print_verdict(report, sys.stderr)
+        if any(output.name == "passing_nodes" for output in self._paths) and (
+            text := caveat(report)
+        ):
+            log_lines(logging.WARNING, printable(text))
         for failure in failures:
             log_error(failure)
         return EXIT_CODES["error"] if failures else report.exit_code

@@ -23,7 +23,6 @@ from fleetcheck.coordinator.report.causes import (
     group_count,
     not_checked,
     passing_count,
-    recheck,
     scope,
 )
 from fleetcheck.coordinator.report.model import (
@@ -34,6 +33,7 @@ from fleetcheck.coordinator.report.model import (
     headline,
     severity_rank,
 )
+from fleetcheck.coordinator.report.recheck import recheck
 
 # Not every reader can tell the colours apart.
 _SYMBOLS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-"}

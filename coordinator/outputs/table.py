@@ -40,7 +40,14 @@ OUTPUTS = (
     Output("prom", "metrics", "Prometheus metrics."),
     Output("junit", "junit", "JUnit XML, for CI."),
     Output("html", "html", "One self-contained page."),
-    Output("passing_nodes", "passing_nodes", "The nodes that passed, one per line."),
+    Output(
+        "passing_nodes",
+        "passing_nodes",
+        "The nodes that passed, one per line, even with a waived failure.",
+    ),
+    Output(
+        "strict_nodes", "strict_nodes", "The nodes that passed with no failure waived or softened."
+    ),
     Output("push", "pushgateway", "Send the metrics to this Prometheus Pushgateway.", "URL"),
 )
 FILE_OUTPUTS = tuple(output for output in OUTPUTS if output.takes == "FILE")

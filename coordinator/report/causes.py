@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import glob
-import re
-import shlex
+import posixpath
 from dataclasses import dataclass, field
 
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding, Severity
-from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import (
     TOO_FEW_PEERS,
     TOO_FEW_PEERS_PREFIX,
@@ -18,10 +15,6 @@ from fleetcheck.coordinator.report.model import (
     headline,
     severity_rank,
 )
-
-# More names would make the recheck command caveatable, so it then checks all nodes.
-_MAX_NODES_IN_COMMAND = 20
-_MAX_HINTS = 3
 
 
 @dataclass
@@ -34,23 +27,27 @@ class Cause:
     checks: dict[str, None] = field(default_factory=dict)
     # Each message, and the nodes that have it.
     messages: dict[str, dict[str, None]] = field(default_factory=dict)
-    hints: dict[str, None] = field(default_factory=dict)
-
-    @property
-    def top_hints(self) -> list[str]:
-        return list(self.hints)[:_MAX_HINTS]
+    # Likewise each fix, and each folder that holds a file with this finding.
+    hints: dict[str, dict[str, None]] = field(default_factory=dict)
+    folders: dict[str, dict[str, None]] = field(default_factory=dict)
 
     def add(self, finding: Finding, node: str = "", check: str = "") -> None:
         text = headline(finding)
         # Name the check, unless the code or the message already does.
         if check and not finding.code.startswith(f"{check}.") and not text.startswith(f"{check}: "):
             text = f"{check}: {text}"
-        message_nodes = self.messages.setdefault(text, {})
-        for names, item in ((message_nodes, node), (self.nodes, node), (self.checks, check)):
-            if item:
-                names[item] = None
-        if finding.hint:
-            self.hints[finding.hint] = None
+        folder = "" if finding.path in text else posixpath.dirname(finding.path)
+        own = {node: None} if node else {}
+        for texts, key in (
+            (self.messages, text),
+            (self.hints, finding.hint),
+            (self.folders, folder),
+        ):
+            if key or texts is self.messages:
+                texts.setdefault(key, {}).update(own)
+        self.nodes |= own
+        if check:
+            self.checks[check] = None
 
 
 def causes(report: Report) -> list[Cause]:
@@ -94,30 +91,12 @@ def not_checked(report: Report) -> dict[str, dict[str, None]]:
     return notes
 
 
-def _node_pattern(node: str) -> str:
-    # `--nodes` splits at commas and strips spaces, and a control character cannot be pasted.
-    return re.sub(r"[,\s\x00-\x1f\x7f-\x9f]", "?", glob.escape(node))
-
-
-def recheck(report: Report, cause: Cause) -> str:
-    """The command that runs just this cause's checks again, safe to paste into a shell."""
-    if not cause.nodes or not report.command:
-        return ""
-    words = list(report.command)
-    has_spec = len(words) > 2 and not words[2].startswith("--")
-    if (level := report.filters.level) and (has_spec or level.value != "quick"):
-        words += ["--level", level.value]
-    # Some findings come from comparing nodes, and need them all.
-    needs_all_nodes = cause.code.startswith(("fleet.", "network."))
-    if "--local" not in words and len(cause.nodes) <= _MAX_NODES_IN_COMMAND and not needs_all_nodes:
-        words += ["--nodes", ",".join(map(_node_pattern, cause.nodes))]
-    elif report.filters.nodes:
-        words += ["--nodes", ",".join(report.filters.nodes)]
-    if cause.code.startswith("node.") and report.filters.only:
-        return shlex.join([*words, "--only", ",".join(report.filters.only)])
-    if cause.checks and cause.code != Code.NODE_LOST:
-        words += ["--only", ",".join(cause.checks)]
-    return shlex.join(words)
+def not_run(report: Report) -> list[str]:
+    """The words of `--only` that ran on no node."""
+    if not report.filters.only or not report.nodes:
+        return []
+    ran = {word for n in report.nodes for r in n.results if r.ran for word in (r.name, r.check)}
+    return [word for word in dict.fromkeys(report.filters.only) if word not in ran]
 
 
 def passing_count(report: Report) -> str:
@@ -137,11 +116,13 @@ def group_count(group: GroupReport) -> str:
 
 def scope(report: Report) -> str:
     """What the verdict covers, and how the nodes were reached."""
-    kinds = {r.check for node in report.nodes for r in node.results if r.status != "skip"}
+    kinds = {r.check for node in report.nodes for r in node.results if r.ran}
     caveat = ": tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
     parts = ["partial" if report.partial and report.nodes else ""]
     parts.append(f"level {report.level.value}{caveat}")
-    for label, words in (("only", report.filters.only), ("nodes", report.filters.nodes)):
+    left = not_run(report)
+    ran = [word for word in report.filters.only if word not in left]
+    for label, words in (("only", ran), ("not run:", left), ("nodes", report.filters.nodes)):
         parts.append(f"{label} {','.join(words)}" if words else "")
     parts.append(f"baseline of {report.baseline}" if report.baseline else "")
     parts += [report.via, f"{report.seconds:.1f} s"]

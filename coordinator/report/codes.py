@@ -77,6 +77,13 @@ class Code(str, Enum):
     LIMIT_UNMATCHED = "limit.unmatched", _ERROR, "fix_spec", "A limit matches no measurement."
     LIMIT_WRONG_UNIT = "limit.wrong_unit", _ERROR, "fix_spec", "A limit has the wrong unit."
 
+    SKIP_NOT_ALLOWED = (
+        "skip.not_allowed",
+        _ERROR,
+        "fix_spec",
+        "A check did not apply to the node, and the spec does not allow it to be skipped.",
+    )
+
     NODE_MISSING = "node.missing", _ERROR, "none", "An expected node is not alive in its group."
     NODE_LOST = "node.lost", _ERROR, "none", "The node died or stopped answering during the run."
     NODE_DUPLICATE = (
@@ -85,12 +92,17 @@ class Code(str, Enum):
         "fix_software",
         "Several live nodes joined the cluster under one name.",
     )
-    NODE_UNCHECKED = "node.unchecked", _ERROR, "fix_spec", "Every check on the node was skipped."
+    NODE_UNCHECKED = (
+        "node.unchecked",
+        _ERROR,
+        "fix_spec",
+        "Every check that was asked for was skipped on the node.",
+    )
     NODE_NO_PARTNER = (
         "node.no_partner",
         _ERROR,
         "none",
-        "A check needs two nodes, and every partner stopped before they connected.",
+        "A check needs two nodes, and every partner stopped, was blocked or was left out.",
     )
 
     GROUP_EMPTY = "group.empty", _ERROR, "fix_spec", "The group has no nodes."
@@ -107,6 +119,13 @@ class Code(str, Enum):
         "Ray lists nodes of the group as dead, and the group has no `expect`.",
     )
 
+    GROUP_UNMATCHED = (
+        "group.unmatched",
+        _WARN,
+        "fix_spec",
+        "A name or pattern in `select` matches no live node.",
+    )
+
     SPEC_DOUBTFUL = (
         "spec.doubtful",
         _WARN,
@@ -119,6 +138,13 @@ class Code(str, Enum):
         _ERROR,
         "none",
         "The cluster could not be reached or started.",
+    )
+    RUN_NOT_RUN = "run.not_run", _WARN, "fix_spec", "A word of `--only` ran on no node."
+    RUN_NOT_EXCLUDED = (
+        "run.not_excluded",
+        _WARN,
+        "fix_spec",
+        "A `!` pattern of `--nodes` matches no node.",
     )
     RUN_INTERRUPTED = "run.interrupted", _ERROR, "none", "A signal ended the run."
     RUN_CRASHED = (
@@ -153,6 +179,18 @@ class Code(str, Enum):
         _WARN + _FAIL,
         "fix_software",
         "A fact differs from that of most nodes.",
+    )
+    FLEET_CHANGED = (
+        "fleet.changed",
+        _WARN,
+        "none",
+        "A fact differs from its value in the baseline.",
+    )
+    FLEET_NO_PEERS = (
+        "fleet.no_peers",
+        _ERROR + _WARN,
+        "fix_spec",
+        "The result depends on a comparison, and there were too few nodes to compare with.",
     )
     FLEET_OUTLIER = (
         "fleet.outlier",

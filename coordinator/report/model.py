@@ -61,6 +61,13 @@ class Result:
     ran_on: str | None = None
     # It ran twice because a measurement was slow. That measurement has the better value.
     measured_again: bool = False
+    # It was skipped because these checks, which it needs directly or not, failed or had an error.
+    blocked_by: tuple[str, ...] = ()
+
+    @property
+    def ran(self) -> bool:
+        never_started = (Code.SKIP_NOT_ALLOWED, Code.NODE_NO_PARTNER)
+        return self.status != "skip" and all(f.code not in never_started for f in self.findings)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -86,6 +93,8 @@ class GroupReport:
     passing: int
     min_passing: int
     findings: tuple[Finding, ...] = ()
+    # The `needs` of each check that has any.
+    needs: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -115,6 +124,9 @@ class Report:
     via: str = ""
     # The command that repeats the audit, as words. Recheck commands add filters to it.
     command: tuple[str, ...] = ()
+    # The folder in which the command ran, and the variables that it used. A secret has no value.
+    folder: str = ""
+    variables: dict[str, str | None] = field(default_factory=dict)
     filters: Filters = Filters()
     # When the run that served as the baseline started.
     baseline: str | None = None

@@ -12,10 +12,10 @@ from fleetcheck.coordinator.report.causes import (
     group_count,
     not_checked,
     passing_count,
-    recheck,
     scope,
 )
 from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST, Report
+from fleetcheck.coordinator.report.recheck import recheck
 
 # Pieces of text, each with its style.
 Line = list[tuple[str, str]]
@@ -28,6 +28,7 @@ _STYLES = {
     "skip": "dim",
 }
 _MAX_MESSAGES = 8
+_MAX_FIXES = 20
 _MAX_NOTES = 8
 
 
@@ -41,13 +42,16 @@ def _indented(text: str, style: str = "") -> Iterator[Line]:
 def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
     suffix = {"fail": "", "error": " (could not check)", "warn": " (warning)"}[cause.severity]
     yield [(cause.code, _STYLES[cause.severity]), (f"{suffix}  {some(list(cause.nodes))}", "")]
-    for text, nodes in list(cause.messages.items())[:_MAX_MESSAGES]:
-        prefix = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""
-        yield from _indented(prefix + text)
-    if (more := len(cause.messages) - _MAX_MESSAGES) > 0:
-        yield [(f"  and {more:,} more; --json has them all", "dim")]
-    for hint in cause.top_hints:
-        yield from _indented(f"fix: {hint}", "cyan")
+    for label, texts, limit, style in (
+        ("", cause.messages, _MAX_MESSAGES, ""),
+        ("folder: ", cause.folders, _MAX_MESSAGES, ""),
+        ("fix: ", cause.hints, _MAX_FIXES, "cyan"),
+    ):
+        for text, nodes in list(texts.items())[:limit]:
+            prefix = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""
+            yield from _indented(label + prefix + text, style)
+        if (more := len(texts) - limit) > 0:
+            yield [(f"  {label}and {more:,} more; --json has them all", "dim")]
     if cause.severity != "warn" and (command := recheck(report, cause)):
         yield [(f"  recheck: {command}", "dim")]
 
@@ -93,7 +97,7 @@ def _totals(report: Report) -> Iterator[Line]:
     results = [result for node in report.nodes for result in node.results]
     statuses = Counter(result.status for result in results)
     counts = ", ".join(f"{statuses[s]:,} {s}" for s in STATUSES_WORST_FIRST if statuses[s])
-    ran = list(dict.fromkeys(result.name for result in results if result.status != "skip"))
+    ran = list(dict.fromkeys(result.name for result in results if result.ran))
     if ran:
         yield [(f"{counted(len(results), 'result')}: {counts}  ({some(ran, 12)})", "dim")]
 

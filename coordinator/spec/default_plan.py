@@ -16,6 +16,9 @@ from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
 
 _Entries = list[dict[str, Any]]
+# Where these do not apply, there is nothing for them to find. So they may be skipped even if
+# `--only` names them. Any other check that it names must run.
+_NOT_ALWAYS_NEEDED = ("model", "fit", "gguf_load")
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,10 @@ def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec
         path = os.path.abspath(model) if os.path.lexists(model) else model
         checks += _model_checks(from_os(path))
         model = from_os(model)
-    checks = _wanted(checks, level, only)
+    checks = [
+        {**entry, "allow_skip": entry["check"] not in only or entry["check"] in _NOT_ALWAYS_NEEDED}
+        for entry in _wanted(checks, level, only)
+    ]
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")
     arguments = tuple(from_os(word) for pair in served.flags.items() for word in pair)

@@ -47,7 +47,17 @@ class DocumentReader:
         self._variables = dict(variables)
         self._problems = problems
         self._values = self._characters = 0
-        self.includes = Includes(problems, self._entries, lambda text: expand(text, variables))
+        self.includes = Includes(problems, self._entries, self._expand_file_name)
+
+    def _used_in(self, text: str) -> dict[str, str]:
+        used = {n: self._variables[n] for n in _REFERENCED.findall(text) if n in self._variables}
+        self._problems.variables |= used
+        self._problems.secrets |= secret_values(used)
+        return used
+
+    def _expand_file_name(self, text: str) -> str:
+        self._used_in(text)
+        return expand(text, self._variables)
 
     def read_yaml(self, content: bytes) -> Any:
         return self._convert(parse_yaml(content, self._problems.source, self._problems), ())
@@ -145,10 +155,9 @@ class DocumentReader:
         return merged | own
 
     def _expand(self, text: str, where: Where, place: Place) -> str:
-        used = [name for name in _REFERENCED.findall(text) if name in self._variables]
-        grown = sum(len(self._variables[name]) for name in used)
+        used = self._used_in(text)
+        grown = sum(len(used.get(name, "")) for name in _REFERENCED.findall(text))
         self._limit_size(place, 0, values=text.count("${"), characters=len(text) + grown)
-        self._problems.secrets |= secret_values({name: self._variables[name] for name in used})
         try:
             text = expand(text, self._variables)
             text.encode()

@@ -54,7 +54,8 @@ def load_spec(
     document = reader.read_yaml(content)
     folders = [file.absolute().parent, *reader.includes.folders, Path.cwd()]
     spec = spec_from(document, problems, file.stem, folders)
-    return replace(spec, arguments=(str(file),))
+    # On a command line, `-x.yaml` would be a flag.
+    return replace(spec, arguments=(f"./{file}" if str(file).startswith("-") else str(file),))
 
 
 def _read_file(path: object) -> bytes:
@@ -119,6 +120,7 @@ def spec_from(document: Any, problems: Problems, name: str, folders: Sequence[Pa
         warnings=problems.warnings(),
         user_modules={module: at for kind in kinds for module, at in modules_to_ship(kind).items()},
         secrets=tuple(sorted(problems.secrets)),
+        variables=problems.variables,
         document=document,
     )
 

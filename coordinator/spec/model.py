@@ -28,6 +28,10 @@ class Entry(CheckKeys):
     def kind(self) -> str:
         return self.check.kind
 
+    @property
+    def is_users_kind(self) -> bool:
+        return not type(self.check).__module__.startswith("fleetcheck.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Group(GroupKeys):
@@ -49,6 +53,8 @@ class Spec(TopLevelKeys):
     from_mapping: bool = False
     # The top-level modules of the user's own kinds, and where each is on this machine.
     user_modules: Mapping[str, str] = field(default_factory=dict)
+    # The variables that it used, and their values.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     secrets: tuple[str, ...] = field(default=(), repr=False)
     # The spec as plain data, with variables expanded.
     document: Mapping[str, Any] = field(default_factory=dict, repr=False)

@@ -44,6 +44,8 @@ class Problems:
     show_key_paths: bool = False
     places: dict[Where, Place] = field(default_factory=dict)
     secrets: set[str] = field(default_factory=set)
+    # The variables that the spec used, and their values.
+    variables: dict[str, str] = field(default_factory=dict)
     _found: dict[tuple[Place, str], None] = field(default_factory=dict)
     _count: int = 0
     _unreadable: set[Where] = field(default_factory=set)

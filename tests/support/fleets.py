@@ -4,16 +4,17 @@ import random
 import threading
 from dataclasses import replace
 from datetime import date
+from pathlib import Path
 
 from fleetcheck.agent.protocol import Finished, Observed
-from fleetcheck.checks.base import Level
+from fleetcheck.checks.base import Host, Level
 from fleetcheck.checks.observations import Fact, Finding, Measurement, NotChecked, Summary
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.audit.pairing import RENDEZVOUS
 from fleetcheck.coordinator.audit.rounds import Watcher
 from fleetcheck.coordinator.audit.run import run_on_fleet
 from fleetcheck.coordinator.fleet.base import Node
-from fleetcheck.coordinator.plan import Plan
+from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
 from fleetcheck.coordinator.report.model import Filters, Report
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.problems import Problems
@@ -36,6 +37,7 @@ def group_of(*checks, **keys):
 
 
 _SPEC = spec_of()
+_NO_ROLE = Host(name="", scratch=Path())
 
 
 def blank(**fields):
@@ -57,6 +59,8 @@ class MemoryFleet:
         self.nodes = [Node(name=name, hostname=name) for name in nodes]
         self._entries = {entry.name: entry for entry in group.entries}
         self._observe = observe
+        # Each node and task that ran, in order.
+        self.ran = []
         self._waiting = []
         # The first node of each pair, which ends only after its partner has started.
         self._listening = {}
@@ -77,7 +81,10 @@ class MemoryFleet:
             yield from self._run(node, task)
 
     def _run(self, node, task):
-        for observation in self._observe(node, self._entries[task.name]):
+        self.ran.append((node, task))
+        entry = self._entries[task.name]
+        alone = entry.check.paired and not task.role
+        for observation in entry.check.run(_NO_ROLE) if alone else self._observe(node, entry):
             yield node, Observed(task.id, observation)
         yield node, Finished(task.id, 0.5)
 
@@ -92,6 +99,13 @@ def judge(group, nodes, observe, baseline=None, missing=(), **fields):
     plan = Plan(replace(_SPEC, groups=(group,)), Filters(), (group,), Level.DEEP, baseline)
     fleet = MemoryFleet(group, nodes, observe)
     return run_on_fleet(plan, fleet, Watcher(), threading.Event(), blank(**fields))
+
+
+def audited(spec, fleet, level=None, only=None, nodes=None, baseline=None):
+    """Run a spec of one group on a MemoryFleet, with the flags of `fleetcheck run`."""
+    plan = make_plan(spec, make_filters(level, only, nodes), baseline)
+    report = blank(level=plan.level, filters=plan.filters)
+    return run_on_fleet(plan, fleet, Watcher(), threading.Event(), report)
 
 
 def judged(seen, check=COMMAND, again=None, baseline=None, **keys):

@@ -64,7 +64,7 @@ class ReadingCheck(Check):
             reason = f"this container has none of the host's {counted(len(found.withheld), 'GPU')}"
             hint = "grant it GPUs: `docker run --gpus all`, or a GPU resource in the pod's limits"
         if self.when_absent == "skip":
-            return Skipped(reason)
+            return Skipped(reason, allowed=True)
         return Finding(
             "gpus.none", subject="GPUs", message=f"expected a GPU, but {reason}", hint=hint
         )

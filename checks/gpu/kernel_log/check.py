@@ -91,7 +91,7 @@ class KernelLog(Check):
             yield Step("list the GPUs")
             found = read_inventory()
             if not (found.gpus or found.lost or found.missing or found.nvml_error):
-                yield Skipped("this node has no NVIDIA or AMD GPU that it can use")
+                yield Skipped("this node has no NVIDIA or AMD GPU that it can use", allowed=True)
                 return
         yield Step(f"read {self.path}")
         now = time.time()
@@ -141,7 +141,7 @@ class KernelLog(Check):
             hint = "grant this user read access; the group adm usually has it under /var/log"
         message = f"cannot be read: {getattr(error, 'strerror', None) or error}"
         if self.when_unreadable == "skip":
-            return Skipped(f"{self.path} {message}; {hint}")
+            return Skipped(f"{self.path} {message}; {hint}", allowed=True)
         return Finding(
             "kernel_log.unreadable",
             severity="error",

@@ -64,4 +64,5 @@ def _report_busy(
                 hint="drain the node, or set `when_busy` to `skip` or `share`",
             )
     if when_busy == "skip" and not others_remain:
-        yield Skipped("busy: " + "; ".join(f"{what}: {why}" for what, why in reasons.items()))
+        listed = "; ".join(f"{what}: {why}" for what, why in reasons.items())
+        yield Skipped(f"busy: {listed}", allowed=True)

@@ -20,6 +20,7 @@ from fleetcheck.checks.observations import (
     Measurement,
     NotChecked,
     Observation,
+    Skipped,
     Step,
 )
 from fleetcheck.checks.units import Parsed, Unit
@@ -135,12 +136,29 @@ def choose_devices(
         return []
     yield Step("list the GPUs")
     chosen = yield from select(read_inventory())
+    chosen = yield from _without_failed(chosen, host.failed_gpus)
     gpus = list(dict.fromkeys(device.gpu for device in chosen if device.gpu))
     idle = yield from idle_gpus(gpus, when_busy)
     for device in chosen:
         if device.is_gpu and device.gpu is None and when_busy != "share":
             yield NotChecked(device.subject, f"whether it is busy: only {library} shows this GPU")
     return [device for device in chosen if device.gpu is None or device.gpu in idle]
+
+
+def _without_failed(
+    devices: list[Device], failed: Sequence[str]
+) -> Generator[Observation, None, list[Device]]:
+    reason = "it failed an earlier check, so it is not put under load again"
+    kept = []
+    for device in devices:
+        names = {device.label.partition(".")[0], device.gpu and device.gpu.address}
+        if device.is_gpu and not names.isdisjoint(failed):
+            yield NotChecked(device.subject, reason)
+        else:
+            kept.append(device)
+    if devices and not kept:
+        yield Skipped("every GPU failed an earlier check, so none is put under load", allowed=True)
+    return kept
 
 
 def means_cpu(wanted: str, gpus: Sequence[Device], inventory: Inventory) -> bool:

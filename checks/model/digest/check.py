@@ -51,7 +51,12 @@ class Digest(FullReadCheck):
     level = Level.DEEP
     facts = {
         "fingerprint": FactInfo(
-            "One SHA-256 over the weights, settings, tokenizer and code.", drift="fail"
+            "One SHA-256 over the weights, settings, tokenizer and code.",
+            drift="fail",
+            needs_peers_unless="has_reference",
+        ),
+        "has_reference": FactInfo(
+            "Whether a manifest or the hub's record gave the weights' digests.", drift="ignore"
         ),
         "files": FactInfo(
             "The start of each of those files' SHA-256, to tell which one differs.", drift="fail"
@@ -100,6 +105,8 @@ class Digest(FullReadCheck):
         wrong = [f for name in compared if (f := _mismatch(name, digests[name], references[name]))]
         yield from wrong
         yield from self._without_reference(sorted(digests.keys() - references.keys()))
+        weights = set(filter(format_of, fingerprinted))
+        yield Fact("has_reference", bool(listed) or bool(weights and weights <= references.keys()))
         if digests.keys() >= set(fingerprinted):
             yield from _fingerprint({name: digests[name].sha256 for name in fingerprinted})
         yield Summary(

@@ -139,7 +139,7 @@ class GraphOps(ComputingCheck):
             skipped = _NO_LIBRARY_CODES if binding else _NO_LIBRARY_CODES + _NO_GRAPH_CODES
             if not (self.optional and error.finding.code in skipped):
                 raise
-            yield Skipped(str(error))
+            yield Skipped(str(error), allowed=True)
             return
         yield from (Fact("backend", export.backend), Fact("library", export.library))
         yield from (NotChecked(export.model, caveat) for caveat in export.caveats)

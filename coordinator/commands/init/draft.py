@@ -213,6 +213,9 @@ class _Writer:
             options = _common_fact(group.results("model"), "model_type") | {
                 "needs": ("checkpoint",)
             }
+            # As for a GGUF, where `model` does not apply.
+            if any(r.status == "skip" and not r.blocked_by for r in group.results("model")):
+                options["allow_skip"] = True
             yield from self._surveyed(group, "model", path | options)
 
     def _surveyed(self, group: _Group, kind: str, options: Mapping[str, Any]) -> Iterator[str]:

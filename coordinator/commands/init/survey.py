@@ -73,7 +73,8 @@ class Survey:
         ]
         if self.model is not None:
             checks.append({"check": "checkpoint", "path": self.model})
-            checks.append({"check": "model", "path": self.model, "needs": ["checkpoint"]})
+            model = {"check": "model", "path": self.model, "needs": ["checkpoint"]}
+            checks.append({**model, "allow_skip": True})
         document: dict[str, Any] = {"checks": checks, "compare": {"drift": "off"}}
         if self.python is not None:
             document["python"] = self.python

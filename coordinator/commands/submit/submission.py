@@ -50,7 +50,8 @@ def _dashboard_url(given: str | None) -> str:
 def _audit_as_job(plan: Plan, url: str, python: str, stop: threading.Event) -> Report:
     """Like `audit`, it always returns a report, unless the job raises UsageError."""
     began = time.monotonic()
-    report = blank_report(plan, Target())
+    own_flags = ["--address", url, *(["--python", python] if python != "python" else [])]
+    report = blank = blank_report(plan, Target(), "submit", own_flags)
     try:
         log.debug("connecting to the Jobs API at %s", url)
         client = JobClient(url)
@@ -69,7 +70,9 @@ def _audit_as_job(plan: Plan, url: str, python: str, stop: threading.Event) -> R
     return replace(
         report,
         seconds=report.seconds or round(time.monotonic() - began, 3),
-        command=("fleetcheck", "submit", *plan.spec.arguments, "--address", url),
+        command=blank.command,
+        folder=blank.folder,
+        variables=blank.variables,
     )
 
 

@@ -28,7 +28,7 @@ def test_the_status_is_the_worst_finding_and_only_failures_soften(severities, so
 def test_a_failure_replaces_a_cheerful_summary_and_outranks_a_skip():
     result = result_of(Summary("fine"), Finding("x.y", subject="s", message="a\nb"), Skipped("no"))
     assert (result.status, result.summary) == ("fail", "s: a")
-    assert (result_of(Skipped("no GPU")).status, result_of().summary) == ("skip", "")
+    assert (result_of(Skipped("no GPU", allowed=True)).status, result_of().summary) == ("skip", "")
 
 
 @given(st.integers(-5, 25))

@@ -34,7 +34,9 @@ def test_a_schema_1_report_opens_and_renders_in_every_form(tmp_path):
     assert ran.code == 1
     assert "2 nodes have driver 580.159, gpu-2 has 570.124" in ran.stdout
     assert (tmp_path / "--passing-nodes").read_text() == "gpu-1\nhead\n"
-    assert all("gpu-1" in (tmp_path / flag).read_text() for flag in FLAGS)
+    assert all("gpu-1" in (tmp_path / flag).read_text() for flag in FLAGS if "strict" not in flag)
+    # Its failure was waived.
+    assert "gpu-1" not in (tmp_path / "--strict-nodes").read_text()
     assert load_report(tmp_path / "--json") == load_report(SCHEMA_1)
 
 
