@@ -10,7 +10,7 @@ class NotHere(Check):
     kind = "not_here"
 
     def run(self, host):
-        yield Skipped("no such device")
+        yield Skipped("no such device", allowed=True)
 """
 
 

@@ -105,9 +105,10 @@ class Digest(FullReadCheck):
         wrong = [f for name in compared if (f := _mismatch(name, digests[name], references[name]))]
         yield from wrong
         yield from self._without_reference(sorted(digests.keys() - references.keys()))
-        weights = set(filter(format_of, fingerprinted))
-        yield Fact("has_reference", bool(listed) or bool(weights and weights <= references.keys()))
         if digests.keys() >= set(fingerprinted):
+            weights = set(filter(format_of, fingerprinted))
+            known = bool(listed or (weights and weights <= references.keys()))
+            yield Fact("has_reference", known)
             yield from _fingerprint({name: digests[name].sha256 for name in fingerprinted})
         yield Summary(
             f"{counted(len(digests), 'file')}, {show(hasher.progress.done, Unit.BYTES)} hashed; "

@@ -18,7 +18,7 @@ def test_each_status_has_its_element_and_the_counts_add_up():
     seen = {
         s: [Finding("x.y", severity=s, message="m", hint="h")] for s in ("warn", "fail", "error")
     }
-    seen |= {"pass": [], "skip": [Skipped("no GPU")]}
+    seen |= {"pass": [], "skip": [Skipped("no GPU", allowed=True)]}
     root = parsed(judge(group_of(), list(seen), lambda node, _: seen[node], missing=["gone"]))
     cases = {
         (case.get("classname"), case.get("name")): [child.tag for child in case]

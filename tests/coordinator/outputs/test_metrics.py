@@ -47,7 +47,7 @@ def test_a_label_comes_back_with_only_its_control_characters_escaped(text):
 
 
 def test_a_skip_has_a_status_and_no_success():
-    report = judged({"a": [Skipped("no GPU")]})
+    report = judged({"a": [Skipped("no GPU", allowed=True)]})
     assert [s.labels["status"] for s in samples(report, "check_status") if s.value] == ["skip"]
     assert samples(report, "check_success") == []
     assert [s.value for s in samples(report, "run_success")] == [0]

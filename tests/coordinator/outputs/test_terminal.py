@@ -10,8 +10,9 @@ from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Skipped
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.plan import make_filters
-from fleetcheck.coordinator.report.causes import causes, recheck
+from fleetcheck.coordinator.report.causes import causes
 from fleetcheck.coordinator.report.model import Filters
+from fleetcheck.coordinator.report.recheck import recheck
 from tests.support.commands import parsed
 from tests.support.fleets import group_of, hostile_report, judge, judged, numbered, speed
 
@@ -45,7 +46,7 @@ def test_a_thousand_different_failures_fit_on_a_screen():
 
 
 def test_a_skip_names_its_nodes_unless_all_share_it():
-    no_gpu = [Skipped("there is no GPU")]
+    no_gpu = [Skipped("there is no GPU", allowed=True)]
     assert "skipped command: there is no GPU [gpu-1]\n" in str(judged(numbered([[], no_gpu])))
     assert str(judged(numbered([no_gpu] * 2))).endswith("skipped command: there is no GPU")
 
@@ -58,7 +59,7 @@ def test_too_few_peers_is_one_line_in_the_wording_of_any_release():
 
 
 def test_skips_that_do_not_fit_are_counted():
-    report = judged(numbered([Skipped(f"reason {n}")] for n in range(11)))
+    report = judged(numbered([Skipped(f"reason {n}", allowed=True)] for n in range(11)))
     assert "skipped 3 more in --json" in str(report)
 
 
@@ -86,4 +87,4 @@ def test_the_suggested_command_never_goes_further_than_the_run():
     options = suggested(judge(group_of(), [], None, missing=["gpu-1"], filters=filters))
     assert (options["level"], list(options["only"])) == ("quick", ["command"])
     drifted = judged(numbered([Fact("bios", version)] for version in "aab"))
-    assert list(suggested(replace(drifted, filters=filters))["nodes"]) == ["gpu-*"]
+    assert list(suggested(replace(drifted, filters=filters))["nodes"]) == ["gpu-2,gpu-0,gpu-1"]

@@ -156,3 +156,11 @@ def test_rocm_and_vulkan_users_of_a_bc250(cuda):
 def test_a_device_that_is_none(written):
     with pytest.raises(ValueError, match="auto, cpu, cuda or cuda:N"):
         parse_device(written)
+
+
+def test_a_gpu_that_failed_earlier_is_left_alone(cuda):
+    cuda.nvidia(2)
+    seen = observe(Choose(), failed_gpus=("0",))
+    assert (seen.status, seen.facts["chosen"]) == ("pass", {"cuda:1": "1"})
+    address = seen.not_checked[0].subject.partition("(")[2].rstrip(")")
+    assert observe(Choose(), failed_gpus=(address, "1")).status == "skip"

@@ -18,7 +18,7 @@ from tests.support.nvml import blackwell, nvml, nvml_library  # noqa: F401
 
 H100 = {"vendor": "nvidia", "name": "NVIDIA H100 80GB", "arch": "sm_90", "memory_bytes": 80 << 30}
 BUILT_IN = {"vendor": "amd", "name": "Radeon", "arch": "gfx1036", "memory_bytes": 1 << 29}
-NO_GPU = dict.fromkeys(("gpus", "gpu_health", "kernel_log"), (Skipped("no GPU"),))
+NO_GPU = dict.fromkeys(("gpus", "gpu_health", "kernel_log"), (Skipped("no GPU", allowed=True),))
 
 
 def node(cards=(H100,) * 8, count=None, torch="2.13.0", **others):

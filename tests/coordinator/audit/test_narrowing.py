@@ -1,0 +1,171 @@
+"""Peers, baselines of facts, and what a waiver must not hide."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from fleetcheck import Check
+from fleetcheck.checks.observations import Fact, Finding, NotChecked
+from fleetcheck.coordinator.outputs import passing_nodes, strict_nodes
+from fleetcheck.coordinator.report.causes import causes
+from fleetcheck.coordinator.report.recheck import recheck
+from tests.support.cli import fleetcheck
+from tests.support.fleets import COMMAND, MemoryFleet, audited, blamed, judged, spec_of, speed
+
+DIGEST = {"check": "digest", "path": "/m"}
+NODES = [f"n{number:02}" for number in range(30)]
+WAIVER = {"check": "gpu_health", "reason": "card on order", "expires": "2099-01-01"}
+
+
+def run(spec, observe, fleet_nodes=NODES, **flags):
+    fleet = MemoryFleet(spec.groups[0], fleet_nodes, observe)
+    return audited(spec, fleet, **flags), fleet.ran
+
+
+def corrupt_n07(node, _):
+    return [Fact("fingerprint", "bad" if node == "n07" else "good")]
+
+
+def test_a_few_peers_show_a_corrupt_node_and_stay_out_of_the_report():
+    spec = spec_of(COMMAND, DIGEST)
+    report, ran = run(spec, corrupt_n07, nodes="n07")
+    assert (report.verdict, [node.name for node in report.nodes]) == ("fail", ["n07"])
+    assert [task.name for node, task in ran if node != "n07"] == ["digest"] * 4
+    assert run(spec, corrupt_n07, nodes="n08")[0].passed
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes", "has_reference", "status"),
+    [
+        ({}, ["a"], False, "error"),
+        ({"severity": "warn"}, ["a"], False, "error"),
+        ({"once": "true"}, ["a", "b"], False, "error"),
+        ({"allow_skip": "true"}, ["a"], False, "warn"),
+        ({}, ["a"], True, "pass"),
+        ({}, ["a", "b"], False, "pass"),
+    ],
+)
+def test_a_digest_needs_something_to_compare_with(keys, nodes, has_reference, status):
+    seen = [Fact("fingerprint", "x"), Fact("has_reference", has_reference)]
+    report, _ = run(spec_of(DIGEST | keys), lambda *_: seen, nodes)
+    assert report.nodes[0].status == status
+
+
+def test_a_baseline_serves_as_the_reference_of_a_digest():
+    baseline, _ = run(spec_of(DIGEST), corrupt_n07, ["a", "b"])
+    assert run(spec_of(DIGEST), corrupt_n07, ["a"], baseline=baseline)[0].passed
+    assert not run(spec_of(DIGEST), corrupt_n07, ["n07"], baseline=baseline)[0].passed
+
+
+def test_the_gpus_of_other_nodes_are_used_only_if_the_spec_gates_on_them():
+    report, ran = run(spec_of({"check": "compute"}), corrupt_n07, nodes="n07")
+    assert len(ran) == 1
+    assert "not compared with 29 nodes that --nodes left out" in str(report)
+    gated = spec_of({"check": "compute"}, compare={"drift": "fail"})
+    assert run(gated, corrupt_n07, nodes="n07")[0].verdict == "fail"
+
+
+def test_drift_fail_says_when_the_fleet_has_no_other_node():
+    report = judged({"a": [Fact("driver", "580")]}, compare={"drift": "fail"})
+    assert report.passed
+    assert "drift: there is no other node to compare with" in str(report)
+
+
+def test_a_fact_that_changed_everywhere_is_a_warning():
+    def fleet(nodes, torch, **keys):
+        facts = [Fact("versions", {"torch": torch, "vllm": "1"}), Fact("uptime", torch)]
+        return judged(dict.fromkeys(nodes, facts), **keys)
+
+    baseline = fleet("ab", "2.13")
+    changed = blamed(fleet("ac", "2.14", baseline=baseline), "fleet.changed")
+    assert {node: [(f.subject, f.message) for f in own] for node, own in changed.items()} == {
+        node: [("versions.torch", "is 2.14, but was 2.13 in the baseline")] for node in "ac"
+    }
+    assert not blamed(fleet("ac", "2.13", baseline=baseline), "fleet.changed")
+    for compare in ({"drift": "off"}, {"ignore": "command.versions.torch"}):
+        assert not blamed(fleet("ab", "2.14", baseline=baseline, compare=compare), "fleet.changed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnBenchmark(Check):
+    kind = "own"
+
+    def uses_gpu(self):
+        return True
+
+    def run(self, host):
+        yield from ()
+
+
+@pytest.mark.parametrize(("keys", "top"), [({"severity": "warn"}, {}), ({}, {"waivers": [WAIVER]})])
+def test_an_excused_failure_passes_but_not_strictly_and_its_gpu_is_spared(keys, top):
+    fault = Finding("gpu_health.ecc", subject="GPU 3 (0000:41:00.0)", message="errors")
+    own = {"check": f"{__name__}:OwnBenchmark"}
+    spec = spec_of({"check": "gpu_health", **keys}, {"check": "gemm"}, own, **top)
+    seen = {("a", "gpu_health"): [fault], ("b", "gemm"): [replace(fault, severity="warn")]}
+    report, ran = run(spec, lambda node, entry: seen.get((node, entry.name), []), ["a", "b"])
+    assert (passing_nodes.render(report), strict_nodes.render(report)) == ("a\nb\n", "b\n")
+    assert "a (gpu_health.ecc)" in passing_nodes.caveat(report)
+    assert {(node, t.name): t.failed_gpus for node, t in ran if t.uses_gpu} == {
+        ("a", "gemm"): ("3",),
+        ("b", "gemm"): (),
+        ("b", "own"): (),
+    }
+
+
+def test_a_check_with_an_excused_fault_is_not_measured_again():
+    fault = Finding("command.failed", message="wrong sums")
+    seen = {"a": [speed(50), fault], "b": [speed(100)], "c": [speed(100)]}
+    waivers = [{**WAIVER, "check": "command", "code": "command.failed"}]
+    report = judged(seen, waivers=waivers, compare={"outliers": "fail"})
+    assert (report.verdict, report.nodes[0].results[0].measured_again) == ("fail", False)
+
+
+def test_pairing_keeps_what_a_check_could_not_judge():
+    seen = [NotChecked("GPU 1", "busy"), Finding("network.hang", message="it hangs")]
+    report, _ = run(spec_of({"check": "network"}), lambda *_: seen, ["a", "b"])
+    subjects = [note.subject for note in report.nodes[0].results[0].not_checked]
+    assert subjects == ["GPU 1", "which node is at fault"]
+
+
+def test_a_cause_has_every_fix_and_the_folder_of_its_file():
+    about = {"subject": "a.bin", "message": "is cut", "path": "/models/m/a.bin"}
+    seen = {node: [Finding("x.cut", hint=f"mend {node}", **about)] for node in NODES[:9]}
+    text = str(judged(seen))
+    assert "  folder: /models/m\n" in text
+    assert all(f"  fix: [{node}] mend {node}\n" in text for node in seen)
+
+
+def test_a_recheck_of_many_nodes_still_requires_each_of_them():
+    def observe(node, _):
+        return [Finding("x.broken", message="m")] * (node != "n00")
+
+    report, _ = run(spec_of(min_passing="1"), observe)
+    assert recheck(report, causes(report)[0]).endswith("--nodes '*' --only command")
+
+
+@pytest.mark.slow
+def test_a_recheck_works_from_another_folder_and_shell_and_shows_no_secret(tmp_path):
+    (tmp_path / "my specs").mkdir()
+    (tmp_path / "my specs/-x.yaml").write_text(
+        "checks:\n"
+        "  - {check: command, name: first, run: 'test -e \"${FILE:-/}\" # ${MY_TOKEN}'}\n"
+        "  - {check: command, name: second, run: 'test -e later', needs: [first]}\n"
+    )
+    given = {"FILE": "a file", "MY_TOKEN": "abc"}
+    ran = fleetcheck("run", "./-x.yaml", "--local", env=given, cwd=tmp_path / "my specs")
+    command = ran.stdout.partition("recheck: ")[2].partition("\n")[0]
+    assert "abc" not in command.replace(str(tmp_path), "")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    exits = []
+    for repair in ("a file", "later"):
+        (tmp_path / "my specs" / repair).touch()
+        env = {**os.environ, "PATH": path, "MY_TOKEN": "abc"}
+        exits.append(
+            subprocess.run(["sh", "-c", command], env=env, cwd="/", check=False).returncode
+        )
+    assert exits == [1, 0]
