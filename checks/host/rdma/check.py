@@ -178,7 +178,7 @@ class Rdma(Check):
         if every:
             reason = "this node has only management, virtual, unused or ignored RDMA ports"
         if not self._required:
-            return Skipped(reason)
+            return Skipped(reason, allowed=True)
         return Finding(
             "rdma.none",
             subject="RDMA ports",

@@ -111,7 +111,7 @@ def test_the_fingerprint_follows_content_and_ignores_clutter(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "elsewhere")
     (copy / "download.log").write_text("done")
     (copy / "README.md").unlink()
-    assert digest(copy).facts == digest(model, manifest=SUMS).facts
+    assert digest(copy).facts == digest(model, manifest=SUMS).facts | {"has_reference": False}
     (copy / "config.json").write_text("{ }")
     assert digest(copy).facts["fingerprint"] != digest(model).facts["fingerprint"]
 
