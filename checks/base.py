@@ -48,6 +48,18 @@ class FactInfo:
     needs_peers_unless: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class FingerprintInfo(FactInfo):
+    """Describes a fact made by `Fingerprint.as_fact`, which is compared within its own noise."""
+
+    # Its numbers are never exactly equal, so the comparison of ordinary facts leaves it out.
+    drift: Literal["ignore", "warn", "fail"] = "ignore"
+    # A baseline's result that has the same values of these facts is comparable despite `among`.
+    same_under_another_name: tuple[str, ...] = ()
+    # What to do about a node that differs.
+    hint: str
+
+
 @dataclass(frozen=True)
 class CodeInfo:
     """Describes a finding code, and what a program should do about it."""

@@ -25,6 +25,15 @@ Model = Annotated[
         help="The model for the default plan. A hub id is looked up in each node's own cache.",
     ),
 ]
+Endpoint = Annotated[
+    str | None,
+    Option(
+        "--endpoint",
+        metavar="URL",
+        help="Also probe the running server at this URL, from each node. "
+        "Its API key, if any, goes in FLEETCHECK_API_KEY.",
+    ),
+]
 Address = Annotated[
     str | None,
     Option(
@@ -67,7 +76,7 @@ Baseline = Annotated[
     Option(
         "--baseline",
         metavar="REPORT",
-        help="A saved good run to compare facts and performance with.",
+        help="A saved good run to compare facts, performance and logprobs with.",
     ),
 ]
 

@@ -38,6 +38,7 @@ def serve(
     every: Every = "5m",
     remember: Remember = "1h",
     model: options.Model = None,
+    endpoint: options.Endpoint = None,
     address: options.Address = None,
     local: options.Local = False,
     level: LevelCap = "quick",
@@ -50,6 +51,6 @@ def serve(
 
     if not (interval := _seconds("--every", every)):
         raise UsageError("--every must be above zero")
-    served = Served(model=model)
+    served = Served(model=model, endpoint=endpoint)
     load = partial(load_plan, spec, served, level, only, nodes, max_parallel, baseline)
     run_monitor(load, Target(address, local), listen, interval, _seconds("--remember", remember))

@@ -30,13 +30,13 @@ class EarlierFacts:
                         result
                     )
 
-    def _candidates(self, node: str, group: Group, entry: Entry) -> list[Result]:
+    def candidates(self, node: str, group: Group, entry: Entry) -> list[Result]:
         """A new node, such as a restarted pod, may be like any earlier node of its group."""
         own = self._own.get((node, entry.name, entry.kind))
         return [own] if own else self._by_group.get((group.name, entry.name, entry.kind), [])
 
     def confirms(self, node: str, group: Group, entry: Entry, result: Result, fact: str) -> bool:
-        candidates = self._candidates(node, group, entry)
+        candidates = self.candidates(node, group, entry)
         return any(old.facts.get(fact) == result.facts[fact] for old in candidates)
 
     def changes(
@@ -44,7 +44,7 @@ class EarlierFacts:
     ) -> Iterator[tuple[str, Finding]]:
         """`results` is by node."""
         for node, result in results.items() if self._own else ():
-            candidates = self._candidates(node, group, entry)
+            candidates = self.candidates(node, group, entry)
             if candidates and result.status not in ("error", "skip"):
                 found = _changes(group, entry, result, candidates)
                 yield from ((node, f) for f in itertools.islice(found, _MAX_FINDINGS_PER_RESULT))

@@ -11,6 +11,7 @@ from fleetcheck.checks.observations import Finding, NotChecked
 from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.judge.changes import EarlierFacts
 from fleetcheck.coordinator.judge.drift import drift
+from fleetcheck.coordinator.judge.fingerprints import Fingerprints
 from fleetcheck.coordinator.judge.outliers import outliers
 from fleetcheck.coordinator.judge.peers import lack_of_peers
 from fleetcheck.coordinator.judge.regressions import Baseline
@@ -58,12 +59,14 @@ class Comparison:
         self._peer_results = peer_results or {}
         self._earlier_facts = EarlierFacts(baseline)
         self._baseline = Baseline(baseline) if baseline else None
+        self._fingerprints = Fingerprints(self._earlier_facts if baseline else None)
         self._differences: dict[tuple[str, str], _Differences] = {}
         for members in groups:
             for entry in members.group.entries:
                 self._compare(members, entry)
         wanted = any(members.group.compare.regressions != "off" for members in groups)
         unused = wanted and self._baseline and not self._baseline.compared
+        unused = unused and not self._fingerprints.used_baseline
         # Findings about the whole run.
         self.findings = (_NOTHING_COMPARED,) if unused else ()
 
@@ -78,6 +81,7 @@ class Comparison:
             outliers(entry, results | peers, group.compare),
             lack_of_peers(members, entry, results, peers, earlier),
             earlier.changes(group, entry, results),
+            self._fingerprints.judge(group, entry, results | peers),
             self._baseline.regressions(group.name, entry, results, group.compare)
             if self._baseline
             else (),

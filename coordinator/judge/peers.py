@@ -9,6 +9,7 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import NotChecked
 from fleetcheck.coordinator.judge.changes import EarlierFacts
 from fleetcheck.coordinator.judge.drift import NodeNote, is_compared
+from fleetcheck.coordinator.judge.fingerprints import needs_peers
 from fleetcheck.coordinator.judge.roster import Members, Roster
 from fleetcheck.coordinator.judge.series import performance
 from fleetcheck.coordinator.plan import with_needs
@@ -32,7 +33,9 @@ def _spec_gates_on_peers(group: Group, entry: Entry, result: Result) -> bool:
 
 def _shows_corruption(group: Group, entry: Entry, result: Result) -> bool:
     failing = (name for name, info in entry.check.facts.items() if info.drift == "fail")
-    return any(name in result.facts and is_compared(entry, name, group.compare) for name in failing)
+    return any(
+        name in result.facts and is_compared(entry, name, group.compare) for name in failing
+    ) or needs_peers(group, entry, result)
 
 
 def _wants_peers(group: Group, entry: Entry, result: Result) -> bool:

@@ -9,6 +9,7 @@ from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.judge.facts import ABSENT, flatten_all, shortened_to_difference
+from fleetcheck.coordinator.judge.fingerprints import changed_fingerprints, exact_facts
 from fleetcheck.coordinator.judge.identity import match_nodes
 from fleetcheck.coordinator.judge.series import Reference, Series, describe, loss, series_and_gpu
 from fleetcheck.coordinator.report.causes import passing_count, scope
@@ -74,7 +75,9 @@ class Difference:
         # A check that was skipped or ended early has gaps, which are not changes.
         complete = {old.status, new.status}.isdisjoint(("skip", "error"))
         if old.facts != new.facts:
-            before, after = flatten_all(old.facts), flatten_all(new.facts)
+            for name, gap in changed_fingerprints(old.facts, new.facts):
+                self._note("Facts", f"{new.name}.{name}: changed by {gap}", node)
+            before, after = (flatten_all(exact_facts(result.facts)) for result in (old, new))
             for part in _parts_to_compare(before, after, complete):
                 texts = before.get(part, ABSENT), after.get(part, ABSENT)
                 if texts[0] != texts[1]:

@@ -16,6 +16,7 @@ from fleetcheck.checks.lib.text import counted, printable_lines, some
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.facts import fact_text
+from fleetcheck.coordinator.judge.fingerprints import exact_facts
 from fleetcheck.coordinator.judge.series import describe
 from fleetcheck.coordinator.outputs.plots import choose_plots
 from fleetcheck.coordinator.report.causes import (
@@ -131,7 +132,7 @@ class _Details:
         pairs += ["measured", "twice"] if result.measured_again else []
         for part in result.not_checked:
             pairs += ["not checked", f"{part.subject}: {part.reason}"]
-        for name, value in result.facts.items():
+        for name, value in exact_facts(result.facts).items():
             pairs += [name, fact_text(value)]
         for measured in result.measurements:
             pairs += [describe(measured.name, measured.labels), show(measured.value, measured.unit)]

@@ -192,6 +192,12 @@ class Code(str, Enum):
         "fix_spec",
         "The result depends on a comparison, and there were too few nodes to compare with.",
     )
+    FLEET_FINGERPRINT = (
+        "fleet.fingerprint",
+        _FAIL + _WARN,
+        "fix_software",
+        "Logprobs differ from other nodes' or the baseline's by more than rounding explains.",
+    )
     FLEET_OUTLIER = (
         "fleet.outlier",
         _WARN + _FAIL + _ERROR,

@@ -26,6 +26,7 @@ class Served:
     """The flags that say what the nodes serve, for a run without a spec. Each field is one flag."""
 
     model: str | None = None
+    endpoint: str | None = None
 
     def __post_init__(self) -> None:
         for flag, value in self.flags.items():
@@ -67,6 +68,19 @@ def _model_checks(model: str) -> _Entries:
     return [{**entry, "path": model} for entry in entries]
 
 
+def endpoint_check(url: str) -> dict[str, Any]:
+    """A key in this process's environment travels to the nodes, as a secret."""
+    from fleetcheck.checks.serving.endpoint.client import base_url
+    from fleetcheck.checks.serving.endpoint.failures import KEY_VARIABLE
+
+    try:
+        entry: dict[str, Any] = {"check": "endpoint", "url": base_url(from_os(url))}
+    except ValueError as error:
+        raise UsageError(f"--endpoint: {error}") from None
+    key = os.environ.get(KEY_VARIABLE)
+    return entry | {"env": {KEY_VARIABLE: from_os(key)}} if key else entry
+
+
 def _up_to(level: Level, checks: _Entries) -> _Entries:
     return [entry for entry in checks if builtin_kind(entry["check"]).level.depth <= level.depth]
 
@@ -88,6 +102,8 @@ def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec
         path = os.path.abspath(model) if os.path.lexists(model) else model
         checks += _model_checks(from_os(path))
         model = from_os(model)
+    if served.endpoint is not None:
+        checks.append(endpoint_check(served.endpoint))
     checks = [
         {**entry, "allow_skip": entry["check"] not in only or entry["check"] in _NOT_ALWAYS_NEEDED}
         for entry in _wanted(checks, level, only)

@@ -17,6 +17,7 @@ from fleetcheck.agent.secrets import secret_values
 from fleetcheck.checks.lib.text import printable, some
 from fleetcheck.coordinator.commands.init.survey import Survey, Traits, result_of, traits_of
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
+from fleetcheck.coordinator.spec.default_plan import endpoint_check
 
 _PLAIN = re.compile(
     r"(?!(null|true|false|yes|no|on|off|y|n)$)(([a-z]|\d+(x-|GiB))[\w.-]*|\d+Gb/s)",
@@ -61,10 +62,18 @@ class _Group:
         return [result_of(node, check) for node in self.nodes]
 
 
+class _Variable(str):
+    """The name of a variable, whose value must not be written."""
+
+
 def _scalar(value: object) -> str:
     """YAML that a spec reads back as this value. A secret is written as its `${VARIABLE}`."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(_scalar, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_scalar(item)}' for key, item in value.items())}}}"
+    if isinstance(value, _Variable):
+        return _quoted(f"${{{value}}}")
     if isinstance(value, int):
         return str(value)
     text = _escaped(str(value))
@@ -197,15 +206,33 @@ class _Writer:
             yield from self._model(group, model)
             reading: dict[str, Any] = {"path": model, "needs": ("checkpoint",)}
             later += [("weights", reading), ("digest", reading)]
+        if self._survey.endpoint is not None:
+            yield from self._endpoint(group, self._survey.endpoint)
         yield "# These put load on the node, so `init` did not try them. Uncomment those you want."
         yield from (f"# {_entry(kind, options)}" for kind, options in later)
 
+    def _serves_nothing(self, group: _Group, kind: str) -> bool:
+        """A head without GPUs rarely has the model. On any other node, its absence is a fault."""
+        elsewhere = not _lacks_model(result_of(node, kind) for node in self._report.nodes)
+        has_gpus = any(other.traits.gpus is not None for other in self._groups)
+        lacks_model = _lacks_model(group.results(kind))
+        return lacks_model and elsewhere and has_gpus and group.traits.gpus is None
+
+    def _endpoint(self, group: _Group, url: str) -> Iterator[str]:
+        results, options = group.results("endpoint"), endpoint_check(url)
+        del options["check"]
+        if "env" in options:
+            options["env"] = {name: _Variable(name) for name in options["env"]}
+        if self._serves_nothing(group, "endpoint"):
+            yield from self._left_out(group, "endpoint", options, "these nodes run no server")
+            return
+        answering = [result for result in results if result.facts]
+        options |= _common_fact(answering, "model") | _common_fact(answering, "context")
+        yield from self._surveyed(group, "endpoint", options)
+
     def _model(self, group: _Group, model: str) -> Iterator[str]:
         results, path = group.results("checkpoint"), {"path": model}
-        elsewhere = not _lacks_model(result_of(node, "checkpoint") for node in self._report.nodes)
-        has_gpus = any(other.traits.gpus is not None for other in self._groups)
-        # A head without GPUs rarely holds the model. On any other node, its absence is a fault.
-        if _lacks_model(results) and elsewhere and has_gpus and group.traits.gpus is None:
+        if self._serves_nothing(group, "checkpoint"):
             yield from self._left_out(group, "checkpoint", path, "these nodes lack the model")
             return
         yield from self._surveyed(group, "checkpoint", path | _common_fact(results, "shards"))

@@ -13,6 +13,7 @@ from fleetcheck.agent.os_text import from_os
 from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
+from fleetcheck.coordinator.spec.default_plan import endpoint_check
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
@@ -49,9 +50,12 @@ class Survey:
     model: str | None = None
     python: str | None = None
     packages: tuple[str, ...] = ()
+    endpoint: str | None = None
 
     @classmethod
-    def from_arguments(cls, model: str | None, python: str | None, packages: list[str]) -> Survey:
+    def from_arguments(
+        cls, model: str | None, python: str | None, packages: list[str], endpoint: str | None = None
+    ) -> Survey:
         for flag, value in (("--model", model), ("--python", python)):
             if value is not None and not value.strip():
                 raise UsageError(f"{flag} is empty")
@@ -60,7 +64,7 @@ class Survey:
         if python is not None and os.sep in python and not python.startswith("~"):
             python = os.path.abspath(python)
         names = tuple(name.strip() for text in packages for name in text.split(","))
-        return cls(model and from_os(model), python and from_os(python), names)
+        return cls(model and from_os(model), python and from_os(python), names, endpoint)
 
     def spec(self) -> Spec:
         checks: list[dict[str, Any]] = [
@@ -75,6 +79,8 @@ class Survey:
             checks.append({"check": "checkpoint", "path": self.model})
             model = {"check": "model", "path": self.model, "needs": ["checkpoint"]}
             checks.append({**model, "allow_skip": True})
+        if self.endpoint is not None:
+            checks.append(endpoint_check(self.endpoint))
         document: dict[str, Any] = {"checks": checks, "compare": {"drift": "off"}}
         if self.python is not None:
             document["python"] = self.python

@@ -1,0 +1,1 @@
+"""Probes a running, OpenAI-compatible server."""

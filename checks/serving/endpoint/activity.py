@@ -1,0 +1,120 @@
+"""Tells a busy server from a hung one, by whether its counters move."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass
+
+from fleetcheck.checks.observations import Finding
+from fleetcheck.checks.serving.endpoint.client import Client, dig, items
+from fleetcheck.checks.serving.endpoint.failures import RESTART_HINT
+
+_METRICS = {
+    "running": "vllm:num_requests_running sglang:num_running_reqs llamacpp:requests_processing",
+    "waiting": "vllm:num_requests_waiting sglang:num_queue_reqs llamacpp:requests_deferred",
+    # Some token counters move only when a request ends, so steps count too.
+    "work": "vllm:generation_tokens_total vllm:prompt_tokens_total "
+    "vllm:iteration_tokens_total_count sglang:generation_tokens_total sglang:prompt_tokens_total "
+    "sglang:realtime_tokens_total sglang:scheduler_iterations_total "
+    "llamacpp:tokens_predicted_total llamacpp:prompt_tokens_total llamacpp:n_decode_total",
+}
+_MEANINGS = {name: meaning for meaning, names in _METRICS.items() for name in names.split()}
+_SAMPLE = re.compile(r"^([\w:]+)(?:\{.*\})? +(\d{1,30}(?:\.\d*)?(?:e[+-]?\d\d?)?)(?!\S)", re.M)
+# SGLang gives its own test of the engine 20 s.
+SELF_TEST_SECONDS = 25.0
+
+
+@dataclass(frozen=True)
+class Counters:
+    running: float
+    # None if the server does not say.
+    waiting: float | None
+    # Any value that changes while the engine works.
+    work: object
+
+    def __str__(self) -> str:
+        waiting = "" if self.waiting is None else f" and {self.waiting:,.0f} waiting"
+        return f"{self.running:,.0f} running{waiting}"
+
+
+class ActivityWatch:
+    """Reads the counters when it is made, and again when it is asked for a verdict."""
+
+    def __init__(self, client: Client, server: str) -> None:
+        self._client, self._server = client, server
+        self._ever_answered = False
+        self._before = self._read()
+        self._started = time.monotonic()
+
+    def _read(self) -> Counters | None:
+        # llama-server's metrics are off by default, and show only six digits of a large counter.
+        routes = ("/metrics", "/slots") if self._server == "llama.cpp" else ("/metrics",)
+        replies = {route: self._client.get(route, self._client.wait / 3) for route in routes}
+        if not all(reply.ended for reply in replies.values()):
+            return None
+        self._ever_answered = True
+        totals: dict[str, float] = {}
+        for name, value in _SAMPLE.findall(replies["/metrics"].body.decode(errors="replace")):
+            if meaning := _MEANINGS.get(name):
+                totals[meaning] = totals.get(meaning, 0.0) + float(value)
+        if slots := items(replies["/slots"].json()) if "/slots" in replies else []:
+            totals.setdefault("running", sum(dig(slot, "is_processing") is True for slot in slots))
+        elif not {"running", "work"} <= totals.keys():
+            return None
+        progress = [(dig(slot, "id_task"), dig(slot, "next_token")) for slot in slots]
+        return Counters(totals["running"], totals.get("waiting"), (totals.get("work"), progress))
+
+    def verdict(self, symptom: str, *, refused: bool = False, generating: bool = False) -> Finding:
+        """`refused`: the request was turned away. `generating`: part of its answer has come."""
+        before, after = self._before, self._read()
+        min_seconds = self._client.wait / 2
+        while before and after and after.work == before.work and self._seconds < min_seconds:
+            time.sleep(min_seconds / 10)
+            after = self._read()
+        if not self._ever_answered:
+            return self._hung(f"{symptom}, and its counters do not answer either")
+        if not before or not after:
+            return self._without_counters(symptom)
+        if after.work == before.work and (after.running or not refused):
+            still = f"its counters stood still for {self._seconds:.0f} s"
+            return self._hung(f"{symptom}, and {still} with {after}")
+        queued = refused or generating or before.waiting != 0 or after.waiting != 0
+        if after.work != before.work and (before.running or after.running) and queued:
+            return self._busy(f"{symptom}, but the engine is working, with {after}")
+        hint = "read the server's log; if it is only slow, raise `wait`"
+        return self._unknown(f"{symptom}, though it has no queue: {after}", hint)
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def _without_counters(self, symptom: str) -> Finding:
+        if self._server == "sglang":
+            # It answers 200 once the engine gives any output, to any request.
+            reply = self._client.get("/health_generate", SELF_TEST_SECONDS)
+            if reply.status == 200:
+                return self._busy(f"{symptom}, but /health_generate shows that the engine works")
+            if reply.status == 503:
+                return self._hung(f"{symptom}, and /health_generate answers 503")
+        message = f"{symptom}; without counters, a full queue cannot be told from a hang"
+        return self._unknown(message, "let the node read the server's /metrics, or raise `wait`")
+
+    def _hung(self, message: str) -> Finding:
+        return hung(self._client, message)
+
+    def _busy(self, message: str) -> Finding:
+        hint = "no fault was seen; to wait longer in its queue, raise `wait`"
+        return Finding(
+            "endpoint.busy", severity="warn", subject=self._client.url, message=message, hint=hint
+        )
+
+    def _unknown(self, message: str, hint: str) -> Finding:
+        url = self._client.url
+        return Finding(
+            "endpoint.no_answer", severity="error", subject=url, message=message, hint=hint
+        )
+
+
+def hung(client: Client, message: str) -> Finding:
+    return Finding("endpoint.hung", subject=client.url, message=message, hint=RESTART_HINT)

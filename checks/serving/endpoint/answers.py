@@ -1,0 +1,107 @@
+"""Reads generated text and logprobs from a reply, in each server's shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.serving.endpoint.client import Client, Request, dig, items, parse_json
+from fleetcheck.checks.serving.endpoint.failures import (
+    bad_reply,
+    error_for,
+    error_text,
+    failed,
+    raise_for_failure,
+)
+
+# vLLM writes minus infinity as -9999, and llama-server as the lowest float.
+_MAX_MAGNITUDE = 9999
+_MAX_TOKEN_LENGTH = 24
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    # None if it was null or not finite.
+    logprob: float | None
+    # The likeliest tokens at its position, with their logprobs.
+    likeliest: dict[str, float]
+
+
+@dataclass
+class Answer:
+    prompt: str
+    text: str = ""
+    # What a reasoning model wrote before its answer.
+    reasoning: str = ""
+    # Empty without logprobs.
+    tokens: list[Token] = field(default_factory=list)
+    # It ended at `max_tokens`.
+    cut_short: bool = False
+    # For each streamed piece, the seconds since the request began, and its number of tokens.
+    arrivals: list[tuple[float, int]] = field(default_factory=list)
+
+
+def _finite(value: Any) -> float | None:
+    # NaN fails this comparison too.
+    usable = type(value) in (int, float) and abs(value) < _MAX_MAGNITUDE
+    return float(value) if usable else None
+
+
+def _token(client: Client, text: Any, logprob: Any, likeliest: list[tuple[Any, Any]]) -> Token:
+    finite = (
+        (client.shown(str(name), _MAX_TOKEN_LENGTH), _finite(value)) for name, value in likeliest
+    )
+    # Parts of different characters have the same text. The likeliest of them stands for all.
+    rising = sorted(((n, value) for n, value in finite if value is not None), key=lambda p: p[1])
+    return Token(str(text), _finite(logprob), dict(rising))
+
+
+def _tokens(client: Client, logprobs: Any) -> Iterator[Token]:
+    # Every chat route has this shape, and so have llama-server's completions.
+    for entry in items(logprobs, "content"):
+        top = [(dig(each, "token"), dig(each, "logprob")) for each in items(entry, "top_logprobs")]
+        yield _token(client, dig(entry, "token"), dig(entry, "logprob"), top)
+    for index, logprob in enumerate(items(logprobs, "token_logprobs")):
+        listed = dig(logprobs, "top_logprobs", index)
+        top = list(listed.items()) if isinstance(listed, dict) else []
+        yield _token(client, dig(logprobs, "tokens", index), logprob, top)
+
+
+def _text(*candidates: Any) -> str:
+    return next((text for text in candidates if isinstance(text, str)), "")
+
+
+def read_answer(client: Client, route: str, request: Request, prompt: str) -> Answer:
+    """Raises for any reply but a whole answer. A server that does not stream sends one piece."""
+    raise_for_failure(client, route, request)
+    answer, choices, ended = Answer(prompt), 0, not request.events
+    for seconds, data in request.events or [(0.0, bytes(request.body))]:
+        piece = parse_json(data)
+        choice = dig(piece, "choices", 0)
+        if choice is None and (said := error_text(piece)):
+            status = dig(piece, "error", "code")
+            raise error_for(client, route, status if type(status) is int else 500, said)
+        reason = dig(choice, "finish_reason")
+        if reason in ("abort", "error"):
+            raise FindingError(failed(client, route, f"its answer ended with `{reason}`"))
+        message = dig(choice, "delta") or dig(choice, "message")
+        text = _text(dig(choice, "text"), dig(message, "content"))
+        reasoning = _text(dig(message, "reasoning"), dig(message, "reasoning_content"))
+        tokens = list(_tokens(client, dig(choice, "logprobs")))
+        if request.events and (text or reasoning or tokens):
+            answer.arrivals.append((seconds, len(tokens) or 1))
+        answer.text += text
+        answer.reasoning += reasoning
+        answer.tokens += tokens
+        answer.cut_short |= reason == "length"
+        choices += isinstance(choice, dict)
+        ended |= bool(reason) or data == b"[DONE]"
+    if not ended:
+        raise FindingError(failed(client, route, "its reply stopped before the answer ended"))
+    if not choices:
+        said = client.shown(request.body.decode(errors="replace"))
+        raise FindingError(bad_reply(client, route, f"its reply holds no answer: {said}"))
+    return answer

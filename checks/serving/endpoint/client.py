@@ -1,0 +1,182 @@
+"""HTTP requests whose replies are bounded in size and time.
+
+`http.client` reads no proxy variables and follows no redirects, so only the server sees the key.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import re
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from fleetcheck.checks.lib.text import printable, shortened
+
+MAX_REPLY_BYTES = 4 << 20
+_MAX_TRIES = 10
+# People paste the address of a route as often as that of the server.
+_ROUTE = re.compile(r"(/v1(/models|/completions|/chat/completions)?|/health)?/*$")
+
+
+def base_url(text: str) -> str:
+    """The server's address without a route. Errors do not repeat it, as it may hold a password."""
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        host = (parts.hostname or "").encode("idna")
+        usable = parts.scheme in ("http", "https") and parts.port != 0
+    except ValueError:
+        host, usable = b"", False
+    if not usable or not re.fullmatch(rb"[\w.:%-]+", host):
+        raise ValueError("the URL must look like http://127.0.0.1:8000")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("the URL must have no user, password or query; pass a key in a variable")
+    return f"{parts.scheme}://{parts.netloc}{quote(_ROUTE.sub('', parts.path, 1), safe='/%:@')}"
+
+
+class Request:
+    """One request, which runs in a thread so that its caller can watch the server meanwhile."""
+
+    def __init__(
+        self,
+        connection: http.client.HTTPConnection,
+        path: str,
+        headers: Mapping[str, str],
+        body: Mapping[str, Any] | None,
+    ) -> None:
+        self.status = 0
+        self.location = ""
+        self.body = bytearray()
+        # The `data:` lines of a streamed reply, each with its seconds since the request began.
+        self.events: list[tuple[float, bytes]] = []
+        self.error: Exception | None = None
+        # It ended by itself, with a reply or an error.
+        self.ended = False
+        self._cancelled = False
+        self._socket: socket.socket | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=(connection, path, headers, body), daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def connected(self) -> bool:
+        return self._socket is not None
+
+    @property
+    def too_large(self) -> bool:
+        return len(self.body) > MAX_REPLY_BYTES
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended."""
+        self._thread.join(seconds)
+        return self.ended
+
+    def cancel(self) -> None:
+        """Servers drop a request when its connection closes."""
+        self._cancelled = True
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def json(self) -> Any:
+        return parse_json(self.body)
+
+    def _run(
+        self,
+        connection: http.client.HTTPConnection,
+        path: str,
+        headers: Mapping[str, str],
+        body: Mapping[str, Any] | None,
+    ) -> None:
+        try:
+            with contextlib.closing(connection):
+                connection.connect()
+                self._socket = connection.sock
+                started = time.monotonic()
+                data = None if body is None else json.dumps(body).encode()
+                connection.request("POST" if data else "GET", path, data, headers)
+                with connection.getresponse() as response:
+                    self.status, self.location = response.status, response.getheader("Location", "")
+                    while line := response.readline(MAX_REPLY_BYTES + 1 - len(self.body)):
+                        self.body += line
+                        if line.startswith(b"data:"):
+                            self.events.append((time.monotonic() - started, line[5:].strip()))
+                            if self.events[-1][1] == b"[DONE]":
+                                break
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.error = error
+        self.ended = not self._cancelled
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def dig(value: Any, *path: str | int) -> Any:
+    """`value[a][b]`, or None where a reply has another shape."""
+    try:
+        for step in path:
+            value = None if isinstance(value, str) else value[step]
+    except (LookupError, TypeError):
+        return None
+    return value
+
+
+def items(value: Any, *path: str | int) -> list[Any]:
+    """The list at this path, or an empty one."""
+    found = dig(value, *path)
+    return found if isinstance(found, list) else []
+
+
+class Client:
+    def __init__(self, url: str, key: str, wait: float) -> None:
+        self.url = base_url(url)
+        # How long a reply may take.
+        self.wait = wait
+        self._key = key
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key)
+
+    def send(self, route: str, body: Mapping[str, Any] | None = None) -> Request:
+        parts = urlsplit(self.url)
+        secure = parts.scheme == "https"
+        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json", "User-Agent": "fleetcheck"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        # Callers keep the deadline. This timeout only ends a thread that they have left.
+        connection = connect(parts.netloc, timeout=2 * self.wait)
+        return Request(connection, parts.path + route, headers, body)
+
+    def get(self, route: str, seconds: float) -> Request:
+        """The first of a few tries to end within this time, or else one that has not `ended`.
+
+        After a burst, llama-server leaves a connection without a thread until others arrive.
+        """
+        tries: list[Request] = []
+        while len(tries) < _MAX_TRIES and not any(request.ended for request in tries):
+            tries.append(self.send(route))
+            tries[0].wait(seconds / _MAX_TRIES)
+        for request in tries:
+            request.cancel()
+        return next((request for request in tries if request.ended), tries[0])
+
+    def redact(self, text: str) -> str:
+        return text.replace(self._key, "[redacted]") if self._key else text
+
+    def shown(self, text: str, limit: int = 200) -> str:
+        """Text from the server, on one line. The key goes first: a cut one would not be found."""
+        return printable(shortened(self.redact(text), limit))

@@ -1,0 +1,200 @@
+"""The requests of one probe, and what their answers show."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    FindingError,
+    Measurement,
+    NotChecked,
+    Observation,
+    Step,
+)
+from fleetcheck.checks.serving.endpoint.answers import Answer
+from fleetcheck.checks.serving.endpoint.failures import NAN_HINT, RefusedError
+from fleetcheck.checks.serving.endpoint.quality import fingerprint, why_degenerate
+from fleetcheck.checks.serving.endpoint.server import CHAT, COMPLETIONS, Question, Server
+from fleetcheck.checks.units import Unit
+
+# Any language model can go on from these, by looking back to a certain position. Each has a little
+# over 32 tokens, where llama.cpp changes kernels, so that half of it takes the other kernel.
+FIXED_PROMPTS = (
+    "The capital of France is Paris. The capital of Italy is Rome. The capital of Egypt is Cairo. "
+    "The capital of Kenya is Nairobi. The capital of Japan is",
+    "Forwards: red, green, blue, black, white, pink, brown, grey, gold.\n"
+    "Backwards: gold, grey, brown, pink, white,",
+    "def area(width, height):\n    return width * height\n\n\n"
+    "def volume(width, height, depth):\n    return area(width, height) * depth\n\n\n"
+    "def perimeter(width, height):\n    return",
+)
+_CHAT_PROMPT = "What is the capital of France?"
+_CHAT_FAULTS = ("endpoint.failed", "endpoint.bad_reply", "endpoint.degenerate")
+_MAX_TOKENS = 8
+_MAX_PROMPT_SHOWN = 60
+# More than rounding: the same token is 1.6 times as likely in one repeat as in another.
+_MAX_NOISE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """A question of your own."""
+
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+    prompt: str
+    """The text to send."""
+    expect: str
+    """Text that the answer must contain, in any case."""
+    chat: bool = False
+    """Send it as a user's message to the chat route."""
+    max_tokens: int = 32
+    """The longest answer. A reasoning model needs more."""
+
+    def __post_init__(self) -> None:
+        if not self.prompt.strip() or not self.expect.strip():
+            raise ValueError("`prompt` and `expect` must not be empty")
+        if not 1 <= self.max_tokens <= 4096:
+            raise ValueError("`max_tokens` must be from 1 to 4096")
+
+
+class Probe:
+    def __init__(self, server: Server) -> None:
+        self._server, self._client = server, server.client
+        self._route = COMPLETIONS
+        self._answers: list[Answer] = []
+
+    def fixed_prompts(self) -> Iterator[Observation]:
+        yield Step("ask the fixed prompts")
+        try:
+            self._answers.append(self._server.ask_first(self._question(FIXED_PROMPTS[0])))
+        except RefusedError as error:
+            if not error.route_missing:
+                raise
+            self._route = CHAT
+            self._answers.append(self._server.ask_first(self._question(FIXED_PROMPTS[0])))
+            yield NotChecked(COMPLETIONS, "the server has only the chat route, so that was probed")
+        self._answers += [self._server.ask(self._question(text)) for text in FIXED_PROMPTS[1:]]
+        yield from self._speed()
+        self._require_sound(self._answers, self._route)
+
+    def chat(self) -> Iterator[Observation]:
+        if self._route == CHAT:
+            return
+        yield Step("ask the chat route")
+        # Its own Server: if only this route refuses logprobs, the repeats must still have them.
+        server = Server(self._client, self._server.model)
+        try:
+            self._require_sound([server.ask_first(Question(_CHAT_PROMPT, _MAX_TOKENS, CHAT))], CHAT)
+        except FindingError as error:
+            if error.finding.code not in _CHAT_FAULTS:
+                raise
+            yield Finding(
+                "endpoint.chat_failed",
+                subject=self._client.url + CHAT,
+                message=f"{error.finding.message}, although completions work",
+                hint="give the server a working chat template; for a base model, set `chat: false`",
+            )
+
+    def expected_answer(self, prompt: Prompt) -> Iterator[Observation]:
+        subject = self._prompt_shown(prompt.prompt)
+        yield Step(f"ask {subject}")
+        route = CHAT if prompt.chat else self._route
+        answer = self._server.ask(Question(prompt.prompt, prompt.max_tokens, route))
+        if prompt.expect.casefold() in answer.text.casefold():
+            return
+        expected = f'"{self._client.shown(prompt.expect)}"'
+        if answer.cut_short and answer.reasoning and not answer.text:
+            yield Finding(
+                "endpoint.wrong_answer",
+                severity="error",
+                subject=subject,
+                message=f"was still reasoning after {prompt.max_tokens} tokens",
+                hint="raise this prompt's `max_tokens`",
+                action="fix_spec",
+            )
+        else:
+            yield Finding(
+                "endpoint.wrong_answer",
+                subject=subject,
+                message=f'got "{self._client.shown(answer.text, 400)}", which lacks {expected}',
+                hint="check the model, adapter and flags that this replica was started with",
+            )
+
+    def logprobs(self) -> Iterator[Observation]:
+        if not fingerprint([self._answers]):
+            yield NotChecked("logprobs", "the server gives none, so only its text was judged")
+            return
+        repeats = yield from self._repeat()
+        for answers in repeats:
+            self._require_sound(answers, self._route)
+        found = fingerprint([self._answers, *repeats])
+        assert found
+        yield Fact("logprobs", found.as_fact())
+        yield Measurement("logprob_noise", found.noise, Unit.NUMBER)
+        if found.noise > _MAX_NOISE:
+            yield Finding(
+                "endpoint.unstable",
+                severity="warn",
+                subject=self._client.url,
+                message=f"its logprobs differ by {found.noise:.2g} between repeats of one prompt, "
+                f"where rounding explains at most {_MAX_NOISE}",
+                hint="behind a load balancer, probe each replica; on one replica, test its GPUs",
+            )
+
+    def _repeat(self) -> Generator[Step, None, list[list[Answer]]]:
+        """Vary what live traffic varies: how a prompt is split, and what shares its batch."""
+        yield Step("ask the fixed prompts in two pieces")
+        in_pieces = []
+        for text in FIXED_PROMPTS:
+            whole = self._question(text)
+            self._server.ask(replace(whole, prompt=text[: len(text) // 2], max_tokens=1))
+            in_pieces.append(self._server.ask(whole))
+        yield Step("ask the fixed prompts together")
+        return [in_pieces, self._server.ask_together(list(map(self._question, FIXED_PROMPTS)))]
+
+    def _question(self, prompt: str) -> Question:
+        return Question(prompt, _MAX_TOKENS, self._route)
+
+    def _require_sound(self, answers: Sequence[Answer], route: str) -> None:
+        subject = self._client.url + route
+        for answer in answers:
+            if bad := sum(token.logprob is None for token in answer.tokens):
+                message = f"{bad} of {len(answer.tokens)} logprobs are null or not finite"
+                message += f": {self._exchange(answer)}"
+                raise FindingError(
+                    Finding(
+                        "endpoint.bad_logprobs", subject=subject, message=message, hint=NAN_HINT
+                    )
+                )
+        # A sound model can stumble on one prompt.
+        degenerate = [answer for answer in answers if why_degenerate(answer)]
+        if 2 * len(degenerate) > len(answers):
+            message = f"its answer {why_degenerate(degenerate[0])}: {self._exchange(degenerate[0])}"
+            raise FindingError(
+                Finding("endpoint.degenerate", subject=subject, message=message, hint=NAN_HINT)
+            )
+
+    def _speed(self) -> Iterator[Measurement]:
+        """Without `better`: live traffic changes both, so replicas are not ranked by them."""
+        streamed = [answer.arrivals for answer in self._answers if answer.arrivals]
+        if streamed:
+            first = statistics.median(pieces[0][0] for pieces in streamed)
+            yield Measurement("time_to_first_token", first, Unit.SECONDS)
+        if seconds := sum(pieces[-1][0] - pieces[0][0] for pieces in streamed):
+            tokens = sum(count for pieces in streamed for _, count in pieces[1:])
+            yield Measurement("decode_speed", tokens / seconds, Unit.TOKENS_PER_SECOND)
+
+    def _prompt_shown(self, prompt: str) -> str:
+        prompt = self._client.redact(prompt)
+        cut = "..." if len(prompt) > _MAX_PROMPT_SHOWN else ""
+        return f'"{cut}{self._client.shown(prompt[-_MAX_PROMPT_SHOWN:])}"'
+
+    def _exchange(self, answer: Answer) -> str:
+        said = self._client.shown(answer.reasoning + answer.text)
+        return f'asked {self._prompt_shown(answer.prompt)}, got "{said}"'

@@ -1,0 +1,129 @@
+"""Asks a server for its model and for greedy answers, and gives up in time."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.serving.endpoint.activity import ActivityWatch, hung
+from fleetcheck.checks.serving.endpoint.answers import Answer, read_answer
+from fleetcheck.checks.serving.endpoint.client import Client, Request
+from fleetcheck.checks.serving.endpoint.failures import (
+    QueueFullError,
+    RefusedError,
+    raise_for_failure,
+    unreachable,
+)
+from fleetcheck.checks.serving.endpoint.models import MODELS, ServedModel, choose_model
+from fleetcheck.checks.units import Unit, show
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+# The most that OpenAI's own completions allow, so every server takes it.
+_TOP_LOGPROBS = 5
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    max_tokens: int
+    route: str = COMPLETIONS
+    # Questions with the same salt may share the server's prefix cache. A new salt avoids it.
+    salt: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+def find_model(client: Client, wanted: str | None) -> ServedModel:
+    request = client.get(MODELS, client.wait)
+    if not request.ended:
+        silence = f"no reply in {show(client.wait, Unit.SECONDS)}"
+        raise FindingError(
+            hung(client, f"takes connections, but gives {silence} even to {MODELS}")
+            if request.connected
+            else unreachable(client, silence)
+        )
+    try:
+        raise_for_failure(client, MODELS, request)
+    except QueueFullError as error:
+        verdict = ActivityWatch(client, "unknown").verdict(str(error), refused=True)
+        raise FindingError(verdict) from None
+    return choose_model(client, request.json(), wanted)
+
+
+class Server:
+    def __init__(self, client: Client, model: ServedModel) -> None:
+        self.client, self.model = client, model
+        self.with_logprobs = True
+        self._salts: set[str] = set()
+
+    def ask(self, question: Question) -> Answer:
+        return self.ask_together([question])[0]
+
+    def ask_first(self, question: Question) -> Answer:
+        """Some servers refuse logprobs, as with speculative decoding. Then go on without them."""
+        try:
+            return self.ask(question)
+        except RefusedError as error:
+            if error.route_missing or not self.with_logprobs:
+                raise
+        self.with_logprobs = False
+        return self.ask(question)
+
+    def ask_together(self, questions: Sequence[Question]) -> list[Answer]:
+        requests = [self.client.send(each.route, self._body(each)) for each in questions]
+        try:
+            self._await(requests)
+            return [
+                read_answer(self.client, question.route, request, question.prompt)
+                for question, request in zip(questions, requests, strict=True)
+            ]
+        except QueueFullError as error:
+            # If there were several, they may have filled the queue themselves.
+            if len(questions) > 1:
+                return [self.ask(question) for question in questions]
+            watch = ActivityWatch(self.client, self.model.server)
+            raise FindingError(watch.verdict(str(error), refused=True)) from None
+        finally:
+            for request in requests:
+                request.cancel()
+
+    def _await(self, requests: Sequence[Request]) -> None:
+        started, wait = time.monotonic(), self.client.wait
+
+        def end_within(seconds: float) -> bool:
+            return all(each.wait(started + seconds - time.monotonic()) for each in requests)
+
+        if end_within(wait / 3):
+            return
+        watch = ActivityWatch(self.client, self.model.server)
+        if end_within(wait):
+            return
+        generating = any(request.events for request in requests)
+        symptom = f"no {'whole ' * generating}answer in {show(wait, Unit.SECONDS)}"
+        verdict = watch.verdict(symptom, generating=generating)
+        if not end_within(0):
+            raise FindingError(verdict)
+
+    def _body(self, question: Question) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self.model.request_name,
+            "max_tokens": question.max_tokens,
+            "temperature": 0,
+            "stream": True,
+        }
+        if question.route == CHAT:
+            body["messages"] = [{"role": "user", "content": question.prompt}]
+            logprobs = {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
+        else:
+            body["prompt"] = question.prompt
+            logprobs = {"logprobs": _TOP_LOGPROBS}
+        # An unknown server may refuse fields that OpenAI does not have.
+        if self.model.server == "llama.cpp":
+            body["cache_prompt"] = question.salt in self._salts
+        elif self.model.server != "unknown":
+            body["cache_salt"] = question.salt
+        self._salts.add(question.salt)
+        return body | logprobs if self.with_logprobs else body

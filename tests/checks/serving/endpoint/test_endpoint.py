@@ -1,0 +1,345 @@
+"""`endpoint` against stand-ins for vLLM and SGLang."""
+
+import itertools
+import json
+import math
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.observations import FindingError
+from fleetcheck.checks.serving.endpoint.answers import read_answer
+from fleetcheck.checks.serving.endpoint.check import Endpoint
+from fleetcheck.checks.serving.endpoint.client import Client, Request, base_url
+from fleetcheck.checks.serving.endpoint.models import choose_model
+from fleetcheck.checks.serving.endpoint.probe import Prompt
+from fleetcheck.checks.serving.endpoint.quality import why_degenerate
+from fleetcheck.coordinator.errors import UsageError
+from tests.support.fleets import spec_of
+from tests.support.model_servers import standing_in
+from tests.support.observing import observe
+
+MODELS, COMPLETIONS, CHAT = "/v1/models", "/v1/completions", "/v1/chat/completions"
+KEY = "sk-0123456789abcdef"
+
+
+def probe(options=None, **settings):
+    with standing_in(**settings) as server:
+        return observe(Endpoint(url=server.url, **options or {}))
+
+
+def erring(status, message):
+    return lambda handler, _: handler.error(status, message)
+
+
+def replying(*reply, **headers):
+    return lambda handler, _: handler.reply(*reply, **headers)
+
+
+def streaming(*pieces):
+    return lambda handler, _: handler.stream(pieces)
+
+
+def delta(finish_reason=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize("flavour", ["vllm", "sglang", "other"])
+def test_a_sound_server_passes_with_a_few_short_greedy_requests(flavour):
+    with standing_in(flavour=flavour) as server:
+        observed = observe(Endpoint(url=server.url, model="qwen", context=32768))
+    assert (observed.status, observed.not_checked) == ("pass", [])
+    assert observed.facts["server"] == flavour.replace("other", "unknown")
+    assert len(observed.facts["logprobs"]["scores"]) == 24
+    # Live traffic changes them, so they must not be ranked.
+    assert [m.better for m in observed.measurements] == [None] * 3
+    bodies = [body for _, _, body in server.requests if body]
+    assert (len(bodies), sum(body["max_tokens"] for body in bodies)) == (13, 83)
+    assert {body["temperature"] for body in bodies} == {0}
+
+
+def test_speed_is_measured_from_the_stream():
+    def slowly():
+        for pause, word in ((0.06, "one"), (0.02, " two"), (0.02, " three")):
+            time.sleep(pause)
+            yield {"choices": [{"text": word}]}
+        yield "[DONE]"
+
+    observed = probe(faults={COMPLETIONS: lambda handler, _: handler.stream(slowly())})
+    assert observed.value("time_to_first_token") >= 0.06
+    assert 1 < observed.value("decode_speed") < 500
+
+
+def no_logprobs(handler, body):
+    return body.get("logprobs") and handler.error(400, "logprobs are not supported")
+
+
+UNUSUAL = {
+    "does not stream": ({"streams": False}, []),
+    "has only chat": ({"faults": {COMPLETIONS: erring(404, "Not Found")}}, [COMPLETIONS]),
+    "refuses logprobs": ({"faults": {COMPLETIONS: no_logprobs, CHAT: no_logprobs}}, ["logprobs"]),
+    "refuses them in chat": ({"faults": {CHAT: no_logprobs}}, []),
+    "reasons first": ({"faults": {CHAT: streaming(delta("length", reasoning="The user"))}}, []),
+    "writes Chinese": ({"words": list("东京是日本的首都")}, []),
+}
+
+
+@pytest.mark.parametrize(("settings", "not_checked"), UNUSUAL.values(), ids=UNUSUAL)
+def test_an_unusual_but_sound_server_passes(settings, not_checked):
+    observed = probe(**settings)
+    assert observed.status == "pass"
+    assert [part.subject for part in observed.not_checked] == not_checked
+    assert ("logprobs" in observed.facts) == ("logprobs" not in not_checked)
+
+
+DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+NOT_JSON = "Out of range float values are not JSON compliant: nan"
+FAULTS = {
+    "NaN": ({"logprob": math.nan}, "bad_logprobs", "8 of 8 logprobs are null"),
+    "NaN as such": ({"logprob": math.nan, "streams": False}, "bad_logprobs", 'got " Paris is'),
+    "minus infinity": ({"logprob": -9999.0}, "bad_logprobs", "not finite"),
+    "NaN refused": ({"faults": {COMPLETIONS: erring(400, NOT_JSON)}}, "bad_logprobs", "400"),
+    "one token": ({"words": ["!"]}, "degenerate", 'of Japan is", got "!!!!!!!!"'),
+    "two tokens": ({"words": [" of", " the"]}, "degenerate", "repeats itself"),
+    "blank": ({"words": ["\n"]}, "degenerate", "is empty"),
+    "bytes": ({"words": list("\ufffd\x01\ufffda\x1b\x02\ufffd\x03")}, "degenerate", "\\x1b"),
+    "guesses": ({"logprob": -9.0}, "degenerate", "a random guess"),
+    "dead engine": ({"faults": {COMPLETIONS: erring(500, DEAD)}}, "failed", "500: EngineCore"),
+    "dies while streaming": (
+        {"faults": {COMPLETIONS: streaming({"error": {"message": DEAD, "code": 500}}, "[DONE]")}},
+        "failed",
+        "500: EngineCore",
+    ),
+    "stream ends": ({"faults": {COMPLETIONS: streaming(delta(content="a"))}}, "failed", "stopped"),
+    "aborts": ({"faults": {COMPLETIONS: streaming(delta("abort"))}}, "failed", "`abort`"),
+    "hangs up": ({"faults": {COMPLETIONS: lambda *_: True}}, "failed", "broke off"),
+    "no upstream": ({"faults": {MODELS: replying(503, "no healthy upstream")}}, "failed", "503"),
+    "no template": (
+        {"faults": {CHAT: erring(400, "you must provide a chat template")}},
+        "chat_failed",
+        "400: you must provide a chat template, although completions work",
+    ),
+    "empty chat": ({"faults": {CHAT: streaming(delta("stop"))}}, "chat_failed", "is empty"),
+}
+
+
+@pytest.mark.parametrize(("settings", "code", "said"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_found_with_only_a_url(settings, code, said):
+    observed = probe(**settings)
+    assert (observed.status, observed.codes) == ("fail", [f"endpoint.{code}"])
+    assert said in observed.findings[0].message
+
+
+def test_a_base_model_needs_no_chat_route():
+    assert probe({"chat": False}, faults={CHAT: erring(400, "no template")}).status == "pass"
+
+
+def test_repeats_that_disagree_are_a_warning():
+    assert probe(noise=1.0).codes == ["endpoint.unstable"]
+
+
+@pytest.mark.parametrize(
+    ("flavour", "metrics", "state", "status", "code"),
+    [
+        ("vllm", True, "hung", "fail", "hung"),
+        ("vllm", True, "queued", "warn", "busy"),
+        ("vllm", True, "lost", "error", "no_answer"),
+        ("sglang", True, "hung", "fail", "hung"),
+        ("sglang", True, "full", "warn", "busy"),
+        ("sglang", True, "full_and_hung", "fail", "hung"),
+        ("sglang", False, "hung", "fail", "hung"),
+        ("sglang", False, "queued", "warn", "busy"),
+        ("other", False, "queued", "error", "no_answer"),
+    ],
+)
+@pytest.mark.slow
+def test_counters_tell_a_full_queue_from_a_hang(flavour, metrics, state, status, code):
+    observed = probe({"wait": 0.6}, flavour=flavour, metrics=metrics, state=state)
+    assert (observed.status, observed.codes) == (status, [f"endpoint.{code}"])
+    assert bool(observed.not_checked) == (code == "busy")
+
+
+def test_a_queue_that_only_the_probe_fills_is_not_reported():
+    count = itertools.count(1)
+
+    def refuse_the_last(handler, _):
+        return next(count) == 12 and handler.error(429, "Too many requests")
+
+    assert probe(faults={COMPLETIONS: refuse_the_last}).status == "pass"
+
+
+def test_a_connection_that_the_server_overlooks_is_no_hang():
+    first, second = itertools.count(), threading.Event()
+
+    def wait_for_another(*_):
+        second.set() if next(first) else second.wait()
+
+    assert probe({"wait": 2}, faults={MODELS: wait_for_another}).status == "pass"
+
+
+def test_the_wrong_model_or_a_missing_adapter_fails():
+    finding = probe({"model": "sql"}, adapters=("chat",)).finding("endpoint.wrong_model")
+    assert (finding.subject, finding.message) == ("sql", "is not served; the server has qwen, chat")
+
+
+@pytest.mark.parametrize(("flavour", "sent"), [("vllm", "sql"), ("sglang", "qwen:sql")])
+def test_an_adapter_is_asked_by_the_name_that_selects_it(flavour, sent):
+    with standing_in(flavour=flavour, adapters=("sql",)) as server:
+        observed = observe(Endpoint(url=server.url, model="sql", context=32768))
+    assert (observed.status, observed.facts["model"]) == ("pass", "sql")
+    assert {body["model"] for _, _, body in server.requests if body} == {sent}
+
+
+def test_a_model_that_a_router_has_not_loaded_is_left_alone():
+    cards = [{"id": "a", "status": {"value": "unloaded"}}, {"id": "b", "aliases": ["c"]}]
+    client = Client("127.0.0.1", "", 1)
+    assert choose_model(client, {"data": cards}, None).name == "b"
+    assert choose_model(client, {"data": cards}, "c").name == "c"
+
+
+def test_a_short_context_fails_and_an_unknown_one_is_an_error():
+    finding = probe({"context": 131072}).finding("endpoint.short_context")
+    assert finding.message == "has a context of 32,768 tokens; 131,072 is needed"
+    assert probe({"context": 1}, context=None).status == "error"
+
+
+def test_a_wrong_answer_shows_what_was_asked_and_what_came_back():
+    prompts = (
+        Prompt(prompt="France?", expect="PARIS", chat=True),
+        Prompt(prompt="Italy?\n", expect="Rome", max_tokens=2),
+    )
+    finding = probe({"prompts": prompts}).finding("endpoint.wrong_answer")
+    assert (finding.subject, finding.message) == (
+        '"Italy?\\n"',
+        'got " Paris is", which lacks "Rome"',
+    )
+    thinking = {CHAT: streaming(delta("length", reasoning="The user"))}
+    assert probe({"prompts": prompts[:1]}, faults=thinking).status == "error"
+
+
+def test_the_key_comes_from_a_variable(monkeypatch):
+    assert "no key was sent" in probe(key=KEY).finding("endpoint.unauthorized").message
+    options = {"api_key_env": "LOGIN"}
+    assert probe(options, key=KEY).finding("endpoint.unauthorized").subject == "LOGIN"
+    monkeypatch.setenv("LOGIN", f"{KEY}\r\n")
+    assert probe(options, key=KEY).status == "pass"
+    assert probe(options, key="another").status == "error"
+    monkeypatch.setenv("LOGIN", f"{KEY}\nX: 1")
+    observed = probe(options, key=KEY)
+    assert observed.status == "error"
+    assert KEY not in repr(observed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        # The message is cut in the middle of the key.
+        {"faults": {COMPLETIONS: erring(500, "x" * 190 + KEY)}},
+        {"faults": {MODELS: replying(302, "", Location=f"/login?key={KEY}")}},
+        {"model": KEY},
+        {"words": [KEY]},
+        {"words": [" a", f"{' ' * 14}{KEY}", " b", " c", " d"]},
+    ],
+)
+def test_a_key_that_the_server_repeats_is_in_no_output(monkeypatch, settings):
+    monkeypatch.setenv("LOGIN", KEY)
+    shown = repr(probe({"api_key_env": "LOGIN"}, **settings))
+    assert "[redacted" in shown
+    assert KEY[:8] not in shown
+
+
+def test_neither_a_proxy_nor_a_redirect_gets_a_request(monkeypatch):
+    monkeypatch.setenv("FLEETCHECK_API_KEY", KEY)
+    with standing_in() as other:
+        for name in ("http_proxy", "HTTP_PROXY", "https_proxy", "all_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, other.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert probe(key=KEY).status == "pass"
+        moved = probe(faults={COMPLETIONS: replying(307, "", Location=other.url + COMPLETIONS)})
+    assert "redirects are not followed" in moved.finding("endpoint.bad_reply").message
+    assert not other.requests
+
+
+def test_replies_are_bounded_in_size_and_time():
+    def trickle():
+        while not time.sleep(0.01):
+            yield delta(content="a")
+
+    endless = {COMPLETIONS: lambda handler, _: handler.stream(itertools.repeat("x" * 50_000))}
+    assert "over 4 MiB" in probe(faults=endless).finding("endpoint.bad_reply").message
+    slow = {COMPLETIONS: lambda handler, _: handler.stream(trickle())}
+    assert "no whole answer in 200 ms" in probe({"wait": 0.2}, faults=slow).findings[0].message
+
+
+@pytest.mark.parametrize("route", [MODELS, COMPLETIONS])
+@pytest.mark.parametrize("reply", ["<html>", "[" * 5000, '{"data": 1, "choices": 1}'], ids=len)
+def test_another_kind_of_server_is_an_error(route, reply):
+    observed = probe(faults={route: replying(200, reply)})
+    assert (observed.status, observed.codes) == ("error", ["endpoint.bad_reply"])
+
+
+def test_tls_to_a_plain_server_is_the_specs_fault():
+    with standing_in() as server:
+        observed = observe(Endpoint(url=server.url.replace("http", "https"), wait=2))
+    assert (observed.status, observed.findings[0].action) == ("error", "fix_spec")
+
+
+FIELDS = "choices delta text content logprobs token_logprobs top_logprobs tokens token logprob"
+JSON = st.recursive(
+    st.none() | st.floats() | st.integers() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(FIELDS.split()), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@given(JSON, JSON)
+@pytest.mark.slow
+def test_any_json_gives_an_answer_or_a_finding(choice, logprobs):
+    request = Request.__new__(Request)
+    pieces = [{"choices": [choice]}, {"choices": [{"logprobs": logprobs}]}]
+    events = [(0.0, json.dumps(piece).encode()) for piece in pieces] + [(0.0, b"[DONE]")]
+    vars(request).update(status=200, body=b"", error=None, events=events)
+    try:
+        answer = read_answer(Client("127.0.0.1", "", 1), CHAT, request, "")
+    except FindingError:
+        return
+    assert isinstance(why_degenerate(answer), str)
+    assert all(math.isfinite(p) for token in answer.tokens for p in token.likeliest.values())
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (" localhost:8000\n", "http://localhost:8000"),
+        ("HTTP://[::1]:8000/v1/", "http://[::1]:8000"),
+        ("https://lb/qwen/v1/chat/completions", "https://lb/qwen"),
+    ],
+)
+def test_a_url_is_read_as_people_type_it(typed, meant):
+    assert base_url(typed) == meant
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"url": url} for url in ("", "ftp://a", "a:port", "a b", "http://[", "a:99999")),
+        {"url": f"http://me:{KEY}@a"},
+        {"url": f"http://a/?key={KEY}"},
+        {"api_key_env": KEY},
+        {"context": "0"},
+        {"wait": "0"},
+        {"prompts": [{"prompt": "a", "expect": ""}]},
+        {"prompts": [{"prompt": "a", "expected": "b"}]},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_without_repeating_a_key(options):
+    with pytest.raises(UsageError) as refusal:
+        spec_of({"check": "endpoint", "url": "127.0.0.1"} | options)
+    assert KEY not in str(refusal.value)
