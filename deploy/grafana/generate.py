@@ -230,6 +230,21 @@ def _history() -> statetimeline.Panel:
     )
 
 
+def _replicas() -> Iterator[timeseries.Panel]:
+    for title, unit, name in (
+        ("Time to first token", Unit.SECONDS, "time_to_first_token"),
+        ("Tokens a second", Unit.TOKENS_PER_SECOND, "decode_speed"),
+        ("Noise in logprobs", Unit.NUMBER, "logprob_noise"),
+    ):
+        series = f'fleetcheck_measurement_{unit.value}{{{CHECKS}, measurement="{name}"}}'
+        by_replica = f"max by (node, check) ({series})"
+        yield _graph(title, by_replica, MEASUREMENTS[unit][1], "{{node}} {{check}}").span(6)
+    findings = f'fleetcheck_findings{{{CHECKS}, code=~"endpoint[.].+|fleet[.]fingerprint"}}'
+    yield _graph(
+        "Replicas with findings", f"count by (code) ({findings})", "short", "{{code}}"
+    ).span(6)
+
+
 def _durations() -> Iterator[timeseries.Panel]:
     yield _graph("Audit", f"fleetcheck_run_duration_seconds{{{AUDIT}}}", "s", "audit")
     slowest = f"max by (check) (fleetcheck_check_duration_seconds{{{CHECKS}}})"
@@ -279,6 +294,7 @@ def render() -> str:
     )
     sections: dict[str, list[Panel]] = {
         "Verdict": [*_headline(), _findings(), _grid(), _history()],
+        "Replicas": list(_replicas()),
         "Durations": list(_durations()),
         "Measurements": list(_measurements()),
     }

@@ -190,6 +190,36 @@ tests:
           - exp_labels: {severity: critical, job: fleetcheck}
             exp_annotations: {summary: Prometheus has no target in the job fleetcheck.}
 
+  - name: nonsense pages at once, a dead replica after a restart's time, and a full queue never
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_findings{node="a", code="endpoint.bad_logprobs", severity="fail"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="b", code="endpoint.hung", severity="fail"}', values: 1x4 stale}
+      - {series: 'fleetcheck_findings{node="b", code="endpoint.unreachable", severity="fail"}', values: _x5 1x9}
+      - {series: 'fleetcheck_findings{node="c", code="endpoint.unreachable", severity="fail"}', values: 1x4 stale}
+      - {series: 'fleetcheck_findings{node="d", code="endpoint.busy", severity="warn"}', values: 1x40}
+      - {series: 'fleetcheck_findings{node="e", code="fleet.fingerprint", severity="fail"}', values: 1x40}
+    alert_rule_test:
+      - alertname: FleetcheckReplicaWrong
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, code: endpoint.bad_logprobs}
+            exp_annotations: {summary: "The replica on a answers nonsense: endpoint.bad_logprobs. Take it out of service."}
+      - {alertname: FleetcheckReplicaFailing, eval_time: 4m}
+      - alertname: FleetcheckReplicaFailing
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: b}
+            exp_annotations: {summary: "The replica on b gives no answers, or not the right ones. The report says why."}
+          - exp_labels: {severity: critical, node: e}
+            exp_annotations: {summary: "The replica on e gives no answers, or not the right ones. The report says why."}
+      - {alertname: FleetcheckReplicaBusy, eval_time: 20m}
+      - alertname: FleetcheckReplicaBusy
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: d}
+            exp_annotations: {summary: "The replica on d stays too busy to be probed, so its answers are not checked."}
+
   - name: a crash loop and a refused spec
     interval: 1m
     input_series:

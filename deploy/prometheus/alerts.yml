@@ -63,6 +63,35 @@ groups:
         annotations:
           summary: "A GPU of {{ $labels.node }} keeps warning of {{ $labels.code }}."
 
+      # No wait: its /health still answers 200, so it keeps getting users' requests.
+      - alert: FleetcheckReplicaWrong
+        expr: |
+          max by (job, instance, group, node, check, code) (
+            fleetcheck_findings{severity="fail", code=~"endpoint[.](bad_logprobs|degenerate)"}
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The replica on {{ $labels.node }} answers nonsense: {{ $labels.code }}. Take it out of service."
+
+      # The wait lets a restart finish. One alert covers a fault whose code changes between rounds.
+      - alert: FleetcheckReplicaFailing
+        expr: |
+          max by (job, instance, group, node, check) (
+            fleetcheck_findings{severity="fail", code=~"endpoint[.].+|fleet[.]fingerprint"}
+            unless fleetcheck_findings{code=~"endpoint[.](bad_logprobs|degenerate)"}
+          ) > 0
+        for: 7m
+        labels: {severity: critical}
+        annotations:
+          summary: "The replica on {{ $labels.node }} gives no answers, or not the right ones. The report says why."
+
+      - alert: FleetcheckReplicaBusy
+        expr: max by (job, instance, group, node, check) (fleetcheck_findings{code="endpoint.busy"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The replica on {{ $labels.node }} stays too busy to be probed, so its answers are not checked."
+
       - alert: FleetcheckOutlier
         expr: |
           max by (job, instance, group, node, check) (

@@ -20,6 +20,7 @@ from fleetcheck.coordinator.outputs.metrics import families
 from fleetcheck.coordinator.outputs.pushgateway import Gateway
 from fleetcheck.coordinator.report.model import GroupReport, NodeReport, Report, Result
 from tests.support.cli import COMMAND, write_spec
+from tests.support.model_servers import standing_in
 from tests.support.needs import ROOT, program
 from tests.support.prometheus import (
     Prometheus,
@@ -38,8 +39,8 @@ PANELS = {panel["title"]: panel for panel in json.loads(SAVED)["panels"] if pane
 VARIABLES = {variable["name"]: variable for variable in json.loads(SAVED)["templating"]["list"]}
 
 
-def served_spec(folder):
-    """One check for each status, a GPU fault, and a measurement in every unit."""
+def served_spec(folder, url):
+    """One check for each status, a GPU fault, an unstable replica, and every unit."""
     figures = [{"name": "figure", "value": 1, "unit": unit.value} for unit in Unit]
     (folder / "figures.json").write_text(json.dumps({"measurements": figures}))
     (folder / "kernel.log").write_text(
@@ -50,6 +51,7 @@ def served_spec(folder):
         {"check": "command", "name": "figures", "run": "cat figures.json", "json": True},
         {"check": "command", "name": "soft", "run": "exit 1", "severity": "warn"},
         {"check": "command", "name": "hangs", "run": "sleep 60", "timeout": "0.2s"},
+        {"check": "endpoint", "url": url},
         {"check": "kernel_log", "path": str(folder / "kernel.log")},
         {"check": "command", "name": "after", "run": "true", "needs": ["kernel_log"]},
     )
@@ -107,9 +109,10 @@ class Stack:
 def stack(tmp_path_factory):
     program("prometheus")
     folder = tmp_path_factory.mktemp("stack")
-    serve = [*COMMAND, "serve", served_spec(folder), "--local", "--listen", "127.0.0.1:0"]
     env = {**os.environ, "FLEETCHECK_LOCK_DIR": str(folder)}
     with contextlib.ExitStack() as running:
+        spec = served_spec(folder, running.enter_context(standing_in(noise=1.0)).url)
+        serve = [*COMMAND, "serve", spec, "--local", "--listen", "127.0.0.1:0"]
         gateway = running.enter_context(pushgateway(folder))
         monitor = running.enter_context(listening(serve, folder / "serve.log", env))
         for report in (fleet_report("recent", 1), fleet_report("old", 26)):

@@ -6,8 +6,7 @@ from fleetcheck.checks.lib.fingerprint import Fingerprint, distance
 from fleetcheck.checks.observations import Fact, Finding
 from fleetcheck.checks.serving.endpoint.check import Endpoint
 from fleetcheck.coordinator.judge.fingerprints import changed_fingerprints
-from fleetcheck.coordinator.report.causes import causes, recheck
-from tests.support.fleets import blamed, judged, numbered, result_on
+from tests.support.fleets import MemoryFleet, audited, blamed, judged, numbered, result_on, spec_of
 from tests.support.model_servers import standing_in
 from tests.support.observing import observe
 
@@ -29,14 +28,20 @@ def culprits(*replicas, **keys):
     return list(blamed(compared(*replicas, **keys), CODE))
 
 
-def test_the_minority_fails_and_its_recheck_keeps_the_peers():
+def test_the_minority_fails():
     report = compared(replica(), replica(0.3), replica(0.01))
     assert report.passing_nodes == ["gpu-0", "gpu-2"]
     assert result_on(report, "gpu-1").summary == (
         "logprobs: differ from those of gpu-0, gpu-2 by 0.3 on average, "
         "where rounding explains 0.03"
     )
-    assert "--nodes" not in recheck(report, causes(report)[0])
+
+
+@pytest.mark.parametrize(("node", "verdict"), [("gpu-0", "pass"), ("gpu-1", "fail")])
+def test_a_run_of_one_node_asks_the_others_too(node, verdict):
+    seen, spec = numbered([replica(), replica(0.3), replica()]), spec_of(ENTRY)
+    fleet = MemoryFleet(spec.groups[0], list(seen), lambda name, _: seen[name])
+    assert audited(spec, fleet, nodes=[node]).verdict == verdict
 
 
 def test_two_replicas_that_differ_both_fail_but_no_repair_is_named():
