@@ -1,4 +1,4 @@
-"""The time per token that `batch_decode` reports, against a bare greedy loop with a KV cache.
+"""The eager time per token that `batch_decode` reports, against a bare greedy loop.
 
 The first 8 layers of SmolLM2-135M in float32, on the first GPU or else the CPU, at batches 1 and 8.
 The loop reads a 16-token prompt and takes ten steps. The two take turns, and the figure is the
@@ -14,7 +14,7 @@ import transformers
 from fleetcheck.checks.serving.batch_decode.check import BatchDecode
 from tests.benchmarks.harness import run_benchmark, show
 from tests.support.needs import hub_model
-from tests.support.observing import observe
+from tests.support.observing import Observed, observe
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
@@ -44,7 +44,8 @@ def main():
     check = BatchDecode(path=folder, device=DEVICE, dtype="float32", batch_sizes=(8,), layers=8)
     rounds = {1: [], 8: []}
     for _ in range(5):
-        seen = observe(check)
+        # The bare loop is eager, so leave out the figures of the captured graph.
+        seen = Observed([m for m in observe(check).measurements if "mode" not in m.labels])
         for batch, results in rounds.items():
             ours = seen.value("time_per_token", batch=str(batch))
             bare = statistics.median(bare_loop(model, batch) for _ in range(3))
