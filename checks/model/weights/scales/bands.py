@@ -23,6 +23,8 @@ _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 # A ggml block of equal values has at most this many different bytes, in its codes and sub-scales.
 _MAX_BYTES_OF_FLAT_BLOCK = 4
+# 1,024 as FP16. A ggml block's minimum that is above this is judged in place of its scale.
+_HUGE_MINIMUM = 0x6400
 
 
 class UnknownLayoutError(Exception):
@@ -80,7 +82,10 @@ def _ggml_bands(pair: Pair, read: Read) -> Iterator[Band]:
 
     for first, stop in _row_ranges(tensor.shape, across * layout.stride):
         rows = _read_rows(pair.weight, read, across * layout.stride, first, stop)
-        bits = layout.magnitudes(rows.reshape(-1).data)[:, 0].reshape(-1, across)
+        fields = layout.magnitudes(rows.reshape(-1).data)
+        bits = np.where(
+            fields[:, -1] > np.uint16(_HUGE_MINIMUM), fields[:, -1], fields[:, 0]
+        ).reshape(-1, across)
         index = np.arange(first * across, stop * across).reshape(-1, across)
         yield Band(bits, index, partial(largest, rows.reshape(-1, across, layout.stride)))
 

@@ -118,7 +118,10 @@ def find_pairs(tensors: Mapping[str, Stored]) -> Iterator[Pair]:
             for other in _WEIGHT_ENDINGS[ending]:
                 weight = tensors.get(name.removesuffix(ending) + other)
                 if weight and (coding := _coding(weight.tensor, scale.tensor)):
-                    yield Pair(scale, weight, coding, tensors)
+                    pair = Pair(scale, weight, coding, tensors)
+                    # With a second scale, plain bytes are E4M3 in disguise, and not E8M0.
+                    if not (pair.global_scale and scale.tensor.dtype == "U8"):
+                        yield pair
 
 
 def activation_scales(tensors: Mapping[str, Stored], pairs: Sequence[Pair]) -> Iterator[Stored]:
@@ -142,8 +145,10 @@ def _coding(weight: Tensor, scale: Tensor) -> Coding | None:
         # The type of this weight means nothing: it may hold its bytes as floats.
         return "nibbles"
     if weight.dtype in ("U8", "I8", "F4"):
-        micro = LAYOUTS[roles.float_type(scale)].stride == 1
-        return "fp4" if micro else "int8" if weight.dtype != "F4" else None
+        if LAYOUTS[roles.float_type(scale)].stride == 1:
+            return "fp4"
+        # Other unsigned bytes are packed in ways of their own, as BitNet's are.
+        return "int8" if weight.dtype == "I8" or scale.name.endswith("nested_absmax") else None
     if weight.dtype == "I32":
         return "gptq" if weight.name.endswith("qweight") else "words"
     return "fp8" if weight.dtype in _LARGEST_FP8 else None

@@ -21,7 +21,12 @@ from fleetcheck.checks.model.weights.scales.pairs import (
     find_pairs,
     is_inverse,
 )
-from fleetcheck.checks.model.weights.scales.rules import FAINT, LARGE, ScaleJudge, judge_divisor
+from fleetcheck.checks.model.weights.scales.rules import (
+    FAINT,
+    ScaleJudge,
+    judge_divisor,
+    largest_usual_value,
+)
 from fleetcheck.checks.observations import FindingError, NotChecked, Observation, Step
 
 
@@ -78,7 +83,8 @@ class ScaleReview:
                     return False
                 low, high = 1 / high, 1 / low
             lowest, highest = lowest * low, highest * high
-        return not FAINT <= lowest * pair.largest_code <= highest * pair.largest_code <= LARGE
+        code = pair.largest_code
+        return not FAINT <= lowest * code <= highest * code <= largest_usual_value(pair)
 
     def _judge_pair(self, pair: Pair) -> Iterator[Observation]:
         with ExitStack() as stack:

@@ -23,11 +23,19 @@ _MAX_TYPICAL = 128.0
 _MAX_RATIO, _OUTLIER_BOUNDS = 2.0**14, (1024.0, 65504.0)
 # This share of a limit warns.
 _WARN_SHARE = 1 / 4
-LARGE = _MAX_TYPICAL * _WARN_SHARE
 # A scale this far below the typical one, or this few steps above zero, shows dying channels.
 _FADING_RATIO, _FADING_STEPS = 2.0**-10, 4
 # What an activation's scale may be. Real ones are between about 1e-6 and 1e3.
 _ACTIVATION_BOUNDS = (1e-12, 1e6)
+
+
+def _has_typical_size(pair: Pair) -> bool:
+    """T5's embedding is huge, and ggml's scales have no convention to get wrong as a whole."""
+    return not (pair.coding == "ggml" or roles.is_table(pair.weight.tensor))
+
+
+def largest_usual_value(pair: Pair) -> float:
+    return _WARN_SHARE * (_MAX_TYPICAL if _has_typical_size(pair) else _OUTLIER_BOUNDS[0])
 
 
 @dataclass
@@ -83,7 +91,7 @@ class ScaleJudge:
         self._alive |= bool(normal.any())
         self._fading |= bool((low & normal).any())
         self._underflowing |= bool(((low | faint) & (band.bits > 0) & (factor > 0)).any())
-        if not (faint | (reach > LARGE)).any():
+        if not (faint | (reach > largest_usual_value(pair))).any():
             return
         codes = band.largest_codes()
         erased = faint & (codes > 0)
@@ -97,8 +105,7 @@ class ScaleJudge:
         typical = _median(peaks[peaks >= FAINT])
         limit = float(np.clip(typical * _MAX_RATIO, *_OUTLIER_BOUNDS))
         excess = peaks / limit
-        # T5's embedding is that large. ggml's scales have no convention to get wrong as a whole.
-        if not (roles.is_table(self.pair.weight.tensor) or self.pair.coding == "ggml"):
+        if _has_typical_size(self.pair):
             excess = np.maximum(excess, np.minimum(peaks, _median(peaks)) / _MAX_TYPICAL)
         self._blown.add(excess > 1, band, stored)
         self._large.add(excess > _WARN_SHARE, band, stored)

@@ -91,7 +91,7 @@ def _refused(model: Path, how: str) -> FindingError:
         Finding(
             "graph_ops.refused",
             subject=model.name,
-            message=f"should load, but llama.cpp {how}",
+            message=f"llama.cpp {how}",
             hint="update llama.cpp on this node: the file is newer than this build"
             if too_old
             else "convert the model again or use another publisher's file; "
@@ -141,7 +141,9 @@ def _load(library: Library, request: Request) -> int:
 
 def _first_error(library: Library) -> str:
     """The first logged error is the cause. The C function name at its start is removed."""
-    return library.errors[0].split(": ", 1)[-1] if library.errors else "it gave no reason"
+    if not library.errors:
+        return "it gave no reason"
+    return library.errors[0].split(": ", 1)[-1].removeprefix("error loading model: ")
 
 
 def _export_graphs(library: Library, context: int, request: Request) -> Export:

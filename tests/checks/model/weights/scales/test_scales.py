@@ -259,6 +259,21 @@ def test_padding_is_healthy(tmp_path, scheme):
     assert scan(tmp_path, SCHEMES[scheme][0](values)[0]).findings == []
 
 
+def test_bytes_of_other_schemes_are_not_misread(tmp_path):
+    ternary = packed(np.random.default_rng(0).integers(0, 3, (ROWS, COLUMNS)), 2)
+    assert scan(tmp_path, {"weight_scale": np.array([2.3], "f4"), "weight": ternary}).findings == []
+    tensors, _ = layer("modelopt nvfp4")
+    assert scan(tmp_path, tensors | {"weight_scale": scales_of(tensors)}).findings == []
+
+
+def test_bitsandbytes_scales_of_scales(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 256, 600, "u1")
+    tensors = {"weight.nested_absmax": np.full(3, 0.02, "f4"), "weight.absmax": codes}
+    assert scan(tmp_path, tensors).findings == []
+    scales_of(tensors)[1] = 0
+    assert scan(tmp_path, tensors).codes == [ERASES]
+
+
 def test_an_unknown_layout_is_not_checked(tmp_path):
     tensors, _ = layer("awq")
     observed = scan(tmp_path, tensors | {"qweight": tensors["qweight"].T})
@@ -330,6 +345,14 @@ def test_what_ggml_quantizes_passes_until_a_scale_is_changed(tmp_path, name):
         finding = observe(Weights(path=path)).finding(code)
         assert finding.severity == "fail"
         assert f"at block {last} " in finding.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Q4_1", "Q4_K"])
+def test_a_huge_minimum_of_a_ggml_block_fails(tmp_path, name):
+    path = quantized_gguf(tmp_path, name, trained(8, 512))
+    patch(path, stored(path, "w.weight").offset + 2, b"\xff\xfb")
+    assert observe(Weights(path=path)).finding(BLOWS_UP).severity == "fail"
 
 
 @pytest.mark.slow
