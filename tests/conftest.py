@@ -2,6 +2,8 @@ import contextlib
 import functools
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,6 +35,9 @@ def _own_benchmark_lock(tmp_path_factory, monkeypatch):
 
 
 _cluster_stack = contextlib.ExitStack()
+_kubernetes_stack = contextlib.ExitStack()
+# The servers that tests share, by the name of their fixture.
+_SHARED = {"kubernetes": _kubernetes_stack, "cluster": _cluster_stack}
 
 
 @functools.cache
@@ -60,25 +65,43 @@ def disposable_cluster(cluster):
     _cluster_stack.close()
 
 
+@functools.cache
+def _shared_kubernetes(base):
+    from tests.support.kubernetes_api import kubernetes_api
+
+    api = _kubernetes_stack.enter_context(kubernetes_api(Path(tempfile.mkdtemp(dir=base))))
+    _kubernetes_stack.callback(_shared_kubernetes.cache_clear)
+    return api
+
+
+@pytest.fixture
+def kubernetes(tmp_path_factory):
+    """A real API server, shared by all tests. Give what you create a name of its own."""
+    return _shared_kubernetes(tmp_path_factory.getbasetemp())
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that share the cluster run in a row, on one worker, so it starts only once."""
+    """The tests that share a server run in a row, on one worker, so it starts only once."""
     items.sort(key=lambda item: "disposable_cluster" in item.fixturenames)
-    items.sort(key=lambda item: "cluster" not in item.fixturenames)
-    for item in items:
-        if "cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("cluster"))
-            item.add_marker(pytest.mark.slow)
+    for name in _SHARED:
+        items.sort(key=lambda item, name=name: name not in item.fixturenames)
+        for item in items:
+            if name in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group(name))
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_teardown(nextitem):
     # Even an idle cluster keeps a good part of a core busy.
-    if nextitem is None or "cluster" not in nextitem.fixturenames:
-        _cluster_stack.close()
+    for name, stack in _SHARED.items():
+        if nextitem is None or name not in nextitem.fixturenames:
+            stack.close()
 
 
 def pytest_sessionfinish():
-    _cluster_stack.close()
+    for stack in _SHARED.values():
+        stack.close()
 
 
 @pytest.fixture
