@@ -110,13 +110,21 @@ def blank_report(
         version=__version__,
         hostname=socket.gethostname(),
         command=tuple(words) if repeatable else (),
-        folder=from_os(os.getcwd()),
+        folder=_working_folder(),
         variables=dict(variables),
         filters=plan.filters,
         findings=plan.spec.warnings,
         baseline=plan.baseline.started if plan.baseline else None,
     )
     return redact_report(report, _redactor(plan))
+
+
+def _working_folder() -> str:
+    try:
+        return from_os(os.getcwd())
+    except OSError:
+        # It was deleted. The run reports that, and needs a report to do so.
+        return ""
 
 
 def failed(report: Report, cause: Finding) -> Report:

@@ -13,6 +13,8 @@ from fleetcheck.coordinator.report.model import PASSING, Report, Result
 from fleetcheck.coordinator.spec.model import Entry, Group
 
 _MAX_FINDINGS_PER_RESULT = 8
+# If every node is new and has facts of its own, comparing all with all would be slow.
+_MAX_CANDIDATES = 32
 _HINT = "if the change is intended, save a new baseline; `fleetcheck diff` shows every change"
 
 
@@ -21,19 +23,20 @@ class EarlierFacts:
 
     def __init__(self, baseline: Report | None) -> None:
         self._own: dict[tuple[str, str, str], Result] = {}
-        self._by_group: dict[tuple[str, str, str], list[Result]] = {}
+        # One result for each distinct set of facts.
+        self._by_group: dict[tuple[str, str, str], dict[str, Result]] = {}
         for node in baseline.nodes if baseline else ():
             for result in node.results:
                 if result.status in PASSING and result.facts:
                     self._own[node.name, result.name, result.check] = result
-                    self._by_group.setdefault((node.group, result.name, result.check), []).append(
-                        result
-                    )
+                    same = self._by_group.setdefault((node.group, result.name, result.check), {})
+                    same.setdefault(repr(result.facts), result)
 
     def candidates(self, node: str, group: Group, entry: Entry) -> list[Result]:
         """A new node, such as a restarted pod, may be like any earlier node of its group."""
         own = self._own.get((node, entry.name, entry.kind))
-        return [own] if own else self._by_group.get((group.name, entry.name, entry.kind), [])
+        others = self._by_group.get((group.name, entry.name, entry.kind), {}).values()
+        return [own] if own else list(others)
 
     def confirms(self, node: str, group: Group, entry: Entry, result: Result, fact: str) -> bool:
         candidates = self.candidates(node, group, entry)
@@ -46,7 +49,7 @@ class EarlierFacts:
         for node, result in results.items() if self._own else ():
             candidates = self.candidates(node, group, entry)
             if candidates and result.status not in ("error", "skip"):
-                found = _changes(group, entry, result, candidates)
+                found = _changes(group, entry, result, candidates[:_MAX_CANDIDATES])
                 yield from ((node, f) for f in itertools.islice(found, _MAX_FINDINGS_PER_RESULT))
                 if more := sum(1 for _ in found):
                     message = f"{more:,} more facts differ from the baseline"

@@ -68,13 +68,13 @@ def _expected_names(group: Group, nodes: Sequence[Node], plan: Plan) -> list[str
     ]
 
 
-def _expected_count(group: Group, in_group: Sequence[Node], wanted: Sequence[str]) -> int:
+def _expected_count(group: Group, nodes: Sequence[Node], wanted: Sequence[str]) -> int:
     if not isinstance(group.expect, int) or not wanted or inclusions(wanted):
         return 0
     # An excluded node may well be one that is not in the cluster now.
-    excluded = {name for name in exclusions(wanted) if is_exact(name)}
-    excluded = {name for name in excluded if matches(name, group.select.nodes)}
-    excluded.update(node.name for node in in_group if is_excluded(node.name, wanted))
+    unknown = set(filter(is_exact, exclusions(wanted))).difference(node.name for node in nodes)
+    excluded = [name for name in unknown if matches(name, group.select.nodes)]
+    excluded += [n.name for n in nodes if _selects(group.select, n) and is_excluded(n.name, wanted)]
     return max(group.expect - len(excluded), 0)
 
 
@@ -95,7 +95,7 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
         live,
         missing=tuple(sorted(absent)),
         dead=tuple(name for name in dead if name not in absent),
-        count=_expected_count(group, in_group, wanted),
+        count=_expected_count(group, nodes, wanted),
         left_out=tuple(name for name in others if not is_excluded(name, wanted)),
         excluded=tuple(name for name in others if is_excluded(name, wanted)),
         unselectable=tuple(n for n in absent if n in alive or not matches(n, group.select.nodes)),

@@ -14,6 +14,7 @@ from fleetcheck.coordinator.outputs import passing_nodes, strict_nodes
 from fleetcheck.coordinator.report.causes import causes
 from fleetcheck.coordinator.report.recheck import recheck
 from tests.support.cli import fleetcheck
+from tests.support.cluster import free_port
 from tests.support.fleets import COMMAND, MemoryFleet, audited, blamed, judged, spec_of, speed
 
 DIGEST = {"check": "digest", "path": "/m"}
@@ -169,3 +170,18 @@ def test_a_recheck_works_from_another_folder_and_shell_and_shows_no_secret(tmp_p
             subprocess.run(["sh", "-c", command], env=env, cwd="/", check=False).returncode
         )
     assert exits == [1, 0]
+
+
+@pytest.mark.slow
+def test_the_command_of_a_submitted_run_keeps_its_baseline_and_python(tmp_path):
+    (tmp_path / "good.json").write_text(judged({"a": []}).to_json())
+    flags = [
+        "--address",
+        f"http://127.0.0.1:{free_port()}",
+        "--python",
+        "/p",
+        "--baseline",
+        "good.json",
+    ]
+    ran = fleetcheck("submit", *flags, "--json", "-", cwd=tmp_path)
+    assert ran.report["command"] == ["fleetcheck", "submit", *flags]

@@ -1,5 +1,7 @@
 """What was asked for and did not run never counts as passed."""
 
+from dataclasses import replace
+
 import pytest
 
 from fleetcheck import UsageError
@@ -111,3 +113,10 @@ def test_a_task_is_light_by_the_level_of_its_entry():
     fleet = MemoryFleet(spec.groups[0], ["a"], lambda *_: [])
     audited(spec, fleet)
     assert [task.light for _, task in fleet.ran] == [True, False]
+
+
+def test_excluding_a_node_of_another_group_does_not_lower_expect():
+    spec = spec_of(expect="2", select={"head": "false"})
+    fleet = MemoryFleet(spec.groups[0], ["n1", "head"], lambda *_: [])
+    fleet.nodes[1] = replace(fleet.nodes[1], head=True)
+    assert audited(spec, fleet, nodes="!head").verdict == "error"

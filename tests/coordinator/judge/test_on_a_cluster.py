@@ -57,7 +57,7 @@ def test_drift_outliers_a_baseline_and_diff(cluster, tmp_path):
         assert codes(ran.result("each", node)) == codes(ran.result("shared", node))
         assert codes(ran.result("each", node)) == ["fleet.regression"]
     assert list(times_run(tmp_path, "shared").values()) == [3]
-    assert f"--baseline {good} --only each,shared" in ran.stderr
+    assert f"--baseline {good} --nodes gpu-1,gpu-2,head --only each,shared" in ran.stderr
     bad.write_text(ran.stdout)
     changed = cluster.fleetcheck("diff", good, bad, "--exit-code")
     assert changed.code == 1

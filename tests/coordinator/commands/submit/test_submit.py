@@ -37,7 +37,9 @@ def test_it_brings_back_the_report_and_the_audits_own_code(cluster, tmp_path):
     assert (tmp_path / "good").read_text() == "gpu-1\n"
     assert "gpu-2" in (tmp_path / "page.html").read_text()
     assert "WARNING job: gpu-2  command  fail" in ran.stderr
-    assert f"recheck: fleetcheck submit {spec} --address {cluster.url} --nodes gpu-2" in ran.stderr
+    setting = f'cd {tmp_path} && API_TOKEN="${{API_TOKEN?}}" GOOD_NODE=gpu-1'
+    command = f"fleetcheck submit {spec} --address {cluster.url} --nodes gpu-2"
+    assert f"recheck: {setting} {command}" in ran.stderr
     assert "DEBUG   job: gpu-1  whereabouts  started" in ran.stderr
     assert all(re.match(r"\S+Z ", line) for line in ran.stderr.split("FAIL")[0].splitlines())
     assert "typed-here" not in ran.stdout + ran.stderr
