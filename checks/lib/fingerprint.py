@@ -12,7 +12,7 @@ from typing import Any
 Scores = Mapping[str, Mapping[str, float]]
 
 # Two nodes may be this many times further apart than two repeats on one node.
-NOISE_MULTIPLE = 3
+_NOISE_MULTIPLE = 2.5
 _DIGITS = 4
 
 
@@ -65,7 +65,7 @@ class Fingerprint:
     def gap_to(self, other: Fingerprint, usual_noise: float = 0.0) -> Gap | None:
         """None if they share no case. `usual_noise` helps when both were quiet by luck."""
         apart = distance(self.scores, other.scores)
-        tolerance = NOISE_MULTIPLE * max(self.noise, other.noise, usual_noise)
+        tolerance = _NOISE_MULTIPLE * max(self.noise, other.noise, usual_noise)
         return None if apart is None else Gap(apart, tolerance)
 
 

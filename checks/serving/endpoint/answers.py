@@ -16,6 +16,8 @@ from fleetcheck.checks.serving.endpoint.failures import (
     raise_for_failure,
 )
 
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 # vLLM writes minus infinity as -9999, and llama-server as the lowest float.
 _MAX_MAGNITUDE = 9999
 _MAX_TOKEN_LENGTH = 24
@@ -33,6 +35,7 @@ class Token:
 @dataclass
 class Answer:
     prompt: str
+    is_chat: bool
     text: str = ""
     # What a reasoning model wrote before its answer.
     reasoning: str = ""
@@ -56,7 +59,7 @@ def _token(client: Client, text: Any, logprob: Any, likeliest: list[tuple[Any, A
     )
     # Parts of different characters have the same text. The likeliest of them stands for all.
     rising = sorted(((n, value) for n, value in finite if value is not None), key=lambda p: p[1])
-    return Token(str(text), _finite(logprob), dict(rising))
+    return Token(client.shown(str(text), _MAX_TOKEN_LENGTH), _finite(logprob), dict(rising))
 
 
 def _tokens(client: Client, logprobs: Any) -> Iterator[Token]:
@@ -77,7 +80,7 @@ def _text(*candidates: Any) -> str:
 def read_answer(client: Client, route: str, request: Request, prompt: str) -> Answer:
     """Raises for any reply but a whole answer. A server that does not stream sends one piece."""
     raise_for_failure(client, route, request)
-    answer, choices, ended = Answer(prompt), 0, not request.events
+    answer, choices, ended = Answer(prompt, route == CHAT), 0, not request.events
     for seconds, data in request.events or [(0.0, bytes(request.body))]:
         piece = parse_json(data)
         choice = dig(piece, "choices", 0)

@@ -16,10 +16,10 @@ from fleetcheck.checks.observations import (
     Observation,
     Step,
 )
-from fleetcheck.checks.serving.endpoint.answers import Answer
+from fleetcheck.checks.serving.endpoint.answers import CHAT, COMPLETIONS, Answer
 from fleetcheck.checks.serving.endpoint.failures import NAN_HINT, RefusedError
 from fleetcheck.checks.serving.endpoint.quality import fingerprint, why_degenerate
-from fleetcheck.checks.serving.endpoint.server import CHAT, COMPLETIONS, Question, Server
+from fleetcheck.checks.serving.endpoint.server import Question, Server
 from fleetcheck.checks.units import Unit
 
 # Any language model can go on from these, by looking back to a certain position. Each has a little

@@ -28,7 +28,8 @@ def why_degenerate(answer: Answer) -> str:
     text = (answer.reasoning + answer.text)[:_MAX_CHARACTERS_READ]
     logprobs = [token.logprob for token in answer.tokens if token.logprob is not None]
     # Some chat models begin with tokens that the server hides.
-    hidden = answer.cut_short and len({token.text for token in answer.tokens}) > 2
+    all_alike = len(answer.tokens) > 3 and len({token.text for token in answer.tokens}) == 1
+    hidden = answer.is_chat and answer.cut_short and not all_alike
     if not text.strip() and not hidden:
         return "is empty"
     if 2 * sum(c == "\ufffd" or not (c.isprintable() or c.isspace()) for c in text) > len(text):
@@ -45,10 +46,12 @@ def _scores(answers: Sequence[Answer]) -> Scores:
     scores = {}
     for answer in answers:
         before = answer.prompt
+        has_lists = any(token.likeliest for token in answer.tokens)
         for token in answer.tokens:
-            if token.likeliest:
+            # llama-server lists none for a token from a draft model, and makes up its logprob.
+            if token.likeliest or (not has_lists and token.logprob is not None):
                 case = f"{zlib.crc32(before.encode(errors='replace')):08x}"
-                scores[case] = token.likeliest
+                scores[case] = token.likeliest or {token.text: token.logprob or 0.0}
             before += f"\0{token.text}"
     return scores
 

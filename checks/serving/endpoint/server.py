@@ -10,7 +10,7 @@ from typing import Any
 
 from fleetcheck.checks.observations import FindingError
 from fleetcheck.checks.serving.endpoint.activity import ActivityWatch, hung
-from fleetcheck.checks.serving.endpoint.answers import Answer, read_answer
+from fleetcheck.checks.serving.endpoint.answers import CHAT, COMPLETIONS, Answer, read_answer
 from fleetcheck.checks.serving.endpoint.client import Client, Request
 from fleetcheck.checks.serving.endpoint.failures import (
     QueueFullError,
@@ -21,8 +21,6 @@ from fleetcheck.checks.serving.endpoint.failures import (
 from fleetcheck.checks.serving.endpoint.models import MODELS, ServedModel, choose_model
 from fleetcheck.checks.units import Unit, show
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
 # The most that OpenAI's own completions allow, so every server takes it.
 _TOP_LOGPROBS = 5
 

@@ -33,7 +33,7 @@ def test_the_minority_fails():
     assert report.passing_nodes == ["gpu-0", "gpu-2"]
     assert result_on(report, "gpu-1").summary == (
         "logprobs: differ from those of gpu-0, gpu-2 by 0.3 on average, "
-        "where rounding explains 0.03"
+        "where rounding explains 0.025"
     )
 
 
@@ -64,8 +64,8 @@ def test_the_baseline_breaks_a_tie_and_overrules_a_majority():
 
 
 def test_the_tolerance_follows_the_noise_of_either_side():
-    assert not culprits(replica(), replica(), replica(0.3, noise=0.11))
-    assert not culprits(replica(0.3), baseline=compared(replica(noise=0.11)))
+    assert not culprits(replica(), replica(), replica(0.3, noise=0.13))
+    assert not culprits(replica(0.3), baseline=compared(replica(noise=0.13)))
     # Two replicas were quiet by luck.
     assert not culprits(replica(), replica(0.2), *[replica(0.1, noise=0.1)] * 3)
 

@@ -77,12 +77,15 @@ def no_logprobs(handler, body):
     return body.get("logprobs") and handler.error(400, "logprobs are not supported")
 
 
+ONLY_CHOSEN = {"choices": [{"text": "a", "logprobs": {"tokens": ["a"], "token_logprobs": [-1]}}]}
 UNUSUAL = {
     "does not stream": ({"streams": False}, []),
     "has only chat": ({"faults": {COMPLETIONS: erring(404, "Not Found")}}, [COMPLETIONS]),
     "refuses logprobs": ({"faults": {COMPLETIONS: no_logprobs, CHAT: no_logprobs}}, ["logprobs"]),
     "refuses them in chat": ({"faults": {CHAT: no_logprobs}}, []),
     "reasons first": ({"faults": {CHAT: streaming(delta("length", reasoning="The user"))}}, []),
+    "hides its first tokens": ({"faults": {CHAT: streaming(delta("length"))}}, []),
+    "lists no alternatives": ({"faults": {COMPLETIONS: streaming(ONLY_CHOSEN, "[DONE]")}}, []),
     "writes Chinese": ({"words": list("东京是日本的首都")}, []),
 }
 

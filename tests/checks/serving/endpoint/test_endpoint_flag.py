@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.support.cli import codes, fleetcheck, run_local
-from tests.support.model_servers import standing_in
+from tests.support.cli import codes, fleetcheck, run_local, write_spec
+from tests.support.model_servers import StandIn, standing_in
 
 pytestmark = pytest.mark.slow
 KEY = {"FLEETCHECK_API_KEY": "sk-0123456789abcdef"}
@@ -49,3 +49,16 @@ def test_a_password_in_the_url_is_refused_and_not_repeated(command, tmp_path):
     assert ran.code == 2
     assert "--endpoint: the URL must have no user" in ran.stderr
     assert "hunter2" not in ran.stderr
+
+
+def test_on_a_cluster_the_wrong_replica_is_named(cluster, tmp_path):
+    # All nodes share loopback, so each one's key chooses its replica.
+    def choose_replica(handler, _):
+        damaged = handler.headers["Authorization"] == "Bearer gpu-2"
+        handler.stand_in = StandIn(damage=0.5 * damaged, rounding=handler.stand_in.rounding)
+
+    with standing_in(faults={"/v1/completions": choose_replica}) as server:
+        check = {"check": "endpoint", "url": server.url, "api_key_env": "NODE_NAME"}
+        ran = fleetcheck("run", write_spec(tmp_path, check), "--json", "-", env=cluster.env)
+    found = {node["name"]: codes(node["results"][0]) for node in ran.report["nodes"]}
+    assert found == {"head": [], "gpu-1": [], "gpu-2": ["fleet.fingerprint"]}
