@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: preflight test test-fast test-gpu test-architectures lint benchmarks docs bytecode
+.PHONY: preflight test test-fast test-gpu test-architectures lint benchmarks compare-vllm docs bytecode
 
 preflight: .venv/installed
 	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
@@ -37,6 +37,10 @@ benchmarks: bytecode
 	for file in tests/benchmarks/bench_*.py; do \
 		$(BIN)/python -m tests.benchmarks.$$(basename $$file .py) || exit; \
 	done
+
+compare-vllm: bytecode
+	.ci/install-vllm
+	$(BIN)/python -m tests.comparisons.vllm_config
 
 docs: .venv/installed-dev
 	$(BIN)/python scripts/write_reference.py

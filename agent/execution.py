@@ -148,6 +148,7 @@ class Execution:
                 "address": settings.address,
                 "gpus_taken": gpus_taken,
                 "failed_gpus": self.task.failed_gpus,
+                "level": self.task.level,
                 "role": dict(self.task.role),
             },
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fleetcheck.checks.base import Check
+from fleetcheck.checks.base import Check, Level
 from fleetcheck.checks.observations import Observation
 
 # `python: built:NAME` is the interpreter that the check called NAME left in its scratch folder.
@@ -44,6 +44,8 @@ class Task:
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     python: str | None = None
+    # The level of the whole run.
+    level: Level = Level.QUICK
     alone: bool = False
     uses_gpu: bool = False
     failed_gpus: tuple[str, ...] = ()

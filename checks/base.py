@@ -81,6 +81,8 @@ class Host:
     gpus_taken: bool = False
     # The indexes or PCI addresses of GPUs that failed earlier in this run. Do not load them.
     failed_gpus: tuple[str, ...] = ()
+    # How far this run goes. A check may do more at a higher level than its own.
+    level: Level = Level.QUICK
     # This node's role in a check that runs on several nodes. The coordinator assigns it.
     role: Mapping[str, Any] = field(default_factory=dict)
 

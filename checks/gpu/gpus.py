@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from fleetcheck.checks.base import CodeInfo, FactInfo, Host
 from fleetcheck.checks.gpu._state.presence import PRESENCE_CODES, ReadingCheck
-from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor, normalize_arch
+from fleetcheck.checks.lib.hardware.gpu import Gpu, Holder, Vendor, parse_arch
 from fleetcheck.checks.lib.hardware.holders import read_holders
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.lib.vendored import import_vendored
@@ -26,14 +26,6 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.units import Bytes, Parsed, Unit, show
 
 _MAX_HOLDERS = 5
-
-
-def _parse_arch(written: object) -> str:
-    # `sm_90a` names a build for the GPUs that are `sm_90`.
-    match = re.fullmatch(r"(sm_[0-9]{2,3})[af]?|(gfx[0-9a-f]{3,4})", normalize_arch(written))
-    if not match:
-        raise ValueError(f"{written!r} is not an architecture such as sm_120 or gfx1013")
-    return match[1] or match[2]
 
 
 def _driver_range(written: str) -> Any:
@@ -88,7 +80,7 @@ class Gpus(ReadingCheck):
     """Apply the options only to this vendor's GPUs."""
     model: str = ""
     """Text that every GPU's name must contain, such as `H100`. Case is ignored."""
-    arch: tuple[Annotated[str, Parsed(_parse_arch, "architecture")], ...] = ()
+    arch: tuple[Annotated[str, Parsed(parse_arch, "architecture")], ...] = ()
     """The architectures allowed, such as `sm_120` or `gfx1013`."""
     min_memory: Bytes = 0
     """The minimum memory of each GPU."""

@@ -27,6 +27,12 @@ def some(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     return separator.join(names[:limit]) + more
 
 
+def either(choices: Sequence[object]) -> str:
+    """Write `1, 3 or 9`."""
+    words = list(map(str, choices))
+    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def counted(number: int, noun: str) -> str:
     """Write `1 shard` or `90,650 tensors`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -9,7 +9,7 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = ("gguf", "packaging", "pynvml")
+LIBRARIES = ("gguf", "packaging", "pynvml", "yaml")
 
 _locations: dict[str, str] = {}
 

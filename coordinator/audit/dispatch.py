@@ -35,7 +35,9 @@ class Job:
 class Dispatcher:
     """`wait` returns every started job exactly once, even if its node is lost."""
 
-    def __init__(self, fleet: Fleet, max_parallel: int | None, stop: threading.Event) -> None:
+    def __init__(
+        self, fleet: Fleet, max_parallel: int | None, level: Level, stop: threading.Event
+    ) -> None:
         self.max_parallel = max_parallel
         self.hostnames = {node.name: node.hostname for node in fleet.nodes}
         # The reason for each lost node.
@@ -44,6 +46,7 @@ class Dispatcher:
         self.failed_gpus: dict[str, tuple[str, ...]] = {}
         self.interrupted = False
         self._fleet = fleet
+        self._level = level
         self._stop = stop
         self._ids = itertools.count()
         self._unsent: dict[str, list[Job]] = {}
@@ -72,6 +75,7 @@ class Dispatcher:
             timeout=entry.timeout,
             env=entry.env,
             python=entry.python,
+            level=self._level,
             alone=entry.check.benchmark,
             uses_gpu=entry.check.uses_gpu(),
             light=entry.level is Level.QUICK and not entry.check.benchmark,

@@ -147,7 +147,7 @@ def run_on_fleet(
 ) -> Report:
     """Run the plan, and fill the blank `report` with the results."""
     roster = take_roster(plan, fleet.nodes)
-    dispatcher = Dispatcher(fleet, plan.spec.max_parallel, stop)
+    dispatcher = Dispatcher(fleet, plan.spec.max_parallel, plan.level, stop)
     today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
     rounds = Rounds(plan, roster, dispatcher, watcher, today, redact)
     rounds.run()

@@ -16,6 +16,7 @@ def init(
     model: Annotated[
         str | None, Option("--model", metavar="PATH_OR_HUB_ID", help="A model that nodes serve.")
     ] = None,
+    launch: options.Launch = None,
     endpoint: options.Endpoint = None,
     python: Annotated[
         str | None, Option("--python", metavar="PATH", help="The nodes' serving interpreter.")
@@ -32,5 +33,5 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace that file if it exists.")] = False,
 ) -> None:
     """Survey the live fleet and write a spec that pins it. Exits 1 if it found a fault."""
-    survey = Survey.from_arguments(model, python, package or [], endpoint)
+    survey = Survey.from_arguments(model, python, package or [], endpoint, launch)
     raise Exit(write_spec(survey, Target(address, local), out, force))

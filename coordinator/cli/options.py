@@ -25,6 +25,15 @@ Model = Annotated[
         help="The model for the default plan. A hub id is looked up in each node's own cache.",
     ),
 ]
+Launch = Annotated[
+    str | None,
+    Option(
+        "--launch",
+        metavar="COMMAND",
+        help="The vLLM, SGLang or llama-server command that will serve the model, in quotes. "
+        "It is checked, never run, and it stands for --model.",
+    ),
+]
 Endpoint = Annotated[
     str | None,
     Option(

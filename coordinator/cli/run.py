@@ -16,6 +16,7 @@ from fleetcheck.coordinator.spec.default_plan import Served
 def run(
     spec: options.OptionalSpecFile = None,
     model: options.Model = None,
+    launch: options.Launch = None,
     endpoint: options.Endpoint = None,
     address: options.Address = None,
     local: options.Local = False,
@@ -27,7 +28,7 @@ def run(
     **outputs: str | None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
-    served = Served(model=model, endpoint=endpoint)
+    served = Served(model=model, launch=launch, endpoint=endpoint)
     plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
     raise typer.Exit(run_audit(plan, target, Delivery(outputs, [spec, model, baseline])))

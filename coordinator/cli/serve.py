@@ -38,6 +38,7 @@ def serve(
     every: Every = "5m",
     remember: Remember = "1h",
     model: options.Model = None,
+    launch: options.Launch = None,
     endpoint: options.Endpoint = None,
     address: options.Address = None,
     local: options.Local = False,
@@ -51,6 +52,6 @@ def serve(
 
     if not (interval := _seconds("--every", every)):
         raise UsageError("--every must be above zero")
-    served = Served(model=model, endpoint=endpoint)
+    served = Served(model=model, launch=launch, endpoint=endpoint)
     load = partial(load_plan, spec, served, level, only, nodes, max_parallel, baseline)
     run_monitor(load, Target(address, local), listen, interval, _seconds("--remember", remember))

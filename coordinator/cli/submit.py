@@ -29,6 +29,7 @@ def submit(
     address: Url = None,
     python: Python = "python",
     model: options.Model = None,
+    launch: options.Launch = None,
     endpoint: options.Endpoint = None,
     level: options.LevelCap = None,
     only: options.Only = None,
@@ -38,6 +39,6 @@ def submit(
     **outputs: str | None,
 ) -> None:
     """Run the audit as a Ray job, write its outputs here, and exit with the audit's code."""
-    served = Served(model=model, endpoint=endpoint)
+    served = Served(model=model, launch=launch, endpoint=endpoint)
     plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
     raise typer.Exit(submit_audit(plan, address, python, Delivery(outputs, [spec, baseline])))

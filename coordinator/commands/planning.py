@@ -17,7 +17,11 @@ from fleetcheck.coordinator.spec.loading import load_spec
 from fleetcheck.coordinator.spec.model import Spec
 
 # What a spec has in place of each flag of the default plan.
-_IN_A_SPEC = {"--model": 'write `path: "${MODEL}"`', "--endpoint": "add an `endpoint` check"}
+_IN_A_SPEC = {
+    "--model": 'write `path: "${MODEL}"`',
+    "--launch": "add a `launch` check",
+    "--endpoint": "add an `endpoint` check",
+}
 
 
 def load_plan(

@@ -11,6 +11,7 @@ from fleetcheck.agent.os_text import from_os
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.registry import builtin_kind
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.spec.launch_flag import LaunchFlag, read_launch_flag
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
@@ -26,6 +27,7 @@ class Served:
     """The flags that say what the nodes serve, for a run without a spec. Each field is one flag."""
 
     model: str | None = None
+    launch: str | None = None
     endpoint: str | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +70,16 @@ def _model_checks(model: str) -> _Entries:
     return [{**entry, "path": model} for entry in entries]
 
 
+def _with_launch(checks: _Entries, launch: LaunchFlag) -> _Entries:
+    """`launch` judges memory with the command's own settings, so `fit` must not contradict it."""
+    lenient = {"context": "auto", "severity": "warn"}
+    kept = [entry for entry in checks if entry["check"] != "fit" or not launch.spans_nodes]
+    return [
+        *(entry | lenient if entry["check"] == "fit" else entry for entry in kept),
+        {"check": "launch", "command": from_os(launch.as_typed), "when_absent": "skip"},
+    ]
+
+
 def endpoint_check(url: str) -> dict[str, Any]:
     """A key in this process's environment travels to the nodes, as a secret."""
     from fleetcheck.checks.serving.endpoint.client import base_url
@@ -98,10 +110,14 @@ def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
 
 def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec:
     checks = _host_checks()
-    if (model := served.model) is not None:
+    launch = read_launch_flag(served.launch, served.model) if served.launch else None
+    if (model := launch.model if launch else served.model) is not None:
         path = os.path.abspath(model) if os.path.lexists(model) else model
         checks += _model_checks(from_os(path))
         model = from_os(model)
+    if launch:
+        checks = _with_launch(checks, launch)
+        served = replace(served, launch=launch.as_typed)
     if served.endpoint is not None:
         checks.append(endpoint_check(served.endpoint))
     checks = [

@@ -92,3 +92,11 @@ def normalize_arch(written: object) -> str:
     text = str(written).strip().lower()
     match = re.fullmatch(r"(?:sm|compute)?[_ -]?([0-9]{1,2})\.?([0-9][af]?)", text)
     return f"sm_{match[1]}{match[2]}" if match else text
+
+
+def parse_arch(written: object) -> str:
+    # `sm_90a` names a build for the GPUs that are `sm_90`.
+    match = re.fullmatch(r"(sm_[0-9]{2,3})[af]?|(gfx[0-9a-f]{3,4})", normalize_arch(written))
+    if not match:
+        raise ValueError(f"{written!r} is not an architecture such as sm_120 or gfx1013")
+    return match[1] or match[2]

@@ -206,6 +206,8 @@ class _Writer:
             yield from self._model(group, model)
             reading: dict[str, Any] = {"path": model, "needs": ("checkpoint",)}
             later += [("weights", reading), ("digest", reading)]
+        if self._survey.launch is not None:
+            yield from self._launch(group, self._survey.launch)
         if self._survey.endpoint is not None:
             yield from self._endpoint(group, self._survey.endpoint)
         yield "# These put load on the node, so `init` did not try them. Uncomment those you want."
@@ -229,6 +231,15 @@ class _Writer:
         answering = [result for result in results if result.facts]
         options |= _common_fact(answering, "model") | _common_fact(answering, "context")
         yield from self._surveyed(group, "endpoint", options)
+
+    def _launch(self, group: _Group, command: str) -> Iterator[str]:
+        options = {"command": command}
+        has_gpus = any(other.traits.gpus is not None for other in self._groups)
+        is_skipped = all(result.status == "skip" for result in group.results("launch"))
+        if group.traits.gpus is None and (has_gpus or is_skipped):
+            yield from self._left_out(group, "launch", options, "these nodes have no GPU")
+        else:
+            yield from self._surveyed(group, "launch", options)
 
     def _model(self, group: _Group, model: str) -> Iterator[str]:
         results, path = group.results("checkpoint"), {"path": model}

@@ -14,6 +14,7 @@ from fleetcheck.checks.lib.vendored import import_vendored
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.report.model import NodeReport, Report, Result
 from fleetcheck.coordinator.spec.default_plan import endpoint_check
+from fleetcheck.coordinator.spec.launch_flag import read_launch_flag
 from fleetcheck.coordinator.spec.loading import spec_from
 from fleetcheck.coordinator.spec.model import Spec
 from fleetcheck.coordinator.spec.problems import Problems
@@ -51,20 +52,29 @@ class Survey:
     python: str | None = None
     packages: tuple[str, ...] = ()
     endpoint: str | None = None
+    launch: str | None = None
 
     @classmethod
     def from_arguments(
-        cls, model: str | None, python: str | None, packages: list[str], endpoint: str | None = None
+        cls,
+        model: str | None,
+        python: str | None,
+        packages: list[str],
+        endpoint: str | None = None,
+        launch: str | None = None,
     ) -> Survey:
         for flag, value in (("--model", model), ("--python", python)):
             if value is not None and not value.strip():
                 raise UsageError(f"{flag} is empty")
+        if launch is not None:
+            command = read_launch_flag(launch, model)
+            launch, model = from_os(command.anchored), command.model
         if model is not None and os.path.lexists(model):
             model = os.path.abspath(model)
         if python is not None and os.sep in python and not python.startswith("~"):
             python = os.path.abspath(python)
         names = tuple(name.strip() for text in packages for name in text.split(","))
-        return cls(model and from_os(model), python and from_os(python), names, endpoint)
+        return cls(model and from_os(model), python and from_os(python), names, endpoint, launch)
 
     def spec(self) -> Spec:
         checks: list[dict[str, Any]] = [
@@ -79,6 +89,15 @@ class Survey:
             checks.append({"check": "checkpoint", "path": self.model})
             model = {"check": "model", "path": self.model, "needs": ["checkpoint"]}
             checks.append({**model, "allow_skip": True})
+        if self.launch is not None:
+            checks.append(
+                {
+                    "check": "launch",
+                    "command": self.launch,
+                    "when_absent": "skip",
+                    "allow_skip": True,
+                }
+            )
         if self.endpoint is not None:
             checks.append(endpoint_check(self.endpoint))
         document: dict[str, Any] = {"checks": checks, "compare": {"drift": "off"}}

@@ -1,0 +1,104 @@
+"""Asks the installed vLLM to build its config for the command, and reports a refusal."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+from fleetcheck.checks.lib.formats.config import remote_classes
+from fleetcheck.checks.lib.programs import describe_exit, run_program
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.observations import Finding, NotChecked, Step
+from fleetcheck.checks.serving.launch import vllm_probe
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding
+
+ASK_SECONDS = 240
+# Other variables, such as LD_PRELOAD or PYTHONPATH, could make the command run code.
+_PASSED_ON = ("VLLM_", "HF_", "CUDA_", "HIP_", "ROCR_")
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_USE_MODELSCOPE": "0"}
+_TRUST = "--trust-remote-code"
+# vLLM imports the code that these name.
+_NAMES_CODE = re.compile(r"--[\w-]*(plugin|cls|logits-processors|middleware)")
+_SUBJECT = "vLLM's own verdict"
+
+
+def ask_vllm(situation: Situation, scratch: Path, trusts_code: bool) -> Seen:
+    command, installed = situation.command, situation.installed
+    reason = _why_not(situation, trusts_code) if installed else "that version is not installed here"
+    if installed is None or reason:
+        yield NotChecked(_SUBJECT, reason)
+        return
+    yield Step(f"have vLLM {installed.version} build its config")
+    question, answer = scratch / "question.json", scratch / "answer.json"
+    distrust = ["--no-trust-remote-code"] if command.get(_TRUST) and not trusts_code else []
+    words = command.arguments + distrust
+    question.write_text(json.dumps({"words": words, "gpus": _pretended(situation)}))
+    own = {
+        name: command.env[name]
+        for name in command.invocation.variables
+        if name.startswith(_PASSED_ON)
+    }
+    try:
+        ended = run_program(
+            [installed.program, vllm_probe.__file__, question, answer],
+            env={**own, **_OFFLINE, "VLLM_CACHE_ROOT": str(scratch)},
+            cwd=command.path(".") if command.path(".").is_dir() else None,
+            timeout=ASK_SECONDS,
+        )
+    except OSError as error:
+        yield _unanswered(f"{installed.program} does not start: {error.strerror}")
+        return
+    if not answer.exists():
+        how = f"took over {ASK_SECONDS} s" if ended.code is None else describe_exit(ended.code)
+        last_line = ended.tail.rpartition("\n")[2]
+        yield _unanswered(f"it {how}: {last_line}")
+        return
+    verdict = json.loads(answer.read_text())
+    if (text := verdict.get("refused")) is not None:
+        reason = shortened(" ".join(text.split()), 400)
+        message = f"vLLM {installed.version} refuses the command: {reason}"
+        yield finding(
+            "refused", _flag_in(situation, text), message, "change the command as vLLM says"
+        )
+    elif text := verdict.get("failed"):
+        is_pretence = situation.machine.is_assumed
+        yield NotChecked(_SUBJECT, shortened(text)) if is_pretence else _unanswered(text)
+
+
+def _why_not(situation: Situation, trusts_code: bool) -> str:
+    command = situation.command
+    runs_code = command.get(_TRUST) and remote_classes(situation.model.settings)
+    if not trusts_code and (runs_code or any(map(_NAMES_CODE.match, command.unknown))):
+        return "it would run the checkpoint's or a plugin's code; set `trust_remote_code: true`"
+    if situation.model.path is None or any(problem.needs_shell for problem in command.problems):
+        return "the model or a variable is missing here"
+    if situation.machine.is_assumed and _pretended(situation) is None:
+        return "`assume` must give an NVIDIA `arch` and `memory`"
+    return "" if situation.gpu or "cpu" in situation.version else "there is no GPU here"
+
+
+def _pretended(situation: Situation) -> dict[str, int] | None:
+    gpu, machine = situation.gpu, situation.machine
+    if not (machine.is_assumed and gpu and gpu.memory_bytes and situation.capability):
+        return None
+    return {
+        "count": len(machine.devices),
+        "capability": situation.capability,
+        "memory": gpu.memory_bytes,
+    }
+
+
+def _flag_in(situation: Situation, text: str) -> str:
+    """The first of the command's flags that vLLM's words mention."""
+    plain = re.sub(r"[-_ ]+", " ", text.lower())
+    flags = [*situation.command.unknown, *situation.command.values]
+    named = (
+        flag for flag in flags if flag != "--model" and flag.strip("-").replace("-", " ") in plain
+    )
+    return next(named, "command")
+
+
+def _unanswered(why: str) -> Finding:
+    message = f"could not be asked to build its config: {shortened(why, 400)}"
+    return finding("server", "vllm", message, "check that `vllm serve --help` works here", "error")

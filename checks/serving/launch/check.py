@@ -1,0 +1,192 @@
+"""The `launch` kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
+from fleetcheck.checks.lib.hardware.sysfs import SYSFS
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.observations import (
+    Fact,
+    Finding,
+    Measurement,
+    Observation,
+    Skipped,
+    Step,
+    Summary,
+)
+from fleetcheck.checks.serving.launch import unknowns
+from fleetcheck.checks.serving.launch.ask_vllm import ASK_SECONDS, ask_vllm
+from fleetcheck.checks.serving.launch.command import Command, read_command
+from fleetcheck.checks.serving.launch.installed import find_installed
+from fleetcheck.checks.serving.launch.invocation import find_invocation
+from fleetcheck.checks.serving.launch.machine import Assume, read_machine
+from fleetcheck.checks.serving.launch.rules.table import RULES
+from fleetcheck.checks.serving.launch.served_model import ServedModel, read_model
+from fleetcheck.checks.serving.launch.servers import LLAMA_SERVER, VLLM
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, release
+from fleetcheck.checks.units import Unit, show
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Check):
+    """A vLLM, SGLang or llama-server command will start on this node, with these flags.
+
+    The command is read, never run. It is judged against the model's files and the node's GPUs,
+    driver, /dev/shm, port and installed server. In a run at level `standard` or above, the
+    installed vLLM is also asked to build its config.
+    """
+
+    kind = "launch"
+    level = Level.QUICK
+    facts = {
+        "server": FactInfo("The server that the command starts."),
+        "version": FactInfo("Its version, installed or assumed."),
+    }
+    measurements = {
+        "weights": "The weights on each GPU, in bytes. For llama-server, on all of them.",
+        "kv_cache": "The KV cache there for one sequence of the command's context, in bytes.",
+        "share": "Weights and cache, as a share of the GPU's memory.",
+    }
+    codes = {
+        "launch.bad_value": CodeInfo("A flag's value cannot be read.", "fix_spec"),
+        "launch.flags": CodeInfo("A flag contradicts another, is missing or is gone.", "fix_spec"),
+        "launch.model": CodeInfo("The command's model cannot be read.", "replace_file"),
+        "launch.file": CodeInfo("Another file that the command names is missing.", "replace_file"),
+        "launch.architecture": CodeInfo("The server does not know the model.", "fix_software"),
+        "launch.parallelism": CodeInfo("The model cannot be split in this way.", "fix_spec"),
+        "launch.gpus": CodeInfo("The command needs more GPUs than it can use.", "fix_spec"),
+        "launch.context": CodeInfo("The context is not one that the model has.", "fix_spec"),
+        "launch.memory": CodeInfo("The weights or the cache do not fit on a GPU.", "fix_spec"),
+        "launch.dtype": CodeInfo("The GPU or the model cannot use this type.", "fix_spec"),
+        "launch.quantization": CodeInfo(
+            "The quantization does not go with the checkpoint, the server or the GPU.", "fix_spec"
+        ),
+        "launch.attention": CodeInfo(
+            "The attention backend or the cache's type does not go with the model or the GPU.",
+            "fix_spec",
+        ),
+        "launch.adapter": CodeInfo(
+            "A LoRA adapter is damaged, or does not go with the model or the flags.", "fix_spec"
+        ),
+        "launch.capability": CodeInfo(
+            "The server's build has no code for the GPU.", "fix_software"
+        ),
+        "launch.driver": CodeInfo("The driver is too old for the server's CUDA.", "fix_software"),
+        "launch.shm": CodeInfo("/dev/shm is too small for the workers' queues.", "fix_software"),
+        "launch.port": CodeInfo("The server cannot listen on its address.", "fix_spec"),
+        "launch.server": CodeInfo(
+            "The server is missing, of a version whose rules are not known, or lacks a package.",
+            "fix_software",
+        ),
+        "launch.degraded": CodeInfo("The server starts, but serves worse.", "fix_spec"),
+        "launch.refused": CodeInfo("The installed vLLM refuses to build its config.", "fix_spec"),
+    }
+
+    command: str | tuple[str, ...]
+    """The command that starts the server: one line as you would paste it, or a list of words."""
+    assume: Assume | None = None
+    """GPUs and a server version to judge it for, in place of the node's own."""
+    when_absent: Literal["fail", "skip"] = "fail"
+    """What to do on a host without a GPU, if the command has no other fault."""
+    trust_remote_code: bool = False
+    """Let vLLM run the checkpoint's own code when it is asked to build its config."""
+    sysfs: Path = SYSFS
+    """Where sysfs is mounted."""
+
+    def __post_init__(self) -> None:
+        find_invocation(self.command)
+
+    def default_env(self) -> Mapping[str, str]:
+        return HUB_OFFLINE_ENV
+
+    def default_timeout(self) -> float:
+        return ASK_SECONDS + 60
+
+    def run(self, host: Host) -> Iterator[Observation]:
+        command = read_command(find_invocation(self.command))
+        yield Step(f"read {shortened(command.model)} and the GPUs")
+        situation = self._situation(command)
+        yield Fact("server", command.server.title)
+        yield Fact("version", situation.version or None)
+        seen = []
+        for observation in self._judge(situation, host):
+            seen.append(observation)
+            yield observation
+        summary = self._summary(situation, seen)
+        if not _lacks_gpu(situation):
+            yield Summary(summary)
+        elif self.when_absent == "skip" and not any(_stops(each) for each in seen):
+            yield Skipped(f"this host has no GPU; {summary}")
+        else:
+            if self.when_absent == "fail":
+                yield finding(
+                    "gpus",
+                    "GPUs",
+                    "this host has none",
+                    f"use a node with a GPU, or {unknowns.ASSUME_HINT}",
+                )
+            yield Summary(summary)
+
+    def _situation(self, command: Command) -> Situation:
+        installed, assumed = find_installed(command), self.assume and self.assume.version
+        version = assumed or (installed and installed.version) or ""
+        if self.assume and not (version or installed):
+            version = command.server.version
+        if assumed and installed and release(assumed) != release(installed.version):
+            installed = None
+        return Situation(
+            command=command,
+            model=read_model(command) if command.model else ServedModel(),
+            machine=read_machine(command, self.assume, self.sysfs),
+            installed=installed,
+            version=version,
+        )
+
+    def _judge(self, situation: Situation, host: Host) -> Seen:
+        yield from unknowns.flags(situation)
+        yield from unknowns.model(situation)
+        yield Step("judge the flags")
+        for rule in RULES[situation.command.server]:
+            yield from rule(situation)
+        yield from unknowns.server(situation)
+        yield from unknowns.machine(situation)
+        if situation.command.server is VLLM and host.level is not Level.QUICK:
+            yield from ask_vllm(situation, host.scratch, self.trust_remote_code)
+
+    def _summary(self, situation: Situation, seen: list[Observation]) -> str:
+        command = situation.command
+        parts = [f"{command.server.title} {situation.version}".strip()]
+        values = {each.name: each.value for each in seen if isinstance(each, Measurement)}
+        if "weights" in values:
+            sizes = f"weights {show(values['weights'], Unit.BYTES)}"
+            if values.get("kv_cache"):
+                sizes += f" + KV cache {show(values['kv_cache'], Unit.BYTES)}"
+            where = "the GPUs" if command.server is LLAMA_SERVER else "each GPU"
+            parts.append(
+                sizes + (f", {values['share']:.0%} of {where}" if "share" in values else "")
+            )
+        text = ": ".join(parts)
+        if self.assume:
+            text += f"; assumed, not read from a node: {str(self.assume) or 'the version'}"
+        return text
+
+
+def _stops(observation: Observation) -> bool:
+    return isinstance(observation, Finding) and observation.severity != "warn"
+
+
+def _lacks_gpu(situation: Situation) -> bool:
+    """llama-server, and the CPU builds of the others, need none."""
+    command, machine = situation.command, situation.machine
+    on_cpu = (
+        command.server is LLAMA_SERVER
+        or "cpu" in situation.version
+        or command.get("--device") == "cpu"
+    )
+    return not (on_cpu or machine.is_assumed or machine.inventory.has_gpu)

@@ -1,0 +1,77 @@
+"""Finds the server that a command would start, and reads its files without importing it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from fleetcheck.checks.serving.launch.command import Command
+from fleetcheck.checks.serving.launch.servers import LLAMA_SERVER
+
+# A build's number is in the name of conda's record, or of its library. 1 means that it has none.
+_BUILD_NUMBER = re.compile(r"(?:llama\.cpp-(?:0\.0\.)?|libllama\.so\.0\.0\.)([0-9]{4,6})\b")
+
+
+@dataclass(frozen=True)
+class Installed:
+    # Empty if it cannot be told.
+    version: str
+    # The interpreter of a Python server, or llama-server itself.
+    program: str
+    # Where its packages or libraries are looked for.
+    folders: tuple[str, ...]
+
+    def distribution(self, name: str) -> metadata.Distribution | None:
+        return next(iter(metadata.distributions(name=name, path=list(self.folders))), None)
+
+    def version_of(self, name: str) -> str:
+        found = self.distribution(name)
+        return (found and found.version) or ""
+
+    def file(self, relative: str) -> Path | None:
+        paths = (Path(folder, relative) for folder in self.folders)
+        return next(filter(os.path.exists, paths), None)
+
+    def source(self, relative: str) -> str:
+        """The text of a file such as `vllm/envs.py`, or ""."""
+        file = self.file(relative)
+        return file.read_text("utf-8", "replace") if file and file.is_file() else ""
+
+
+def find_installed(command: Command) -> Installed | None:
+    """A program with a folder decides. Otherwise this interpreter comes first, then PATH."""
+    program = shutil.which(command.program, path=command.env.get("PATH"))
+    if command.server is LLAMA_SERVER:
+        return _llama_cpp(program) if program else None
+    if "/" in command.program and not program:
+        return None
+    candidates = [(sys.executable, tuple(sys.path))]
+    if program:
+        candidates.insert(0 if "/" in command.program else 1, _environment_of(program))
+    for python, folders in candidates:
+        if version := Installed("", python, folders).version_of(command.server.package):
+            return Installed(version, python, folders)
+    return None
+
+
+def _environment_of(program: str) -> tuple[str, tuple[str, ...]]:
+    # An environment's python is a link that leads out of it. A link to a script leads into it.
+    is_python = os.path.basename(program).startswith("python")
+    scripts = Path(program if is_python else os.path.realpath(program)).parent
+    patterns = ("lib*/python3*/*-packages", "local/lib/python3*/*-packages")
+    folders = [str(found) for pattern in patterns for found in scripts.parent.glob(pattern)]
+    python = program if is_python else shutil.which("python3", path=scripts)
+    return python or sys.executable, tuple(folders)
+
+
+def _llama_cpp(program: str) -> Installed:
+    beside = Path(os.path.realpath(program)).parent
+    folders = (beside, beside.parent / "lib", beside.parent / "conda-meta")
+    names = (file.name for folder in folders for file in folder.glob("*llama*"))
+    build = next(filter(None, map(_BUILD_NUMBER.match, names)), None)
+    return Installed(f"b{build[1]}" if build else "", program, tuple(map(str, folders[:2])))

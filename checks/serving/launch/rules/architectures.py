@@ -1,0 +1,181 @@
+"""Whether the installed server knows the model's architecture, read from its source files."""
+
+from __future__ import annotations
+
+import ast
+import re
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+from typing import Any
+
+from fleetcheck.checks.lib.formats.config import architecture_of, remote_classes
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.observations import NotChecked
+from fleetcheck.checks.serving.launch.installed import Installed
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, warning
+
+_VLLM_MODELS = "vllm.model_executor.models"
+_VLLM_TABLE = re.compile(r"^(_[A-Z_]+_MODELS)\b[^=\n]*= (\{$.*?^\})", re.MULTILINE | re.DOTALL)
+_DROPPED, _IN_PLUGINS = "_PREVIOUSLY_SUPPORTED_MODELS", "_OOT_SUPPORTED_MODELS"
+# vLLM serves `XForSequenceClassification` and the like with the class of `XForCausalLM`.
+_TASK_SUFFIX = re.compile(r"(For[A-Z]\w*|(Chat|LMHead|Embedding|Reward)?Model)$")
+_TYPE_LISTS = (
+    "transformers/models/auto/auto_mappings.py",
+    "transformers/models/auto/configuration_auto.py",
+)
+_MAX_BASE_DEPTH = 8
+
+
+def vllm_tables(installed: Installed) -> dict[str, dict[str, Any]]:
+    """The tables of vLLM's registry, by name."""
+    tables = {}
+    source = installed.source("vllm/model_executor/models/registry.py")
+    for name, literal in _VLLM_TABLE.findall(source):
+        # One table only joins the others.
+        with suppress(ValueError, SyntaxError):
+            tables[name] = ast.literal_eval(literal)
+    return tables
+
+
+def _vllm_classes(tables: dict[str, dict[str, Any]]) -> dict[str, tuple[str, str]]:
+    return {k: v for table in tables.values() for k, v in table.items() if isinstance(v, tuple)}
+
+
+def _sglang_classes(installed: Installed) -> set[str]:
+    folder = installed.file("sglang/srt/models")
+    sources = (file.read_bytes() for file in (folder.rglob("*.py") if folder else ()))
+    entries = (source.rpartition(b"\nEntryClass") for source in sources)
+    names = (re.findall(rb"[A-Z]\w+", entry) for _, found, entry in entries if found)
+    return {name.decode() for listed in names for name in listed}
+
+
+def has_plugins(situation: Situation) -> bool:
+    """Another package may add architectures and quantizations."""
+    installed, package = situation.installed, situation.command.server.package
+    if installed is None:
+        return False
+    return "SGLANG_EXTERNAL_MODEL_PACKAGE" in situation.command.env or any(
+        entry.group == f"{package}.general_plugins" and not entry.value.startswith(f"{package}.")
+        for found in metadata.distributions(path=list(installed.folders))
+        for entry in found.entry_points
+    )
+
+
+def architecture(situation: Situation) -> Seen:
+    settings, installed = situation.model.settings, situation.installed
+    server, name = situation.command.server, shortened(architecture_of(settings), 80)
+    if not situation.model.model_type:
+        return
+    if installed is None:
+        reason = (
+            f"whether {server.title} has {name or 'its architecture'}: it is not installed here"
+        )
+        yield NotChecked(server.model_flag, reason)
+        return
+    is_known_type = _knows_model_type(situation, installed)
+    yield from _config_class(situation, installed, is_known_type)
+    tables = vllm_tables(installed) if server.package == "vllm" else {}
+    known = set(_vllm_classes(tables)) if server.package == "vllm" else _sglang_classes(installed)
+    listed = settings.get("architectures")
+    names = {_TASK_SUFFIX.sub("", str(each)) for each in listed} if isinstance(listed, list) else ()
+    if not known or not name:
+        yield NotChecked(server.model_flag, "its architecture: no list of them could be read")
+    elif not {_TASK_SUFFIX.sub("", each) for each in known}.intersection(names):
+        yield from _unlisted(situation, name, tables, is_known_type)
+
+
+def _knows_model_type(situation: Situation, installed: Installed) -> bool | None:
+    """None without transformers."""
+    model_type = re.escape(situation.model.model_type[:100])
+    texts = "".join(map(installed.source, _TYPE_LISTS))
+    return bool(re.search(rf'\(\s*"{model_type}",', texts)) if texts else None
+
+
+def _server_has_config_class(situation: Situation, installed: Installed) -> bool:
+    model_type = re.escape(situation.model.model_type[:100])
+    if situation.command.server.package == "vllm":
+        texts = installed.source("vllm/transformers_utils/config.py")
+    else:
+        folder = installed.file("sglang/srt/configs")
+        files = folder.rglob("*.py") if folder else ()
+        texts = "".join(file.read_text("utf-8", "replace") for file in files)
+    return bool(re.search(rf'"{model_type}"|\b{model_type}="', texts))
+
+
+def _config_class(situation: Situation, installed: Installed, is_known_type: bool | None) -> Seen:
+    if is_known_type is not False or _server_has_config_class(situation, installed):
+        return
+    model_type = shortened(situation.model.model_type, 80)
+    message = f"transformers {installed.version_of('transformers')} has no {model_type!r}"
+    if "AutoConfig" not in remote_classes(situation.model.settings):
+        hint = "upgrade the server and its transformers"
+        found = finding("architecture", situation.command.server.model_flag, message, hint)
+        yield replace(found, severity="warn") if has_plugins(situation) else found
+    elif not situation.command.get("--trust-remote-code"):
+        message = f"is not set, and the model needs its own code: {message}"
+        yield finding("flags", "--trust-remote-code", message, "add it, if you trust that code")
+
+
+def _unlisted(
+    situation: Situation, name: str, tables: dict[str, dict[str, Any]], is_known_type: bool | None
+) -> Seen:
+    command = situation.command
+    flag, title = command.server.model_flag, command.server.title
+    message = f"{title} {situation.version} does not have {name}"
+    implementation = command.get("--model-impl", "auto")
+    has_own_code = any(
+        key.startswith("AutoModel") for key in remote_classes(situation.model.settings)
+    )
+    can_fall_back = is_known_type or (has_own_code and command.get("--trust-remote-code"))
+    last, plugin = (tables.get(table, {}).get(name) for table in (_DROPPED, _IN_PLUGINS))
+    hint = f"upgrade {title}"
+    if last or plugin:
+        hint = f"use {title} {last}, the last that has it" if last else f"install {plugin}"
+    if implementation == "transformers" and can_fall_back:
+        return
+    if has_plugins(situation):
+        yield NotChecked(flag, f"{message}, but one of its plugins may")
+    elif (can_fall_back or is_known_type is None) and implementation == "auto" and not plugin:
+        message += ", so it tries the code of transformers, which may be slower or may not work"
+        yield warning("architecture", flag, message, f"{hint}, or set `--model-impl transformers`")
+    else:
+        yield finding("architecture", flag, message, hint)
+
+
+def vllm_class_lacks(situation: Situation, interface: str) -> bool:
+    """Whether the model's class in vLLM surely does not inherit `SupportsPP` or `SupportsLoRA`."""
+    installed = situation.installed
+    if installed is None or situation.command.get("--model-impl", "auto") not in ("auto", "vllm"):
+        return False
+    entry = _vllm_classes(vllm_tables(installed)).get(architecture_of(situation.model.settings))
+    if entry is None or has_plugins(situation):
+        return False
+    module = entry[0] if entry[0].startswith("vllm.") else f"{_VLLM_MODELS}.{entry[0]}"
+    return not _may_inherit(installed, module, entry[1], interface, _MAX_BASE_DEPTH)
+
+
+def _may_inherit(installed: Installed, module: str, name: str, interface: str, depth: int) -> bool:
+    if name == interface or not module.startswith("vllm") or module.endswith(".interfaces"):
+        return name == interface
+    source = installed.source(module.replace(".", "/") + ".py")
+    try:
+        statements = ast.parse(source).body if depth else []
+    except SyntaxError:
+        return True
+    for statement in statements:
+        if isinstance(statement, ast.ClassDef) and statement.name == name:
+            # A class may also set the interface's attribute itself.
+            attribute = interface.replace("Supports", "supports_").lower()
+            bases = (ast.unparse(base).partition("[")[0] for base in statement.bases)
+            return attribute in source or any(
+                base != "nn.Module" and _may_inherit(installed, module, base, interface, depth - 1)
+                for base in bases
+            )
+        if isinstance(statement, ast.ImportFrom):
+            for alias in statement.names:
+                if (alias.asname or alias.name) == name:
+                    parents = module.split(".")[: -statement.level] if statement.level else []
+                    origin = ".".join(filter(None, [*parents, statement.module]))
+                    return _may_inherit(installed, origin, alias.name, interface, depth - 1)
+    return True

@@ -1,0 +1,131 @@
+"""What lets vLLM or SGLang start, but serve worse."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+
+from fleetcheck.checks.lib.formats.config import GENERATOR_SUFFIXES, architecture_of
+from fleetcheck.checks.lib.programs import run_program
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.lib.vendored import import_vendored
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, release, warning
+
+# These bring a template, or make the server use one of its own.
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tekken.json", "encoding")
+_BUILT_IN_TEMPLATES = ("gpt_oss", "deepseek_v32", "deepseek_v4", "deepseek_v41")
+_NO_CHAT = (
+    "--tokenizer",
+    "--tokenizer-path",
+    "--skip-tokenizer-init",
+    "--is-embedding",
+    "--runner",
+)
+_NEUTRAL_SAMPLING = {
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "max_new_tokens": None,
+}
+_DEEP_GEMM_NVCC = (12, 9)
+_NVCC_SECONDS = 10
+
+
+def chat_template(situation: Situation) -> Seen:
+    command, model = situation.command, situation.model
+    if template := command.get("--chat-template"):
+        yield from _template_file(situation, template)
+        return
+    generates = architecture_of(model.settings).endswith(GENERATOR_SUFFIXES[:2])
+    if not (generates and model.part and model.part.has("tokenizer_config.json")):
+        return
+    if not (
+        any(map(command.get, _NO_CHAT))
+        or any(map(model.part.has, _TEMPLATE_FILES))
+        or model.model_type in _BUILT_IN_TEMPLATES
+        or model.optional_json("tokenizer_config.json").get("chat_template")
+    ):
+        message = "is not set, and the model has no chat template: only completions will work"
+        hint = "give a template's file, or serve the model's instruct version"
+        yield warning("degraded", "--chat-template", message, hint)
+
+
+def _template_file(situation: Situation, template: str) -> Seen:
+    """It may also be a template's text, or the name of one that comes with the server."""
+    is_path = "/" in template and not re.search(r"[{}\n]", template)
+    path = situation.command.path(template)
+    if is_path and not situation.machine.is_assumed and not os.path.exists(path):
+        message = f"{shortened(template)} does not exist"
+        yield replace(
+            finding("file", "--chat-template", message, "copy it to this node"), path=str(path)
+        )
+
+
+def sampling_defaults(situation: Situation) -> Seen:
+    """For vLLM."""
+    command = situation.command
+    stated = situation.model.optional_json("generation_config.json")
+    changed = [
+        f"{key} {shortened(stated[key], 20)}"
+        for key, neutral in _NEUTRAL_SAMPLING.items()
+        if stated.get(key) not in (neutral, None)
+        if key not in command.get("--override-generation-config", {})
+    ]
+    if changed and not command.get("--generation-config"):
+        message = f"is not set, so requests default to the model's own {', '.join(changed)}"
+        hint = "set `auto` to keep these defaults, or `vllm` for neutral ones"
+        yield warning("degraded", "--generation-config", message, hint)
+
+
+def compilers(situation: Situation) -> Seen:
+    """vLLM turns off the kernels that it cannot compile."""
+    installed, command = situation.installed, situation.command
+    if not (installed and situation.is_read_version) or situation.machine.is_assumed:
+        return
+    home = command.env.get("CUDA_HOME") or "/usr/local/cuda"
+    path = os.pathsep.join(
+        [f"{home}/bin", os.path.dirname(installed.program), command.env.get("PATH", "")]
+    )
+    nvcc = shutil.which("nvcc", path=path)
+    wants_deep_gemm = command.env.get("VLLM_USE_DEEP_GEMM") != "0" and situation.capability >= 90
+    if wants_deep_gemm and situation.model.quantization.get("weight_block_size"):
+        version = _nvcc_version(nvcc) if nvcc else ""
+        if release(version) < _DEEP_GEMM_NVCC:
+            message = f"is {version or 'missing'}, so the faster FP8 kernels of DeepGEMM are off"
+            hint = "install CUDA 12.9 or newer, or set VLLM_USE_DEEP_GEMM=0"
+            yield replace(warning("degraded", "nvcc", message, hint), action="fix_software")
+    can_compile = nvcc and shutil.which("ninja", path=path)
+    if situation.capability >= 80 and not (can_compile or installed.version_of("flashinfer-cubin")):
+        message = "is not installed, and without nvcc and ninja FlashInfer's kernels are off"
+        found = warning("degraded", "flashinfer-cubin", message, "install it, or nvcc and ninja")
+        yield replace(found, action="fix_software")
+
+
+def _nvcc_version(nvcc: str) -> str:
+    with suppress(OSError):
+        said = run_program([nvcc, "--version"], timeout=_NVCC_SECONDS).stdout
+        if match := re.search(r"release ([0-9.]+)", said):
+            return match[1]
+    return ""
+
+
+def requirements(situation: Situation) -> Seen:
+    """The server's own demands on torch and transformers."""
+    installed, server = situation.installed, situation.command.server
+    own = installed and not situation.machine.is_assumed and installed.distribution(server.package)
+    if not (installed and own):
+        return
+    for written in own.requires or ():
+        if not re.match(r"(torch|transformers)(?![\w-])[^;]*$", written):
+            continue
+        with suppress(ValueError):
+            wanted = import_vendored("packaging.requirements").Requirement(written)
+            version = installed.version_of(wanted.name)
+            if version and not wanted.specifier.contains(version, prereleases=True):
+                message = f"is {version}, and {server.title} {installed.version} needs {wanted}"
+                yield warning("server", wanted.name, message, f"install '{wanted}'")

@@ -1,0 +1,238 @@
+"""llama-server's rules."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
+from fleetcheck.checks.lib.formats.weight_sets import read_weight_file
+from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.sizing.kv_cache import VALUE_BYTES
+from fleetcheck.checks.lib.text import counted, shortened
+from fleetcheck.checks.observations import Finding, FindingError, NotChecked
+from fleetcheck.checks.serving.launch.rules.memory import GIB, Load, free_memory, round_down, size
+from fleetcheck.checks.serving.launch.servers import SWITCHED_OFF
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, warning
+
+_CONTEXT, _LAYERS = "--ctx-size", "--n-gpu-layers"
+_KEYS, _VALUES = "--cache-type-k", "--cache-type-v"
+_QUANTIZED_BLOCK = 32
+_AUTO = -1
+# `--fit` keeps this free on each GPU, and shortens the context down to this.
+_FIT_MARGIN, _FIT_CONTEXT = GIB, 4096
+# With these, only llama.cpp knows which tensors go to a GPU.
+_PLACING_FLAGS = ("--cpu-moe", "--n-cpu-moe", "--override-tensor", "--device", "--rpc")
+
+
+def _hyperparameters(situation: Situation) -> Hyperparameters:
+    gguf = situation.model.gguf
+    return Hyperparameters(gguf.metadata if gguf else {})
+
+
+def _asked_context(situation: Situation) -> int | None:
+    """llama-server reads the digits at the start, and ignores the rest. 0 is the model's own."""
+    digits = re.match(r"\+?[0-9]{1,9}(?![0-9])", situation.command.get(_CONTEXT, "0"))
+    return int(digits[0]) if digits else None
+
+
+def _slots(situation: Situation) -> int:
+    """How many equal parts the context is cut into."""
+    command = situation.command
+    return 1 if command.get("--kv-unified") else max(int(command.get("--parallel", 1)), 1)
+
+
+def files(situation: Situation) -> Seen:
+    command, model = situation.command, situation.model
+    if (
+        model.path
+        and not command.get("--hf-repo")
+        and (model.path.is_dir() or (model.checkpoint and not model.gguf))
+    ):
+        inside = f"use {model.path / model.gguf.name}" if model.gguf else "convert it to GGUF"
+        found = finding(
+            "model", "--model", f"{shortened(command.model)} is not a GGUF file", inside
+        )
+        yield replace(found, path=str(model.path), action="fix_spec")
+    flags = ("--mmproj", "--model-draft", "--chat-template-file", "--api-key-file")
+    named = [(flag, command.get(flag)) for flag in flags if command.get(flag)]
+    for flag, written in named + [("--lora", file) for file in command.get("--lora", ())]:
+        path = command.path(written)
+        if os.path.isfile(path):
+            if flag == "--lora":
+                yield from (replace(f, path=str(path)) for f in _adapter_faults(situation, written))
+        elif situation.machine.is_assumed:
+            yield NotChecked(flag, f"{shortened(written)} is not on this machine")
+        else:
+            found = finding(
+                "file", flag, f"{shortened(written)} does not exist", "copy it to this node"
+            )
+            yield replace(found, path=str(path))
+
+
+def _adapter_faults(situation: Situation, written: str) -> list[Finding]:
+    def fault(
+        message: str, hint: str = "serve it on the model that it was trained on"
+    ) -> list[Finding]:
+        return [finding("adapter", "--lora", f"{shortened(written)} {message}", hint)]
+
+    try:
+        adapter = read_weight_file(situation.command.path(written), written, "gguf")
+    except FindingError as error:
+        return fault(error.finding.message, error.finding.hint)
+    if adapter.metadata.get("general.type") != "adapter":
+        return fault("is not an adapter", "convert the adapter with convert_lora_to_gguf.py")
+    if (base := situation.model.gguf) is None:
+        return []
+    own, served = (
+        Hyperparameters(adapter.metadata).architecture,
+        _hyperparameters(situation).architecture,
+    )
+    if own != served:
+        return fault(f"is for {own}, and the model is {served}")
+    shapes = {tensor.name: tensor.shape for tensor in base.tensors}
+    for tensor in adapter.tensors:
+        name, _, half = tensor.name.rpartition(".lora_")
+        if not name or len(tensor.shape) < 2 or name == "token_embd.weight":
+            continue
+        if len(shape := shapes.get(name, ())) < 2:
+            return fault(f"adapts {shortened(name)}, which the model does not have")
+        # A is [rank, inputs], and B is [outputs, rank].
+        side = -1 if half == "a" else -2
+        if tensor.shape[side] != shape[side]:
+            return fault(
+                f"adapts {shortened(name)} at a width of {tensor.shape[side]:,}, "
+                f"and the model's is {shape[side]:,}"
+            )
+    return []
+
+
+def context(situation: Situation) -> Seen:
+    written, asked = shortened(situation.command.get(_CONTEXT, "0"), 40), _asked_context(situation)
+    trained = _hyperparameters(situation).number("context_length")
+    if asked is None:
+        hint = "write a whole number, or 0 for the model's own"
+        yield situation.refusal("bad_value", _CONTEXT, f"cannot be {written!r}", hint)
+    elif not written.lstrip("+").isdigit():
+        meant = asked * 1024 if written[-1] in "kK" else re.sub(r"\D", "", written)
+        yield warning("context", _CONTEXT, f"{written} is read as {asked} tokens", f"use {meant}")
+    elif (
+        trained
+        and asked > (most := trained * _slots(situation))
+        and not situation.command.get("--override-kv")
+    ):
+        message = f"is {asked:,}, but a request is cut to the model's {trained:,} tokens"
+        yield warning("context", _CONTEXT, message, f"use {most}")
+    elif trained and not asked and _slots(situation) > 1:
+        slots = _slots(situation)
+        message = f"is not set, so {slots} slots share the model's {trained:,} tokens equally"
+        yield warning("context", _CONTEXT, message, f"use {trained * slots}, or add --kv-unified")
+
+
+def flags(situation: Situation) -> Seen:
+    command, model = situation.command, _hyperparameters(situation)
+    has_no_flash = command.get("--flash-attn") in SWITCHED_OFF
+    for flag, part in ((_KEYS, "key"), (_VALUES, "value")):
+        name, width = command.get(flag, "f16"), model.head_size(part, 0) or 0
+        if VALUE_BYTES[name] >= 2:
+            continue
+        if flag == _VALUES and has_no_flash:
+            message = f"{name} needs flash attention, which is off"
+            yield situation.refusal("attention", flag, message, "use f16, or `--flash-attn on`")
+        elif width % _QUANTIZED_BLOCK:
+            message = (
+                f"{name} has blocks of {_QUANTIZED_BLOCK}, which do not divide a head of {width}"
+            )
+            yield situation.refusal("attention", flag, message, "use f16")
+    if command.get("--parallel") == 0:
+        yield situation.refusal("bad_value", "--parallel", "cannot be 0", "use 1, or -1 for auto")
+    if command.get("--batch-size") == 0 == command.get("--ubatch-size"):
+        yield situation.refusal(
+            "flags", "--batch-size", "cannot be 0 with --ubatch-size 0", "use 2048"
+        )
+
+
+def _devices(situation: Situation) -> list[Gpu]:
+    command, devices = situation.command, situation.machine.devices
+    if command.get("--split-mode") == "none":
+        main = command.get("--main-gpu", 0)
+        return devices[main : main + 1]
+    if shares := command.get("--tensor-split"):
+        return [
+            gpu
+            for gpu, share in zip(devices, re.split("[,/]", shares), strict=False)
+            if share.strip("0. ")
+        ]
+    return devices
+
+
+def placement(situation: Situation) -> Seen:
+    command, machine = situation.command, situation.machine
+    if not machine.is_counted or command.get("--rpc") or command.get("--device"):
+        return
+    found, mode = len(machine.devices), command.get("--split-mode")
+    # Vulkan and other backends may use a GPU of a vendor that is not read here.
+    has = f"it can use {counted(found, 'NVIDIA or AMD GPU')} here"
+    if mode == "none" and (main := command.get("--main-gpu", 0)) >= found:
+        hint = f"use 0 to {found - 1}" if found else "remove `--split-mode none`"
+        yield situation.refusal("gpus", "--main-gpu", f"is {main}, but {has}", hint)
+    elif mode == "tensor" and not found:
+        yield situation.refusal("gpus", "--split-mode", f"is tensor, but {has}", "use layer")
+    elif not found and command.get(_LAYERS, 0) not in (0, _AUTO):
+        message = f"asks for GPUs, but {has}, so the model runs on the CPU"
+        yield warning("gpus", _LAYERS, message, "use a node with a GPU, or set 0")
+
+
+def memory(situation: Situation) -> Seen:
+    command, footprint, gguf = situation.command, situation.model.footprint, situation.model.gguf
+    if footprint is None or gguf is None or command.problems:
+        return
+    layers, blocks = command.get(_LAYERS, _AUTO), _hyperparameters(situation).served_blocks + 1
+    share = 1 if layers < 0 else min(layers / blocks, 1)
+    # The input embedding stays on the CPU, unless it is also the output's matrix.
+    stored = {tensor.name: tensor.nbytes for tensor in gguf.tensors}
+    on_cpu = stored.get("per_layer_token_embd.weight", 0)
+    on_cpu += stored.get("token_embd.weight", 0) if "output.weight" in stored else 0
+    value_bytes = sum(VALUE_BYTES[command.get(flag, "f16")] for flag in (_KEYS, _VALUES)) / 2
+    load = Load(
+        model=footprint,
+        weights=int((footprint.weights - on_cpu) * share),
+        value_bytes=0 if command.get("--no-kv-offload") else value_bytes * share,
+        head_ranks=1,
+        stages=1,
+    )
+    devices = _devices(situation) if situation.machine.is_counted else situation.machine.devices[:1]
+    asked = _asked_context(situation)
+    context = asked or footprint.cache.max_context or 0
+    yield from load.measurements(context, sum(gpu.memory_bytes or 0 for gpu in devices))
+    if flag := next(filter(command.get, _PLACING_FLAGS), None):
+        yield NotChecked(flag, "GPU memory: this flag decides which tensors go to a GPU")
+    elif share and devices and all(gpu.memory_bytes for gpu in devices):
+        yield from _misfit(situation, load, devices, context, round(blocks * share))
+
+
+def _misfit(
+    situation: Situation, load: Load, devices: list[Gpu], context: int, layers: int
+) -> Seen:
+    """`--fit` changes only what the command leaves unset."""
+    command, free = situation.command, sum(free_memory(situation, gpu) for gpu in devices)
+    room = free - _FIT_MARGIN * len(devices)
+    if load.weights + load.cache(context) <= room:
+        return
+    fits = command.get("--fit") not in SWITCHED_OFF
+    shortens = fits and _CONTEXT not in command.values
+    least = load.weights + load.cache(min(context, _FIT_CONTEXT) if shortens else context)
+    message = f"{load.arithmetic(context)}, and the GPUs have {size(free)} free"
+    longest = round_down(load.longest_context(room - load.weights))
+    flag, hint = _CONTEXT, f"the longest context that fits is {longest:,}"
+    if not longest:
+        flag, hint = _LAYERS, f"use {int(layers * max(room, 0) / least)}, or a smaller quantization"
+    if shortens and least <= room:
+        yield warning("memory", flag, f"{message}, so the context will be shortened", hint)
+    elif fits and command.get(_LAYERS, _AUTO) == _AUTO:
+        yield warning("memory", flag, f"{message}, so some layers will run on the CPU", hint)
+    elif least > free and not command.is_on("GGML_CUDA_ENABLE_UNIFIED_MEMORY"):
+        yield finding("memory", flag, message, hint)
+    else:
+        yield warning("memory", flag, f"{message}, which leaves little for its buffers", hint)

@@ -1,0 +1,134 @@
+"""Whether tensor parallelism can split a model's heads and matrices. vLLM and SGLang agree here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fleetcheck.checks.lib.formats.config import nested_items
+from fleetcheck.checks.lib.sizing.dimensions import Dimensions, is_abridged
+from fleetcheck.checks.lib.text import either
+from fleetcheck.checks.observations import NotChecked
+from fleetcheck.checks.serving.launch.served_model import ServedModel
+from fleetcheck.checks.serving.launch.situation import Seen, Situation
+
+_LARGEST_SUGGESTION = 64
+_SUGGESTIONS = 6
+# vLLM splits the scales of experts into smaller blocks, down to this size.
+_SMALLEST_REFINED_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Splitting:
+    model: ServedModel
+    # Ranks that each run attention on their own requests.
+    attention_copies: int = 1
+    # The ranks that share out whole experts. 0 if no expert is ever cut.
+    expert_groups: int = 1
+    refines_expert_blocks: bool = False
+
+    @property
+    def _sizes(self) -> Dimensions:
+        return self.model.sizes
+
+    def works(self, ranks: int) -> bool:
+        return not any([*self.head_problems(ranks), *self.matrix_problems(ranks)])
+
+    def head_problems(self, ranks: int) -> Iterator[str]:
+        sizes, model = self._sizes, self.model
+        if ranks % self.attention_copies:
+            yield f"{ranks} ranks do not divide into {self.attention_copies} copies of attention"
+            return
+        ranks //= self.attention_copies
+        if sizes.heads % ranks:
+            yield f"{sizes.heads} attention heads do not divide by {ranks}"
+        elif not sizes.latent_width:
+            layers = model.footprint.cache.layers if model.footprint else []
+            for heads in {layer.heads for layer in layers} or {sizes.stated_kv_heads or 1}:
+                if max(heads, ranks) % min(heads, ranks):
+                    yield f"{heads} KV heads cannot be shared out equally to {ranks} ranks"
+
+    def matrix_problems(self, ranks: int) -> Iterator[str]:
+        if ranks == 1:
+            return
+        sizes, (block, is_square) = self._sizes, self._block()
+        heads_ranks = max(ranks // self.attention_copies, 1)
+        # Each is a name, the width, the ranks that share it, and whether it is quantized.
+        parts = []
+        if not sizes.experts or sizes.number("first_k_dense_replace"):
+            parts.append(("intermediate_size", sizes.number("intermediate_size"), ranks, "mlp"))
+        if not sizes.latent_width and heads_ranks > 1:
+            parts.append(
+                ("the attention width", sizes.heads * sizes.head_size, heads_ranks, "attn")
+            )
+            if is_square:
+                holders = min(sizes.kv_heads, heads_ranks) or 1
+                parts.append(("the KV width", sizes.kv_heads * sizes.head_size, holders, "attn"))
+        for name, width, holders, module in parts:
+            if width % holders:
+                yield f"{name} of {width:,} does not divide by {holders}"
+            elif width // holders % block and not self._skips(module):
+                yield self._cut_block(name, width, holders, block)
+        if is_square and sizes.experts and self.expert_groups:
+            yield from self._expert_problems(max(ranks // self.expert_groups, 1), block)
+
+    def _expert_problems(self, ranks: int, block: int) -> Iterator[str]:
+        width = self._sizes.number("moe_intermediate_size", "intermediate_size")
+        finest = math.gcd(block, width // ranks, self._sizes.hidden)
+        is_refined = self.refines_expert_blocks and finest >= _SMALLEST_REFINED_BLOCK
+        if ranks > 1 and width // ranks % block and not is_refined:
+            yield self._cut_block("an expert's width", width, ranks, block)
+
+    def _cut_block(self, name: str, width: int, ranks: int, block: int) -> str:
+        return (
+            f"{name} of {width:,} leaves {width // ranks:,} on each of {ranks} ranks, which cuts "
+            f"{self.model.method}'s blocks of {block}"
+        )
+
+    def _block(self) -> tuple[int, bool]:
+        """How many weights share a scale, and whether that holds along both sides of a matrix."""
+        method, settings = self.model.method, dict(nested_items(self.model.quantization))
+        square = settings.get("weight_block_size") or settings.get("block_structure")
+        if method in ("fp8", "compressed-tensors") and isinstance(square, list) and square:
+            return Dimensions({"block": square[-1]}).number("block") or 1, True
+        # With `desc_act`, every rank keeps all scales.
+        if method in ("awq", "gptq") and not settings.get("desc_act"):
+            return Dimensions(settings).number("group_size", "q_group_size") or 1, False
+        return 1, False
+
+    def _skips(self, module: str) -> bool:
+        """Whether the checkpoint may keep such modules unquantized."""
+        keys = ("modules_to_not_convert", "ignored_layers", "ignore")
+        lists = (self.model.quantization.get(key) for key in keys)
+        names = (str(name) for listed in lists if isinstance(listed, list) for name in listed)
+        return any(name.rstrip(".*$").endswith(module) for name in names)
+
+
+def _ruled_out(splitting: Splitting, working: list[int]) -> str:
+    """Explain why a size that divides the heads is not suggested."""
+    sizes = range(1, _LARGEST_SUGGESTION + 1)
+    by_heads = [ranks for ranks in sizes if not any(splitting.head_problems(ranks))]
+    problems = (problem for ranks in by_heads for problem in splitting.matrix_problems(ranks))
+    if working and len(by_heads) <= _SUGGESTIONS and (problem := next(problems, "")):
+        return f": the heads allow {either(by_heads)}, but {problem}"
+    return ""
+
+
+def judge_splitting(situation: Situation, flag: str, splitting: Splitting, experts: str) -> Seen:
+    """`experts` is the flag that keeps experts whole."""
+    ranks, model = situation.command.size(flag), situation.model
+    if ranks == 1 or not model.settings:
+        return
+    if not model.sizes.heads:
+        why = "leaves them to its class" if is_abridged(model.settings) else "does not give them"
+        yield NotChecked(flag, f"whether it divides the attention heads: the config {why}")
+        return
+    heads = next(splitting.head_problems(ranks), "")
+    if problem := heads or next(splitting.matrix_problems(ranks), ""):
+        working = filter(splitting.works, range(1, _LARGEST_SUGGESTION + 1))
+        nearest = sorted(sorted(working, key=lambda n: abs(n - ranks))[:_SUGGESTIONS])
+        hint = f"use {either(nearest)}" if nearest else "use fewer copies"
+        hint += _ruled_out(splitting, nearest) if heads else ""
+        hint += f", or set {experts}" if "expert" in problem else ""
+        yield situation.refusal("parallelism", flag, problem, hint, drifts=not heads)

@@ -1,0 +1,172 @@
+"""Whether one of vLLM's attention backends takes this model, GPU, cache type and block size."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from fleetcheck.checks.lib.text import either, shortened
+from fleetcheck.checks.observations import NotChecked
+from fleetcheck.checks.serving.launch.rules.vllm_settings import dtype
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, warning
+
+_FLAG, _CACHE, _BLOCK = "--attention-backend", "--kv-cache-dtype", "--block-size"
+_ANY = range(1 << 40)
+_FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
+_CACHE_TYPES = (
+    *("auto", "float16", "bfloat16", *_FP8, "fp8_inc", "fp8_ds_mla", "fp8_per_token_head"),
+    *("nvfp4", "nvfp4_4over6", "nvfp4_ds_mla", "mxfp4_mla"),
+    *("int4_per_token_head", "int8_per_token_head"),
+)
+_OTHER_CACHE_FAMILIES = ("turboquant_", "octave_", "ultraquant_")
+# Backends for one model or one kind of hardware, which are not judged.
+_OTHER_BACKENDS = (
+    *(
+        "SPARSE",
+        "DIFFKV",
+        "ROCM_",
+        "XPU_",
+        "CPU_",
+        "AMX_",
+        "_MSA",
+        "_DSA",
+        "DSV4",
+        "NEMOTRON",
+        "KIMI",
+    ),
+    *("TRITON_FLASH", "FLASHINFER_TS", "TOKENSPEED", "TORCH_SDPA", "B12X", "HPC_", "QUANT"),
+    *("NO_ATTENTION", "CUSTOM"),
+)
+_SINK_MODELS = ("gpt_oss",)
+_SPARSE_MLA_FROM = 90
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    # Each of these three holds capabilities, as 10 x major + minor.
+    gpus: Container[int] = _ANY
+    fp8_gpus: Container[int] = _ANY
+    sink_gpus: Container[int] = ()
+    fp8_types: Container[str] = _FP8
+    head_sizes: Container[int] = _ANY
+    # A block must be a multiple of this.
+    block: int = 16
+    takes_float32: bool = False
+    is_mla: bool = False
+    is_rocm: bool = False
+
+
+_FLASHINFER_GPUS = range(80, 122)
+_BACKENDS = {
+    "FLASH_ATTN": Backend(
+        gpus=_ANY[80:],
+        fp8_gpus=range(90, 110),
+        fp8_types=_FP8[:2],
+        sink_gpus=range(90, 120),
+        head_sizes=range(8, 513, 8),
+    ),
+    "FLASHINFER": Backend(
+        gpus=_FLASHINFER_GPUS, sink_gpus=range(90, 122), head_sizes=(64, 128, 256, 512)
+    ),
+    "TRITON_ATTN": Backend(
+        fp8_gpus=_ANY[89:], sink_gpus=_ANY, head_sizes=_ANY[32:], takes_float32=True
+    ),
+    "FLEX_ATTENTION": Backend(fp8_types=(), takes_float32=True),
+    "ROCM_ATTN": Backend(
+        is_rocm=True, takes_float32=True, head_sizes=(32, 64, 80, 96, 128, 160, 192, 224, 256)
+    ),
+    "ROCM_AITER_FA": Backend(is_rocm=True, sink_gpus=_ANY, head_sizes=(64, 128, 256)),
+    "FLASH_ATTN_MLA": Backend(is_mla=True, gpus=range(90, 100)),
+    "FLASHMLA": Backend(is_mla=True, gpus=range(90, 110), block=64),
+    "CUTLASS_MLA": Backend(is_mla=True, gpus=range(100, 110), block=128),
+    "FLASHINFER_MLA": Backend(is_mla=True, gpus=range(100, 110), block=32),
+    "TRITON_MLA": Backend(is_mla=True),
+}
+_CDNA3_AND_LATER = ("gfx94", "gfx95", "gfx125")
+
+
+def _is_mla(situation: Situation) -> bool:
+    return bool(situation.model.sizes.latent_width) and not situation.command.is_on(
+        "VLLM_MLA_DISABLE"
+    )
+
+
+def _is_sparse(situation: Situation) -> bool:
+    return bool(situation.model.sizes.number("index_topk"))
+
+
+def _problems(situation: Situation, name: str) -> Iterator[tuple[str, str]]:
+    """Why a backend cannot be used: the flag that could change that, and the reason."""
+    backend, model, command = _BACKENDS[name], situation.model, situation.command
+    capability, cache = situation.capability, command.get(_CACHE)
+    arch = (situation.gpu and situation.gpu.arch) or ""
+    is_old_amd = name == "ROCM_AITER_FA" and not arch.startswith(_CDNA3_AND_LATER)
+    wrong_vendor = backend.is_rocm != situation.is_rocm and not name.startswith(("TRITON", "FLEX"))
+    if arch and (wrong_vendor or is_old_amd or (capability and capability not in backend.gpus)):
+        yield _FLAG, f"does not run on {arch}"
+    if model.sizes.heads and (backend.is_mla != _is_mla(situation) or _is_sparse(situation)):
+        kind = "sparse" if _is_sparse(situation) else "latent" if _is_mla(situation) else "ordinary"
+        yield _FLAG, f"does not take this model's {kind} attention"
+    sizes = {model.sizes.head_size, model.sizes.number("global_head_dim")} - {0}
+    for size in sizes if not model.sizes.latent_width else ():
+        needs_fa4 = name == "FLASH_ATTN" and size > 256 and capability not in (0, *range(90, 120))
+        if size not in backend.head_sizes or needs_fa4:
+            yield _FLAG, f"does not take a head size of {size}"
+    if model.model_type in _SINK_MODELS and arch and capability not in backend.sink_gpus:
+        yield _FLAG, f"has no attention sinks on {arch}"
+    if dtype(situation) == "float32" and not backend.takes_float32:
+        yield "--dtype", "does not take float32"
+    if cache in _FP8 and (
+        cache not in backend.fp8_types or (capability and capability not in backend.fp8_gpus)
+    ):
+        yield _CACHE, f"has no {cache} cache on {arch or 'any GPU'}"
+    if command.get(_BLOCK, backend.block) % backend.block:
+        yield _BLOCK, f"needs a block size that is a multiple of {backend.block}"
+
+
+def cache_type(situation: Situation) -> Seen:
+    asked = situation.command.get(_CACHE, "auto")
+    if asked not in _CACHE_TYPES and not asked.startswith(_OTHER_CACHE_FAMILIES):
+        spelled = {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}.get(asked)
+        near = spelled or next(iter(get_close_matches(asked, _CACHE_TYPES, 1)), "auto or fp8")
+        message = f"cannot be {shortened(asked, 40)!r}"
+        yield situation.refusal("bad_value", _CACHE, message, f"use {near}", drifts=True)
+
+
+def attention(situation: Situation) -> Seen:
+    command = situation.command
+    named = command.get(_FLAG) or command.get("--attention-config", {}).get("backend") or "auto"
+    name = shortened(str(named).upper(), 60)
+    if "VLLM_ATTENTION_BACKEND" in command.invocation.variables and situation.is_read_version:
+        yield warning("degraded", "VLLM_ATTENTION_BACKEND", "is no longer read", f"use {_FLAG}")
+    working = [each for each in _BACKENDS if not any(_problems(situation, each))]
+    if name == "AUTO":
+        yield from _no_backend(situation) if not working and situation.capability else ()
+    elif name in _BACKENDS:
+        if problem := next(_problems(situation, name), None):
+            hint = f"use {either(working)}" if working else f"remove it, or change {problem[0]}"
+            yield situation.refusal("attention", _FLAG, f"{name} {problem[1]}", hint, drifts=True)
+    elif any(part in name for part in _OTHER_BACKENDS):
+        yield NotChecked(_FLAG, f"what {name} needs of the GPU and the model")
+    else:
+        near = get_close_matches(name, _BACKENDS, 1) or working or ["auto"]
+        message = f"vLLM has no backend called {name}"
+        yield situation.refusal("attention", _FLAG, message, f"use {either(near)}", drifts=True)
+
+
+def _no_backend(situation: Situation) -> Seen:
+    arch, command = f"sm_{situation.capability}", situation.command
+    if _is_sparse(situation):
+        if _is_mla(situation) and situation.is_below(_SPARSE_MLA_FROM):
+            message = f"no backend has sparse latent attention on {arch}"
+            yield situation.refusal("attention", _FLAG, message, "use sm_90 or newer", drifts=True)
+        return
+    # The backend that is nearest to working shows what to change.
+    each = (list(_problems(situation, name)) for name in _BACKENDS)
+    fixable = [found for found in each if all(flag != _FLAG for flag, _ in found)]
+    for flag, _ in min(fixable, key=len, default=[]):
+        value = command.get(flag, "auto")
+        hint = f"use {max(round(value / 16), 1) * 16}" if flag == _BLOCK else "use auto"
+        message = f"is {value}, which no attention backend takes for this model on {arch}"
+        yield situation.refusal("attention", flag, message, hint, drifts=True)

@@ -1,0 +1,94 @@
+"""What vLLM derives from its flags and the model, for the rules to share."""
+
+from __future__ import annotations
+
+from fleetcheck.checks.lib.formats.config import Settings
+from fleetcheck.checks.serving.launch.command import Command
+from fleetcheck.checks.serving.launch.rules.splitting import Splitting
+from fleetcheck.checks.serving.launch.served_model import rope_factor, rope_type
+from fleetcheck.checks.serving.launch.situation import Situation
+
+TP, PP, DP = "--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"
+DCP, PCP = "--decode-context-parallel-size", "--prefill-context-parallel-size"
+EP, CONTEXT = "--enable-expert-parallel", "--max-model-len"
+
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
+# With these, max_position_embeddings is already the extended length.
+_SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+# These overflow in float16.
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4")
+_DTYPE_NAMES = {"half": "float16", "float": "float32"}
+
+
+def world_size(command: Command) -> int:
+    """The ranks of one copy of the model."""
+    return command.size(TP) * command.size(PP) * command.size(PCP)
+
+
+def local_workers(command: Command) -> int | None:
+    """How many GPUs the command takes on this node. None if a scheduler places the workers."""
+    backends = (
+        command.get("--distributed-executor-backend"),
+        command.get("--data-parallel-backend"),
+    )
+    if {"ray", "external_launcher"}.intersection(backends):
+        return None
+    if (nodes := command.size("--nnodes")) > 1:
+        return max(world_size(command) * command.size(DP) // nodes, 1)
+    is_one_of_many = command.get("--data-parallel-rank") is not None
+    copies = command.get(f"{DP}-local", 1 if is_one_of_many else command.size(DP))
+    return world_size(command) * int(copies)
+
+
+def splitting(situation: Situation) -> Splitting:
+    keeps_experts_whole = situation.command.get(EP)
+    return Splitting(
+        situation.model, expert_groups=0 if keeps_experts_whole else 1, refines_expert_blocks=True
+    )
+
+
+def derived_length(situation: Situation) -> int:
+    """The longest context that vLLM allows the model. 0 if the config does not say."""
+    model, sizes = situation.model, situation.model.sizes
+    stated = [length for length in map(sizes.number, _LENGTH_KEYS) if length]
+    length = sizes.number("model_max_length") or min(stated, default=0)
+    if situation.command.get("--disable-sliding-window") and sizes.window:
+        length = min(length, sizes.window)
+    if "gemma3" in str(sizes.text.get("model_type")):
+        return length
+    factors = [rope_factor(rope) for rope in model.ropes if rope_type(rope) not in _SCALED_ROPES]
+    if situation.is_older:
+        factors += [rope_factor(rope) for rope in model.ropes if _extends_by_yarn(rope, length)]
+    return int(length * max(factors, default=1))
+
+
+def _extends_by_yarn(rope: Settings, length: int) -> bool:
+    return rope_type(rope) == "yarn" and rope.get("original_max_position_embeddings") == length
+
+
+def context_length(situation: Situation) -> int:
+    """The context that the server would start with, before `auto` shortens it."""
+    if (asked := int(situation.command.get(CONTEXT, 0))) > 0:
+        return asked
+    is_longrope = any(rope_type(rope) in ("su", "longrope") for rope in situation.model.ropes)
+    original = situation.model.sizes.number("original_max_position_embeddings")
+    return original if is_longrope and original else derived_length(situation)
+
+
+def dtype(situation: Situation) -> str:
+    """The type that the server would compute in."""
+    asked, model = situation.command.get("--dtype", "auto"), situation.model
+    if asked != "auto":
+        return str(_DTYPE_NAMES.get(asked, asked))
+    usable = ["bfloat16"] * (not situation.is_below(80))
+    usable += ["float16"] * (model.model_type not in NO_FLOAT16)
+    return model.dtype if model.dtype in usable else next(iter(usable), "float32")

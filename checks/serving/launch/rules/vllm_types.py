@@ -1,0 +1,174 @@
+"""vLLM's rules for data types and quantization."""
+
+from __future__ import annotations
+
+import re
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from fleetcheck.checks.lib.text import either, shortened
+from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.serving.launch.rules.architectures import has_plugins
+from fleetcheck.checks.serving.launch.rules.vllm_settings import NO_FLOAT16, dtype
+from fleetcheck.checks.serving.launch.served_model import ServedModel
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, warning
+
+_FLAG, _CACHE = "--quantization", "--kv-cache-dtype"
+_HALF = ("bfloat16", "float16")
+
+
+class Method(NamedTuple):
+    capability: int
+    dtypes: tuple[str, ...] = _HALF
+    on_rocm: bool = True
+    # It can quantize a plain checkpoint as that is loaded.
+    online: bool = False
+
+
+_METHODS = {
+    **dict.fromkeys(("gptq", "auto_gptq", "gptq_marlin", "inc"), Method(60)),
+    **dict.fromkeys(("awq", "auto_awq", "awq_marlin", "deepseek_v4_fp8"), Method(75)),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_int8", "modelopt_mixed"), Method(75)),
+    **dict.fromkeys(("modelopt", "fbgemm_fp8"), Method(80)),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "mxfp8"), Method(80, ("bfloat16",), online=True)),
+    **dict.fromkeys(
+        ("fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "online"),
+        Method(75, online=True),
+    ),
+    **dict.fromkeys(("lut_b_moe", "mxfp4_hadamard32"), Method(75, online=True)),
+    **dict.fromkeys(
+        ("humming", "int8_per_channel_weight_only", "nvfp4_per_token", "nvfp4_weight_only"),
+        Method(75, on_rocm=False, online=True),
+    ),
+    "modelopt_mxfp8": Method(80, ("bfloat16",)),
+    "inkling2": Method(80, ("bfloat16",), on_rocm=False),
+    "compressed-tensors": Method(70, (*_HALF, "float32")),
+    "torchao": Method(75, (*_HALF, "float32"), online=True),
+    "quark": Method(70),
+    "moe_wna16": Method(70, on_rocm=False),
+    "experts_int8": Method(80, on_rocm=False, online=True),
+    "w4afp8": Method(90, on_rocm=False),
+}
+# What `--quantization` may say for a checkpoint's method, beside that name.
+_ALIASES = {
+    "awq": ("auto_awq", "awq_marlin", "marlin", "moe_wna16"),
+    "gptq": ("auto_gptq", "gptq_marlin", "marlin", "moe_wna16"),
+    "fp8": ("deepseek_v4_fp8",),
+}
+# For these the checkpoint decides, whatever the flag says.
+_DECIDING_TYPES = ("gpt_oss", "deepseek_v4", "deepseek_v41")
+_METHOD_LIST = re.compile(r"^QuantizationMethods = Literal\[(.*?)^\]", re.MULTILINE | re.DOTALL)
+
+
+def data_type(situation: Situation) -> Seen:
+    model, used = situation.model, dtype(situation)
+    is_auto = situation.command.get("--dtype", "auto") == "auto"
+    gpu = f"sm_{situation.capability}"
+    if used == "bfloat16" and situation.is_below(80):
+        hint = "use float32" if model.model_type in NO_FLOAT16 else "use float16"
+        yield situation.refusal("dtype", "--dtype", f"{gpu} has no bfloat16; it needs sm_80", hint)
+    elif used == "float16" and model.model_type in NO_FLOAT16:
+        hint = "use float32" if situation.is_below(80) else "use bfloat16"
+        yield situation.refusal(
+            "dtype", "--dtype", f"{model.model_type} overflows in float16", hint
+        )
+    elif (cache := situation.command.get(_CACHE)) in _HALF and used in _HALF and cache != used:
+        message = f"is {cache}, but the model runs in {used}"
+        yield situation.refusal("dtype", _CACHE, message, "use auto", drifts=True)
+    elif is_auto and model.dtype == "bfloat16" != used:
+        effect = "may overflow" if used == "float16" else "takes twice the memory"
+        message = f"{gpu} has no bfloat16, so the model runs in {used}, which {effect}"
+        yield warning(
+            "degraded", "--dtype", message, f"use a newer GPU, or set {used} to accept it"
+        )
+
+
+def _stored_method(model: ServedModel) -> str:
+    return "gguf" if model.gguf else {"auto-round": "inc"}.get(model.method, model.method)
+
+
+def quantization(situation: Situation) -> Seen:
+    model, asked = situation.model, situation.command.get(_FLAG)
+    stored = _stored_method(model)
+    decides = stored.startswith(("modelopt", "inc")) or model.model_type in _DECIDING_TYPES
+    if stored and (asked == "marlin" or decides):
+        asked = None
+    name = asked or stored
+    if not name:
+        return
+    if stored and name not in (stored, "humming", *_ALIASES.get(stored, ())):
+        message = f"is {shortened(name, 40)}, but the checkpoint is {shortened(stored, 40)}"
+        hint = f"remove it, or use {shortened(stored, 40)}"
+        yield situation.refusal("quantization", _FLAG, message, hint, drifts=name not in _METHODS)
+    elif name not in (available := _installed_methods(situation) or _METHODS):
+        yield _not_built_in(situation, shortened(name, 40), list(available))
+    elif name not in _METHODS:
+        yield NotChecked(_FLAG, f"what {name} needs of the GPU")
+    elif model.settings and not (stored or _METHODS[name].online):
+        message = f"is {name}, but the checkpoint is not quantized"
+        hint = f"remove it, use fp8, or serve a checkpoint that is saved as {name}"
+        yield situation.refusal("quantization", _FLAG, message, hint, drifts=True)
+    else:
+        yield from _needs(situation, name, _METHODS[name])
+
+
+def _installed_methods(situation: Situation) -> list[str]:
+    file = "vllm/model_executor/layers/quantization/__init__.py"
+    listed = situation.installed and _METHOD_LIST.search(situation.installed.source(file))
+    return re.findall(r'^ +"([\w-]+)",', listed[1], re.MULTILINE) if listed else []
+
+
+def _not_built_in(situation: Situation, name: str, known: list[str]) -> Finding | NotChecked:
+    message = f"{name} is not built into vLLM"
+    if has_plugins(situation):
+        return NotChecked(_FLAG, f"{message}, but one of its plugins may add it")
+    near = get_close_matches(name, known, 1) if not _stored_method(situation.model) else []
+    hint = f"use {near[0]}" if near else "serve an FP8, AWQ or GPTQ checkpoint, or add a plugin"
+    if _installed_methods(situation):
+        return finding("quantization", _FLAG, message, hint)
+    return situation.refusal("quantization", _FLAG, message, hint, drifts=True)
+
+
+def _needs(situation: Situation, name: str, method: Method) -> Seen:
+    settings = situation.model.quantization
+    problems = []
+    least = max(method.capability, _scheme_capability(situation.model))
+    if situation.is_below(least):
+        problems.append(
+            (
+                f"needs sm_{least}, and the GPU is sm_{situation.capability}",
+                "use a newer GPU, or another checkpoint",
+            )
+        )
+    elif dtype(situation) not in method.dtypes:
+        message = f"is {dtype(situation)}, which {name} does not take"
+        yield situation.refusal(
+            "dtype", "--dtype", message, f"use {either(method.dtypes)}", drifts=True
+        )
+    if situation.is_rocm and not method.on_rocm:
+        problems.append(("does not run on ROCm", "use fp8, awq or gptq"))
+    if name == "fbgemm_fp8" and not situation.command.get("--allow-deprecated-quantization"):
+        problems.append(("is deprecated", "add --allow-deprecated-quantization"))
+    if "gptq" in name and (settings.get("sym") is False or settings.get("bits", 4) not in (4, 8)):
+        problems.append(("must be symmetric, with 4 or 8 bits", "serve another checkpoint"))
+    for problem, hint in problems:
+        yield situation.refusal("quantization", _FLAG, f"{name} {problem}", hint, drifts=True)
+
+
+def _scheme_capability(model: ServedModel) -> int:
+    groups = model.quantization.get("config_groups")
+    if model.method != "compressed-tensors" or not isinstance(groups, dict):
+        return 0
+    least = 0
+    for group in groups.values():
+        parts = (
+            group.get(k) if isinstance(group, dict) else 0 for k in ("weights", "input_activations")
+        )
+        weights, inputs = (part if isinstance(part, dict) else {} for part in parts)
+        weight_type, input_type = (
+            f"{part.get('type')}{part.get('num_bits')}" for part in (weights, inputs)
+        )
+        is_mxfp4 = weight_type == "float4" and weights.get("group_size") == 32
+        is_w4a8 = (weight_type, input_type) == ("int4", "float8")
+        least = max(least, 90 if is_w4a8 else 80 if is_mxfp4 else 0)
+    return least

@@ -1,0 +1,147 @@
+"""Reads what the rules need to know of the command's model."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fleetcheck.checks.lib.formats.checkpoint import Checkpoint, read_checkpoint
+from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
+from fleetcheck.checks.lib.formats.locate import locate
+from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.sizing.dimensions import Dimensions, text_settings
+from fleetcheck.checks.lib.sizing.estimate import estimated_footprint
+from fleetcheck.checks.lib.sizing.footprint import Footprint, footprint
+from fleetcheck.checks.observations import Finding, FindingError
+from fleetcheck.checks.serving.launch.command import Command
+
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+_MAX_ROPE_FACTOR = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """All is empty for a model that cannot be read. The rules then pass over it."""
+
+    path: Path | None = None
+    # config.json, with the command's overrides.
+    settings: Settings = field(default_factory=dict)
+    # None if the weights are absent or damaged. `problem` then says which.
+    checkpoint: Checkpoint | None = None
+    problem: Finding | None = None
+    footprint: Footprint | None = None
+
+    @property
+    def part(self) -> Part | None:
+        if self.path is None:
+            return None
+        return Part(self.path if self.path.is_dir() else self.path.parent)
+
+    @cached_property
+    def sizes(self) -> Dimensions:
+        return Dimensions(text_settings(self.settings))
+
+    @property
+    def model_type(self) -> str:
+        return str(self.settings.get("model_type", ""))
+
+    @property
+    def gguf(self) -> WeightSet | None:
+        is_gguf = self.checkpoint and self.checkpoint.format == "gguf"
+        return self.checkpoint.sets[0] if self.checkpoint and is_gguf else None
+
+    @cached_property
+    def quantization(self) -> Settings:
+        places = (self.settings, self.sizes.text)
+        found = (
+            p.get(key) for key in ("quantization_config", "compression_config") for p in places
+        )
+        return next((value for value in found if isinstance(value, dict)), {})
+
+    @property
+    def method(self) -> str:
+        """The checkpoint's quantization, or ""."""
+        written = str(self.quantization.get("quant_method") or "").lower()
+        inner = self.quantization.get("quantization")
+        algorithm = (inner if isinstance(inner, dict) else self.quantization).get("quant_algo")
+        if algorithm and (not written or written.startswith("modelopt")):
+            kinds = {"MXFP8": "_mxfp8", "FP4": "_fp4", "INT8": "_int8", "MIXED": "_mixed"}
+            return "modelopt" + next((v for k, v in kinds.items() if k in str(algorithm)), "")
+        return written.replace("compressed_tensors", "compressed-tensors")
+
+    @property
+    def dtype(self) -> str:
+        """The type that the config states, or ""."""
+        places = (self.settings, self.sizes.text)
+        found = (place.get(key) for place in places for key in ("dtype", "torch_dtype"))
+        return next((value for value in found if isinstance(value, str)), "")
+
+    @property
+    def ropes(self) -> list[Settings]:
+        """The RoPE settings: one, or one for each layer type."""
+        found = (self.sizes.text.get(key) for key in reversed(_ROPE_KEYS))
+        rope: Settings = next((value for value in found if isinstance(value, dict) and value), {})
+        return [value for value in rope.values() if isinstance(value, dict)] or [rope]
+
+    def optional_json(self, name: str) -> Settings:
+        """The `model` check reports a file that does not parse."""
+        with suppress(FindingError):
+            return self.part.read(name) if self.part else {}
+        return {}
+
+
+def rope_type(rope: Settings) -> str:
+    return str(rope.get("rope_type") or rope.get("type") or "default")
+
+
+def rope_factor(rope: Settings) -> float:
+    factor = rope.get("factor")
+    return factor if isinstance(factor, (int, float)) and 0 < factor < _MAX_ROPE_FACTOR else 1
+
+
+def read_model(command: Command) -> ServedModel:
+    try:
+        path = locate(command.model)
+        if file := command.get("--hf-file"):
+            path = locate((path if path.is_dir() else path.parent) / file)
+        root = Part(path)
+        settings = _settings(root, command) if os.path.isdir(path) else {}
+    except FindingError as error:
+        return ServedModel(problem=error.finding)
+    try:
+        checkpoint = read_checkpoint(path)
+        if checkpoint.damage:
+            raise FindingError(checkpoint.damage[0])
+        size = footprint(checkpoint, settings)
+    except FindingError as error:
+        estimate = estimated_footprint(root, settings) if settings else None
+        return ServedModel(path=path, settings=settings, problem=error.finding, footprint=estimate)
+    return ServedModel(path=path, settings=settings, checkpoint=checkpoint, footprint=size)
+
+
+def _settings(root: Part, command: Command) -> Settings:
+    if not root.has("config.json"):
+        return root.read("params.json") if root.has("params.json") else {}
+    settings = read_settings(root)
+    if "quantization_config" not in settings and root.has("hf_quant_config.json"):
+        settings["quantization_config"] = root.read("hf_quant_config.json")
+    overrides = command.get("--hf-overrides") or command.get("--json-model-override-args") or {}
+    if rope := command.get("--rope-scaling"):
+        overrides = {"rope_scaling": rope, **overrides}
+    return _overridden(settings, overrides)
+
+
+def _overridden(settings: dict[str, Any], overrides: Settings) -> dict[str, Any]:
+    """A sub-config is updated. Any other value is replaced."""
+    result = dict(settings)
+    for key, value in overrides.items():
+        is_sub_config = key.endswith("_config") and key != "quantization_config"
+        if is_sub_config and isinstance(value, dict) and isinstance(settings.get(key), dict):
+            result[key] = _overridden(settings[key], value)
+        else:
+            result.update(dict.fromkeys(_ROPE_KEYS if key in _ROPE_KEYS else [key], value))
+    return result

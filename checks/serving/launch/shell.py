@@ -1,0 +1,90 @@
+"""Splits a command line or a script, as people paste it, into words. Nothing in it is ever run."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+MAX_LENGTH = 100_000
+# YAML's `>` turns the line break after a backslash into a space.
+_CONTINUATION = re.compile(r"\\[ \t]*\r?\n|(?<=\s)\\(?=\s|$)|\\(?=\s+-|\s*$)")
+_TOKEN = re.compile(
+    r"""(?P<comment>\#.*)
+    |(?P<redirection>[0-9&]?[<>]+&?[ \t]*[^\s;&|<>'"]*)
+    |(?P<end>[;&|]+)
+    |(?P<indent>\n[^\S\n]*)
+    |(?P<word>(?:\$\([^)]*\)|`[^`]*`|[^\s'"\\;&|<>]|\\[\s\S]|'[^']*'|"(?:[^"\\]|\\[\s\S])*")+)
+    |(?P<unclosed>\S)""",
+    re.VERBOSE,
+)
+_ALONE_ON_ITS_LINE = re.compile(r"[ \t\r]*(\n|$)")
+# `$(NAME)` is how Kubernetes writes a variable.
+_VARIABLE = re.compile(
+    r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?[-=]([^}]*)|:?\?[^}]*)?\}|\(([A-Z_][A-Z0-9_]*)\))",
+    re.ASCII,
+)
+_UNEXPANDED = re.compile(r"\$[\w({@*]|`", re.ASCII)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
+
+
+def split_commands(script: str) -> list[list[str]]:
+    """Each command's words. Raises ValueError, whose text never quotes what may be a secret."""
+    if len(script) > MAX_LENGTH:
+        raise ValueError(f"the command has over {MAX_LENGTH:,} characters")
+    text = "\n" + _CONTINUATION.sub(" ", script.lstrip("\ufeff"))
+    commands: list[list[str]] = [[]]
+    indent, first_indent, starts_line = 0, 0, False
+    for token in _TOKEN.finditer(text):
+        if token["unclosed"]:
+            raise ValueError("the command has a quotation mark that is never closed")
+        if token["end"]:
+            commands.append([])
+        elif token["indent"]:
+            indent, starts_line = len(token[0]), True
+        elif token["word"]:
+            if starts_line and indent <= first_indent and not _continues(commands[-1], token):
+                commands.append([])
+            first_indent, starts_line = first_indent if commands[-1] else indent, False
+            commands[-1].append(" ".join(shlex.split(token[0])))
+    return list(filter(None, commands))
+
+
+def _continues(words: list[str], token: re.Match[str]) -> bool:
+    """Outside a shell, people write a flag or its value on each line, without backslashes."""
+    awaits_value = bool(words) and (words[-1].startswith("-") or words[-1] == "serve")
+    is_alone = _ALONE_ON_ITS_LINE.match(token.string, token.end()) is not None
+    return token[0].startswith("-") or (awaits_value and is_alone)
+
+
+def expand(word: str, env: Mapping[str, str]) -> str:
+    """Replace `$NAME`, `${NAME}` and `${NAME:-default}`. An unset variable stays as it is."""
+
+    def value(match: re.Match[str]) -> str:
+        name, default = _name(match), match[3]
+        return env.get(name, match[0]) if default is None else env.get(name) or default
+
+    return _VARIABLE.sub(value, word)
+
+
+def expand_words(words: Sequence[str], env: Mapping[str, str]) -> Iterator[str]:
+    """A variable such as `$EXTRA_ARGS` may hold several flags, or none."""
+    for word in words:
+        text = expand(word, env)
+        if _VARIABLE.fullmatch(word) and text.lstrip()[:1] in ("", "-"):
+            yield from text.split()
+        else:
+            yield text
+
+
+def variables_in(word: str) -> set[str]:
+    return set(map(_name, _VARIABLE.finditer(word)))
+
+
+def _name(variable: re.Match[str]) -> str:
+    return variable[1] or variable[2] or variable[4]
+
+
+def needs_shell(word: str) -> bool:
+    """Whether it still has an unset variable, or another command's output."""
+    return _UNEXPANDED.search(word) is not None

@@ -1,0 +1,82 @@
+"""Reports what could not be read or known, so that no rule passes over it in silence."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from difflib import get_close_matches
+
+from fleetcheck.checks.lib.formats.locate import parse_hub_id
+from fleetcheck.checks.lib.text import shortened, some
+from fleetcheck.checks.observations import NotChecked
+from fleetcheck.checks.serving.launch.servers import LLAMA_SERVER, VLLM
+from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, warning
+
+ASSUME_HINT = "set `assume` to judge the command for other nodes"
+
+
+def flags(situation: Situation) -> Seen:
+    command = situation.command
+    for flag, message, hint, needs_shell in command.problems:
+        if needs_shell:
+            yield finding("bad_value", flag, message, hint, "error")
+        else:
+            # Older builds of llama-server have `--flash-attn` as a switch.
+            yield situation.refusal("bad_value", flag, message, hint, drifts=flag == "--flash-attn")
+    for flag in dict.fromkeys(command.unknown):
+        near = get_close_matches(flag, command.server.flags, 1, cutoff=0.9)
+        advice = f"; did you mean {near[0]}?" if near else ""
+        yield NotChecked(shortened(flag, 80), f"fleetcheck has no rule for this flag{advice}")
+
+
+def model(situation: Situation) -> Seen:
+    command, served, is_assumed = situation.command, situation.model, situation.machine.is_assumed
+    flag = "--hf-repo" if command.get("--hf-repo") else command.server.model_flag
+    if not command.model and not command.problems:
+        yield finding("flags", flag, "the command names no model", "add its path", "error")
+    if (problem := served.problem) is None:
+        return
+    if served.settings and (is_assumed or command.get("--load-format") == "dummy"):
+        effect = "their size was estimated" if served.footprint else "GPU memory was not judged"
+        yield NotChecked(flag, f"the weights are not all here, so {effect}")
+        return
+    # The server would download a hub id, or stream from a URL.
+    is_remote = served.path is None and (parse_hub_id(command.model) or "://" in command.model)
+    is_elsewhere = is_assumed and not os.path.lexists(command.model)
+    severity = "error" if is_remote or is_elsewhere else problem.severity
+    hint = "copy at least its config.json here" if is_elsewhere else problem.hint
+    found = finding("model", flag, f"{problem.subject} {problem.message}", hint, severity)
+    path = served.path or command.path(command.model)
+    file = path / problem.subject if os.path.isdir(path) else path
+    yield replace(found, path="" if is_remote else str(file))
+
+
+def server(situation: Situation) -> Seen:
+    known, version = situation.command.server, situation.version
+    if not (situation.installed or version):
+        where = (
+            "write its full path" if known is LLAMA_SERVER else "set `python` to its interpreter"
+        )
+        hint = f"install it, {where}, or {ASSUME_HINT}"
+        yield finding("server", known.package, "is not installed on this node", hint, "error")
+    elif not situation.is_read_version:
+        message = f"the rules are those of {known.version}, not of {version or 'this build'}"
+        if version and not situation.is_known_version:
+            hint = (
+                "run at level standard, which asks vLLM" if known is VLLM else "try it on one node"
+            )
+            yield warning("server", known.package, f"{message}, so they only warn", hint)
+        else:
+            yield NotChecked(known.package, f"{message}, so those that change only warn")
+
+
+def machine(situation: Situation) -> Seen:
+    node, gpu = situation.machine, situation.gpu
+    if node.is_assumed:
+        unknown = ["driver"] * (not node.driver) + ["/dev/shm"] * (node.free_shm is None)
+        parts = some([*unknown, "port", "free memory"])
+        yield NotChecked("the nodes", f"their {parts}: this result rests on `assume`")
+    for name, value in (("arch", gpu.arch), ("memory", gpu.memory_bytes)) if gpu else ():
+        if not value:
+            why = f"`assume` gives no `{name}`" if node.is_assumed else "the driver does not say"
+            yield NotChecked("GPUs", f"their {name}: {why}")

@@ -1,0 +1,162 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetcheck.checks.serving.launch.command import read_command
+from fleetcheck.checks.serving.launch.invocation import find_invocation
+from tests.support.launch import judge_assumed
+
+TP = "--tensor-parallel-size"
+
+
+def read(command, **env):
+    return read_command(find_invocation(command), env)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve /m -tp 4 --max-model-len 8K",
+        "\ufeff$ vllm serve /m \\\r\n  -tp 4 \\  \n  --max-model-len 8192\n",
+        "vllm serve /m \\ -tp 4\\ --max-model-len 8192",
+        "# Qwen\nvllm serve '/m'\n  -tp=4  # four GPUs\n\u00a0--max_model_len=8_192",
+        "B='x y' nohup /opt/bin/vllm serve --tensor-parallel 4 /m --max-model 8K 2>&1 | tee x &",
+        "export N=4; uv run vllm serve ${MODEL} -tp $N --max-model-len ${LEN:-8192} > log",
+        "python -u -m vllm.entrypoints.openai.api_server --model /m -tp 2 -tp 4 --max-model-len 8K",
+        "env A=1 bash -c 'exec vllm serve --model=/m -tp 4 --max-model-len 8K'",
+        "vllm serve -tp 4 --max-model-len 8K --enable-prefix-caching /m",
+        ("vllm", "serve", "/m", "-tp", "4", "--max-model-len", "8K"),
+        ("vllm serve /m -tp 4 --max-model-len 8K",),
+    ],
+)
+def test_a_command_reads_the_same_however_it_is_written(line):
+    command = read(line, MODEL="/m")
+    assert command.values == {"--model": "/m", TP: 4, "--max-model-len": 8192}
+    assert not command.problems
+
+
+def test_the_other_servers_spellings():
+    sglang = read("python -m sglang.launch_server --model /m --tp 8 --dp 2 --mem-fraction .8")
+    assert sglang.values == {
+        "--model-path": "/m",
+        "--tp-size": 8,
+        "--dp-size": 2,
+        "--mem-fraction-static": 0.8,
+    }
+    llama = read("LLAMA_ARG_MODEL=/m LLAMA_ARG_PORT=1 ./llama-server --port 2 -ngl all -np -1")
+    assert llama.values == {"--model": "/m", "--port": 2, "--n-gpu-layers": -2, "--parallel": -1}
+
+
+def test_json_flags_switches_and_unknown_flags():
+    command = read(
+        "vllm serve /m --hf-overrides.text_config.x 3 -ac.backend=FLASHINFER --new 1 2 --seed -1 "
+        "--no-enable-chunked-prefill --enable-lora --disable-lora"
+    )
+    assert command.get("--hf-overrides") == {"text_config": {"x": 3}}
+    assert command.get("--attention-config") == {"backend": "FLASHINFER"}
+    assert command.get("--enable-chunked-prefill") is command.get("--enable-lora") is False
+    assert (command.unknown, command.problems) == (["--new", "--seed"], [])
+
+
+def test_a_config_file_is_under_the_command_line(tmp_path):
+    text = "\ufeffmodel: /m\r\ntensor_parallel_size: 2\nport: 1\nenable-lora: true\nseed: 1\n"
+    (tmp_path / "a.yaml").write_text(text + "hf-overrides: {a: 1}\nlora-modules: [a=b, c=d]\n")
+    command = read(f"cd {tmp_path} && vllm serve --port 2 --config a.yaml")
+    assert (command.model, command.size(TP), command.get("--port")) == ("/m", 2, 2)
+    assert (command.get("--hf-overrides"), command.get("--enable-lora")) == ({"a": 1}, True)
+    assert (command.get("--lora-modules"), command.unknown) == (["a=b", "c=d"], ["--seed"])
+    assert "ignored" in read(f"vllm serve /m --config={tmp_path}/a.yaml").problems[0].message
+
+
+BOMB = "a: &a [x, x]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n"
+    for old, new in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("api-key: 'hunter2\nport: [", "not valid YAML at line 2"),
+        ("- a", "must hold"),
+        ("#" * 200_000, "the limit"),
+        (BOMB, "characters"),
+        (None, "does not exist"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_config_file_is_named(tmp_path, text, said):
+    if text:
+        (tmp_path / "a.yml").write_text(text)
+    (problem,) = read(f"vllm serve /m --config {tmp_path}/a.yml").problems
+    assert (problem.flag, said in problem.message, "hunter2" in str(problem)) == (
+        "--config",
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("tgi --key hunter2", "no known server"),
+        ("vllm serve /m --api-key 'hunter2", "never closed"),
+        ("docker run -e HF_TOKEN=hunter2 image vllm serve /m", "inside the container"),
+        ("vllm serve " + "x" * 200_000, "characters"),
+    ],
+    ids=range(4),
+)
+def test_what_is_no_command_is_refused_without_quoting_it(line, said):
+    with pytest.raises(ValueError, match=said) as raised:
+        find_invocation(line)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "HF_TOKEN=s3c VLLM_API_KEY='s3c s3c' AWS_SECRET_ACCESS_KEY=s3c vllm serve /m",
+        "vllm serve /m --api-key s3c s3c --api_key=s3c --hf-token s3c --api-k s3c",
+        "vllm serve /m --api-key -s3c",
+        """https_proxy=http://me:s3c@proxy vllm serve /m --x '{"password": "s3c"}' --y.token s3c""",
+        "sglang serve /m --admin-api-key s3c",
+        "llama-server -m /m -hft s3c",
+        "HF_TOKEN=s3c sh -c 'vllm serve /m --api-key s3c'",
+    ],
+)
+def test_no_secret_is_kept_however_short(line):
+    invocation = find_invocation(line)
+    assert "s3c" not in repr(invocation)
+    assert find_invocation(str(invocation)) == invocation
+    assert read(line).model == "/m"
+
+
+def test_what_only_looks_like_a_secret_is_kept():
+    line = "TOKENIZERS_PARALLELISM=0 llama-server -m /m --api-key-file k --max-tokens 5"
+    assert str(find_invocation(line)) == line
+
+
+@pytest.mark.parametrize(
+    ("flags", "subject", "severity", "hint"),
+    [
+        ("--gpu-memory-utilization 90", "--gpu-memory-utilization", "fail", "such as 0.9"),
+        ("--max-model-len 1.5K", "--max-model-len", "fail", "128k"),
+        ("-tp", TP, "fail", "its value"),
+        ("--enforce-eager true", "command", "fail", "after a switch"),
+        ("-tp $(nvidia-smi -L | wc -l)", TP, "error", "write the value"),
+        ("-tp $UNSET_SIZE", TP, "error", "`env`"),
+    ],
+)
+def test_a_value_that_cannot_be_read(model, flags, subject, severity, hint):
+    found = judge_assumed(f"vllm serve {model()} {flags}").finding("launch.bad_value")
+    assert (found.subject, found.severity, hint in found.hint) == (subject, severity, True)
+
+
+@given(st.text("ab -=.\\'\"$(){}#&;\n", max_size=30))
+def test_any_line_is_read_or_refused(text):
+    try:
+        invocation = find_invocation(f"vllm serve {text}")
+    except ValueError:
+        return
+    assert read_command(invocation, {}).server.package == "vllm"
+    assert find_invocation(str(invocation)).start == invocation.start
