@@ -15,7 +15,7 @@ from fleetcheck.coordinator.judge.roster import Members, Roster
 from fleetcheck.coordinator.judge.waivers import failed_gpus, waive, waivers_for
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report.codes import Code
-from fleetcheck.coordinator.report.model import PASSING, Result
+from fleetcheck.coordinator.report.model import LEFT_OUT_PREFIX, PASSING, Result
 from fleetcheck.coordinator.spec.model import Entry
 
 
@@ -133,7 +133,7 @@ class Rounds:
         once = (self._members[node].group.name, entry.name)
         needs = [self.results[node][name] for name in entry.needs]
         if not self._plan.runs(entry):
-            reason = f"left out: it runs from level {entry.level.value}"
+            reason = f"{LEFT_OUT_PREFIX}it runs from level {entry.level.value}"
             self._record(node, skipped(entry, reason))
         elif unmet := [need for need in needs if need.status not in PASSING]:
             self._record(node, _blocked(entry, unmet))

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime, timezone
+from datetime import date
 
 from fleetcheck import __version__
 from fleetcheck.agent.os_text import from_os
@@ -32,7 +32,7 @@ from fleetcheck.coordinator.judge.roster import Roster, take_roster
 from fleetcheck.coordinator.judge.unmet import bare_limits, unmet_filters
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report.codes import Code
-from fleetcheck.coordinator.report.model import Report
+from fleetcheck.coordinator.report.model import Report, time_text
 
 _INTERRUPTED = Code.RUN_INTERRUPTED.finding("the run was interrupted; this report is partial")
 
@@ -105,7 +105,7 @@ def blank_report(
         name=plan.spec.name,
         verdict="error",
         level=plan.level,
-        started=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        started=time_text(time.time()),
         seconds=0.0,
         version=__version__,
         hostname=socket.gethostname(),
@@ -186,9 +186,7 @@ def _with_verdict(
     judged = [
         (members, judge_members(members, results, lost, identities)) for members in roster.groups
     ]
-    groups = tuple(
-        judge_group(m, nodes, identities, bool(report.filters.nodes)) for m, nodes in judged
-    )
+    groups = tuple(judge_group(m, nodes, bool(report.filters.nodes)) for m, nodes in judged)
     return replace(
         report,
         verdict=overall(groups),

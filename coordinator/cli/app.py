@@ -24,7 +24,18 @@ from fleetcheck.coordinator.report.model import EXIT_CODES
 BAD_INPUT = 2
 _INTERRUPTED_IN_TYPER = 130
 # The command NAME is the function NAME in cli/NAME.py.
-COMMANDS = ("run", "validate", "checks", "init", "report", "diff", "serve", "submit", "ops")
+COMMANDS = (
+    "run",
+    "validate",
+    "checks",
+    "init",
+    "report",
+    "diff",
+    "serve",
+    "history",
+    "submit",
+    "ops",
+)
 
 
 def _print_version(asked: bool) -> None:

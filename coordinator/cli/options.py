@@ -8,9 +8,13 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
+from fleetcheck.checks.units import parse_seconds
+from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.history.store import History
 from fleetcheck.coordinator.outputs.table import OUTPUTS
 
 _OUTPUTS = "Outputs (a file, or - for stdout)"
+_MIN_RETENTION_SECONDS = 86400
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 SpecFile = Annotated[str, Argument(metavar="SPEC", help="The spec, a YAML file.")]
@@ -88,6 +92,38 @@ Baseline = Annotated[
         help="A saved good run to compare facts, performance and logprobs with.",
     ),
 ]
+State = Annotated[
+    str | None,
+    Option("--state", metavar="FILE", help="Keep history in this SQLite file. It is created."),
+]
+Retention = Annotated[
+    str | None,
+    Option(
+        "--retention",
+        metavar="TIME",
+        help="How long --state keeps history. The file remembers it. Default: 35d.",
+    ),
+]
+
+
+def seconds(flag: str, text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def open_history(state: str | None, retention: str | None) -> History:
+    if retention is None:
+        return History(state)
+    if state is None:
+        raise UsageError("--retention needs --state")
+    # A bare number would be seconds, and would delete nearly everything.
+    if (kept := seconds("--retention", retention)) < _MIN_RETENTION_SECONDS:
+        raise UsageError("--retention must be at least 1d")
+    history = History(state)
+    history.set_retention(kept)
+    return history
 
 
 def with_outputs(command: _Command) -> _Command:

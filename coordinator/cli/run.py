@@ -25,10 +25,15 @@ def run(
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
     baseline: options.Baseline = None,
+    state: options.State = None,
+    retention: options.Retention = None,
     **outputs: str | None,
 ) -> None:
     """Run one audit. Exits 0 on pass, 1 on fail, 2 on bad input, 3 if it could not check."""
     served = Served(model=model, launch=launch, endpoint=endpoint)
     plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
     target = Target(address, local)
-    raise typer.Exit(run_audit(plan, target, Delivery(outputs, [spec, model, baseline])))
+    delivery = Delivery(outputs, [spec, model, baseline, state])
+    wanted = state is not None or retention is not None
+    history = options.open_history(state, retention) if wanted else None
+    raise typer.Exit(run_audit(plan, target, delivery, history))

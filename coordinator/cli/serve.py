@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Option
 
-from fleetcheck.checks.units import parse_seconds
 from fleetcheck.coordinator.audit.run import Target
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.commands.planning import load_plan
@@ -25,13 +24,6 @@ LevelCap = Annotated[
 ]
 
 
-def _seconds(flag: str, text: str) -> float:
-    try:
-        return parse_seconds(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
-
-
 def serve(
     spec: options.OptionalSpecFile = None,
     listen: Listen = "127.0.0.1:9844",
@@ -47,11 +39,14 @@ def serve(
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
     baseline: options.Baseline = None,
+    state: options.State = None,
+    retention: options.Retention = None,
 ) -> None:
-    """Repeat the audit; serve /metrics, /report.json, /healthz and /. SIGHUP reloads the spec."""
+    """Repeat the audit, and serve its metrics, report and page. SIGHUP reloads the spec."""
 
-    if not (interval := _seconds("--every", every)):
+    if not (interval := options.seconds("--every", every)):
         raise UsageError("--every must be above zero")
     served = Served(model=model, launch=launch, endpoint=endpoint)
     load = partial(load_plan, spec, served, level, only, nodes, max_parallel, baseline)
-    run_monitor(load, Target(address, local), listen, interval, _seconds("--remember", remember))
+    target, missing_for = Target(address, local), options.seconds("--remember", remember)
+    run_monitor(load, target, listen, interval, missing_for, options.open_history(state, retention))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding
-from fleetcheck.coordinator.judge.identity import Identities
+from fleetcheck.coordinator.judge.identity import Identities, machine_of
 from fleetcheck.coordinator.judge.result import status_of
 from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.report.codes import Code
@@ -15,6 +15,7 @@ from fleetcheck.coordinator.report.model import (
     PASSING,
     GroupReport,
     NodeReport,
+    Report,
     Result,
     Status,
     Verdict,
@@ -76,30 +77,22 @@ def judge_members(
     return sorted(map(identities.add_to, nodes), key=lambda node: node.name)
 
 
-def _machine_statuses(nodes: Sequence[NodeReport], identities: Identities) -> list[Status]:
+def _machine_statuses(nodes: Iterable[NodeReport]) -> list[Status]:
     """A machine that joined twice counts once, with the worse of its two statuses."""
     statuses: dict[object, list[Status]] = {}
     for node in nodes:
-        statuses.setdefault(identities.machine(node.name), []).append(node.status)
+        statuses.setdefault(machine_of(node), []).append(node.status)
     return [worst(each) for each in statuses.values()]
 
 
-def judge_group(
-    members: Members, nodes: Sequence[NodeReport], identities: Identities, filtered: bool
-) -> GroupReport:
+def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -> GroupReport:
     """Under `--nodes` (`filtered`), every selected node must pass."""
     group = members.group
-    statuses = _machine_statuses(nodes, identities)
+    statuses = _machine_statuses(nodes)
     count = group.expect if isinstance(group.expect, int) else 0
     expected = max(members.count if filtered else count, len(statuses))
     needed = expected if filtered else group.min_passing.of(expected)
-    passing = sum(status in PASSING for status in statuses)
-    failed = statuses.count("fail")
-    verdict: Verdict = "error"
-    if passing and passing >= needed:
-        verdict = "pass"
-    elif failed > max(expected - needed, 0):
-        verdict = "fail"
+    passing, verdict = _gate(statuses, expected, needed)
     return GroupReport(
         name=group.name,
         verdict=verdict,
@@ -109,6 +102,34 @@ def judge_group(
         needs={entry.name: entry.needs for entry in group.entries if entry.needs},
         findings=tuple(_size_findings(members, len(statuses), max(expected, needed))),
     )
+
+
+def _gate(statuses: Sequence[Status], expected: int, needed: int) -> tuple[int, Verdict]:
+    """How many pass, and the group's verdict."""
+    passing = sum(status in PASSING for status in statuses)
+    if passing and passing >= needed:
+        return passing, "pass"
+    return passing, "fail" if statuses.count("fail") > max(expected - needed, 0) else "error"
+
+
+def judged_again(report: Report, nodes: Iterable[NodeReport]) -> Report:
+    """The report with these nodes in place of its own. Only their results may differ."""
+    judged = tuple(map(_node_judged_again, nodes))
+    groups = []
+    for group in report.groups:
+        statuses = _machine_statuses(node for node in judged if node.group == group.name)
+        passing, verdict = _gate(statuses, group.expected, group.min_passing)
+        groups.append(replace(group, passing=passing, verdict=verdict))
+    verdict = "error" if report.partial else overall(groups)
+    return replace(report, verdict=verdict, groups=tuple(groups), nodes=judged)
+
+
+def _node_judged_again(node: NodeReport) -> NodeReport:
+    of_checks = worst(result.status for result in node.results)
+    findings = tuple(
+        f for f in node.findings if f.code != Code.NODE_UNCHECKED or of_checks == "skip"
+    )
+    return replace(node, findings=findings, status=status_of(findings, of_checks))
 
 
 def _size_findings(members: Members, present: int, wanted: int) -> Iterator[Finding]:

@@ -37,9 +37,6 @@ class Identities:
             if len(same) > 1:
                 self._warnings |= dict.fromkeys((n.name for n in same), _duplicate(name, same))
 
-    def machine(self, name: str) -> Hashable:
-        return self._nodes[name].machine if name in self._nodes else name
-
     def add_to(self, report: NodeReport) -> NodeReport:
         if (node := self._nodes.get(report.name)) is None:
             return report
@@ -64,6 +61,16 @@ def _duplicate(name: str, nodes: Sequence[Node]) -> Finding:
         places = some([f"{node.name} is at {node.address}" for node in nodes])
         message = f"{len(nodes)} nodes have this name: {places}"
     return Code.NODE_DUPLICATE.finding(message, subject=name, hint=hint)
+
+
+def given_name(node: NodeReport) -> str:
+    """The name that it joined under, without a suffix such as `-2`."""
+    return next((f.subject for f in node.findings if f.code == Code.NODE_DUPLICATE), node.name)
+
+
+def machine_of(node: NodeReport) -> Hashable:
+    """Equal for a machine that joined twice."""
+    return given_name(node), node.hostname, node.address
 
 
 def match_nodes(

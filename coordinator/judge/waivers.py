@@ -16,6 +16,7 @@ from fleetcheck.coordinator.spec.policy import Waiver
 
 # A GPU in a finding's subject, by PCI address or by index.
 _GPU = re.compile(r"\bGPU ([0-9a-f]+:[0-9a-f:.]+|\d+)", re.IGNORECASE)
+_NOTE = re.compile(r" \((?:waived until|its waiver expired on) \d{4}-\d\d-\d\d: .*\)(?=\n|$)")
 # With these, the GPU is sound: it is not the one that the spec wants, or software is at fault.
 _SOUND_GPU_CODES = ("gpus.model", "gpus.arch", "gpus.memory", "gpus.in_use")
 _SOUND_GPU_ACTIONS = ("fix_spec", "fix_software", "replace_file", "restart_server")
@@ -25,13 +26,17 @@ def waivers_for(name: str, kind: str, node: str, waivers: Sequence[Waiver]) -> l
     return [w for w in waivers if w.check in (None, name, kind) and matches(node, w.nodes)]
 
 
+def named_gpus(subject: str) -> list[str]:
+    return _GPU.findall(subject)
+
+
 def failed_gpus(result: Result) -> tuple[str, ...]:
     """The GPUs that have a fault, although a waiver or `severity: warn` lets the result pass."""
     return tuple(
         gpu
         for f in result.findings
         if f.excused and f.code not in _SOUND_GPU_CODES and f.action not in _SOUND_GPU_ACTIONS
-        for gpu in _GPU.findall(f.subject)
+        for gpu in named_gpus(f.subject)
     )
 
 
@@ -47,6 +52,19 @@ def waive(result: Result, node: str, waivers: Sequence[Waiver], today: date) -> 
     changed = [new for new, old in zip(findings, result.findings, strict=True) if new != old]
     summary = summary_of([*changed, *findings], status)
     return replace(result, findings=findings, status=status, summary=summary)
+
+
+def unwaive(result: Result) -> Result:
+    """The result as it was before `waive`."""
+    findings = tuple(
+        replace(f, severity="fail", excused=False, message=_NOTE.sub("", f.message, count=1))
+        if (f.excused or f.severity == "fail") and _NOTE.search(f.message)
+        else f
+        for f in result.findings
+    )
+    if findings == result.findings:
+        return result
+    return replace(result, findings=findings, status="fail", summary=summary_of(findings, "fail"))
 
 
 def _waived(finding: Finding, waivers: Sequence[Waiver], today: date) -> Finding:

@@ -19,6 +19,7 @@ from fleetcheck.coordinator.report.model import (
     STATUSES_WORST_FIRST,
     Report,
     Result,
+    parse_time,
     start_time,
 )
 
@@ -34,9 +35,11 @@ HELP = {
     "group_min_passing_nodes": "How many of the group's nodes must pass.",
     "node_success": "1 if the node passed, with or without warnings.",
     "node_status": "1 for the node's status.",
+    "node_status_timestamp_seconds": "When the node took its status. Absent without a history.",
     "check_success": "1 if the check passed, with or without warnings. Absent if it was skipped.",
     "check_status": "1 for the check's status.",
     "check_duration_seconds": "How long the check ran.",
+    "check_last_run_timestamp_seconds": "When the check ran, if that was before the last audit.",
     "findings": "How many findings of this code and severity there are.",
 }
 _NODE_STATUSES = tuple(status for status in STATUSES_WORST_FIRST if status != "skip")
@@ -77,11 +80,11 @@ def _group(samples: Iterable[_Sample]) -> list[Metric]:
             help_text = HELP.get(name, f"What the checks measured, as {unit}.")
             by_name[name] = Metric(f"fleetcheck_{name}", help_text, "gauge")
         family = by_name[name]
-        family.add_sample(family.name, _escaped(labels), float(value))
+        family.add_sample(family.name, escaped(labels), float(value))
     return list(by_name.values())
 
 
-def _escaped(labels: _Labels) -> _Labels:
+def escaped(labels: _Labels) -> _Labels:
     """The format escapes only line breaks, and people read /metrics in a terminal."""
     if "".join(labels.values()).isprintable():
         return labels
@@ -109,6 +112,8 @@ def _samples(report: Report) -> Iterator[_Sample]:
         labels = {"node": node.name, "group": node.group}
         yield "node_success", labels, node.status in PASSING
         yield from _status("node_status", labels, node.status, _NODE_STATUSES)
+        if node.since:
+            yield "node_status_timestamp_seconds", labels, parse_time(node.since).timestamp()
         yield from _findings(labels, node.findings)
         for result in node.results:
             yield from _result({**labels, "check": result.name}, result)
@@ -120,6 +125,8 @@ def _result(labels: _Labels, result: Result) -> Iterator[_Sample]:
     if result.status != "skip":
         yield "check_success", labels, result.status in PASSING
         yield "check_duration_seconds", labels, result.seconds
+    if result.checked_at:
+        yield "check_last_run_timestamp_seconds", labels, parse_time(result.checked_at).timestamp()
     # Prometheus refuses a series given twice, and ignores an empty label. The last value wins.
     series = {
         (m.name, m.unit, frozenset(pair for pair in m.labels.items() if pair[1])): m.value

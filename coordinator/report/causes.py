@@ -30,8 +30,10 @@ class Cause:
     # Likewise each fix, and each folder that holds a file with this finding.
     hints: dict[str, dict[str, None]] = field(default_factory=dict)
     folders: dict[str, dict[str, None]] = field(default_factory=dict)
+    # With a history: each time at which one of its results took its status, and on which nodes.
+    since: dict[str, dict[str, None]] = field(default_factory=dict)
 
-    def add(self, finding: Finding, node: str = "", check: str = "") -> None:
+    def add(self, finding: Finding, node: str = "", check: str = "", since: str = "") -> None:
         text = headline(finding)
         # Name the check, unless the code or the message already does.
         if check and not finding.code.startswith(f"{check}.") and not text.startswith(f"{check}: "):
@@ -42,6 +44,7 @@ class Cause:
             (self.messages, text),
             (self.hints, finding.hint),
             (self.folders, folder),
+            (self.since, since),
         ):
             if key or texts is self.messages:
                 texts.setdefault(key, {}).update(own)
@@ -54,20 +57,20 @@ def causes(report: Report) -> list[Cause]:
     """Worst first, then those with the most nodes."""
     found: dict[tuple[str, Severity], Cause] = {}
 
-    def add(finding: Finding, node: str = "", check: str = "") -> None:
+    def add(finding: Finding, node: str = "", check: str = "", since: str | None = None) -> None:
         key = (finding.code, finding.severity)
         if key not in found:
             found[key] = Cause(*key)
-        found[key].add(finding, node, check)
+        found[key].add(finding, node, check, since or "")
 
     for finding in (*report.findings, *(f for group in report.groups for f in group.findings)):
         add(finding)
     for node in report.nodes:
         for finding in node.findings:
-            add(finding, node.name)
+            add(finding, node.name, since=node.since)
         for result in node.results:
             for finding in result.findings:
-                add(finding, node.name, result.name)
+                add(finding, node.name, result.name, result.since)
     return sorted(found.values(), key=lambda c: (severity_rank(c.severity), -len(c.nodes)))
 
 

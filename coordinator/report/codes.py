@@ -165,6 +165,12 @@ class Code(str, Enum):
         "none",
         "A round of `serve` is overdue, so the old results are no longer shown.",
     )
+    RUN_SCHEDULE_FAILED = (
+        "run.schedule_failed",
+        _WARN,
+        "none",
+        "The last run of one of the `schedules` did not finish, so its checks are not up to date.",
+    )
 
     JOB_STOPPED = "job.stopped", _ERROR, "none", "The Ray job of `submit` was stopped."
     JOB_NO_REPORT = (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import cache
+from datetime import datetime, timezone
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -26,6 +26,8 @@ MIN_PEERS = 3
 # A reason under `not_checked`. Outputs know it by its prefix, in saved reports too.
 TOO_FEW_PEERS_PREFIX = "too few peers"
 TOO_FEW_PEERS = f"{TOO_FEW_PEERS_PREFIX}: it needs {MIN_PEERS} nodes or GPUs of the same model"
+# The summary of a check that is above the run's level starts with this.
+LEFT_OUT_PREFIX = "left out: "
 
 
 def severity_rank(status: Status) -> int:
@@ -63,6 +65,10 @@ class Result:
     measured_again: bool = False
     # It was skipped because these checks, which it needs directly or not, failed or had an error.
     blocked_by: tuple[str, ...] = ()
+    # When the check ran, if this result is from an earlier run than the report's.
+    checked_at: str | None = None
+    # With a history: when it took its present status.
+    since: str | None = None
 
     @property
     def ran(self) -> bool:
@@ -75,6 +81,8 @@ class NodeReport:
     name: str
     group: str
     status: Status
+    # With a history: when it took its present status.
+    since: str | None = None
     # Which machine it is. Empty for a node that Ray does not list.
     hostname: str = ""
     address: str = ""
@@ -160,9 +168,19 @@ class Report:
         return plain_text(self)
 
 
-def start_time(report: Report) -> datetime:
+@lru_cache(maxsize=4096)
+def time_text(seconds: float) -> str:
+    """A time as reports write it."""
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def parse_time(text: str) -> datetime:
     # Python 3.10 does not read the `Z`.
-    return datetime.fromisoformat(report.started.replace("Z", "+00:00"))
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
+
+
+def start_time(report: Report) -> datetime:
+    return parse_time(report.started)
 
 
 @cache

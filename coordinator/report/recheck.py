@@ -39,6 +39,10 @@ def recheck(report: Report, cause: Cause) -> str:
         only = list(report.filters.only)
         checks = list(dict.fromkeys(result.name for node in nodes for result in node.results))
     level = report.filters.level
+    # The monitor's report also has results from above its level. `--only` finds their level.
+    earlier = any(r.checked_at for n in nodes for r in n.results if r.name in cause.checks)
+    if earlier and has_spec and not whole:
+        level = None
     if level and (has_spec or level is not Level.QUICK or (whole and only)):
         words += ["--level", level.value]
     # Always name nodes. Without `--nodes`, `min_passing` could let the faulty ones through.

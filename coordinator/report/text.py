@@ -45,6 +45,7 @@ def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
     for label, texts, limit, style in (
         ("", cause.messages, _MAX_MESSAGES, ""),
         ("folder: ", cause.folders, _MAX_MESSAGES, ""),
+        ("since: ", cause.since, _MAX_MESSAGES, ""),
         ("fix: ", cause.hints, _MAX_FIXES, "cyan"),
     ):
         for text, nodes in list(texts.items())[:limit]:
@@ -89,6 +90,10 @@ def _notes(report: Report) -> Iterator[Line]:
         yield [("not checked: ", "yellow"), (text, "")]
     for text in _capped(_skips(report)):
         yield [(f"skipped {text}", "dim")]
+    earlier = [(r.checked_at, r.name) for n in report.nodes for r in n.results if r.checked_at]
+    if earlier:
+        checks = some(list(dict.fromkeys(name for _, name in earlier)))
+        yield [(f"from earlier runs: {checks}; the oldest is from {min(earlier)[0]}", "dim")]
     if report.left_out:
         yield [(f"left out: {some(report.left_out)}", "dim")]
 

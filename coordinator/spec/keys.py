@@ -16,6 +16,7 @@ from fleetcheck.checks.base import Level
 from fleetcheck.checks.units import Parsed, Quantity, Seconds, parse_quantity
 from fleetcheck.coordinator.spec.inheritance import COMBINED
 from fleetcheck.coordinator.spec.policy import Compare, Strict, Waiver
+from fleetcheck.coordinator.spec.schedules import Schedule
 
 VERSION = 1
 _NAME = re.compile(r"\w[\w.:+@ -]{0,99}")
@@ -189,12 +190,23 @@ class TopLevelKeys(Strict):
     """Shown in the verdict. Default: the file's name."""
     max_parallel: Count | None = None
     """How many nodes may run checks at the same time. Default: all."""
+    schedules: tuple[Schedule, ...] = ()
+    """When `serve` runs the checks above its own level. Other commands ignore it."""
     group_data: dict[str, Any] = field(
         default_factory=dict, metadata={"alias": "groups"}, repr=False
     )
     """Groups by name. A spec without groups has one group, called `all`."""
 
+    def __post_init__(self) -> None:
+        names = [schedule.name for schedule in self.schedules]
+        if len(set(names)) < len(names):
+            raise ValueError("two of the `schedules` have the same `name`")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpecKeys(TopLevelKeys, GroupKeys):
     """The top level of a spec."""
+
+    def __post_init__(self) -> None:
+        TopLevelKeys.__post_init__(self)
+        GroupKeys.__post_init__(self)

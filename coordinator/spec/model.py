@@ -58,3 +58,8 @@ class Spec(TopLevelKeys):
     secrets: tuple[str, ...] = field(default=(), repr=False)
     # The spec as plain data, with variables expanded.
     document: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def extra_levels(self) -> list[Level]:
+        """The levels at which the monitor may run checks beside its regular rounds."""
+        return [schedule.level for schedule in self.schedules]

@@ -19,6 +19,8 @@ tests:
       - {series: 'fleetcheck_monitor_start_timestamp_seconds{instance="m"}', values: 0x20}
       - {series: 'fleetcheck_monitor_interval_seconds{instance="m"}', values: 300x20}
       - {series: 'fleetcheck_monitor_last_reload_success{instance="m"}', values: 1x20}
+      - {series: 'fleetcheck_monitor_last_save_success{instance="m"}', values: 1x20}
+      - {series: 'fleetcheck_node_flaps{instance="m", node="a"}', values: 2x20}
     promql_expr_test:
       - {expr: "count_over_time(ALERTS[20m])", eval_time: 20m, exp_samples: []}
 
@@ -237,3 +239,37 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: m}
             exp_annotations: {summary: m refused its new spec and still runs the old one. Its log says why.}
+
+  - name: a node that fails for one round at a time is flapping
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_node_status{group="g", node="a", status="fail"}', values: 1x4 0x4 1x4 0x4 1x4 0x9}
+      - {series: 'fleetcheck_node_flaps{group="g", node="a"}', values: 1x9 2x9 3x9 2x4}
+    alert_rule_test:
+      - {alertname: FleetcheckNodeFlapping, eval_time: 19m}
+      - {alertname: FleetcheckNodeFailing, eval_time: 24m}
+      - alertname: FleetcheckNodeFlapping
+        eval_time: 24m
+        exp_alerts:
+          - exp_labels: {severity: warning, group: g, node: a}
+            exp_annotations: {summary: "a stopped passing 3 times in a day. `fleetcheck history` says why."}
+      - {alertname: FleetcheckNodeFlapping, eval_time: 31m}
+
+  - name: a schedule that did not finish, and a state file that stays unwritable
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_findings{instance="m", code="run.schedule_failed", severity="warn"}', values: 1x9 stale}
+      - {series: 'fleetcheck_monitor_last_save_success{instance="m"}', values: 0x12}
+      - {series: 'fleetcheck_monitor_last_save_success{instance="once"}', values: 1x4 0x4 1x2}
+    alert_rule_test:
+      - alertname: FleetcheckScheduleFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: m}
+            exp_annotations: {summary: "A scheduled run of m did not finish, so its checks are not up to date."}
+      - {alertname: FleetcheckScheduleFailed, eval_time: 11m}
+      - alertname: FleetcheckHistoryNotSaved
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: m}
+            exp_annotations: {summary: m cannot write its state file. Its log says why.}

@@ -34,6 +34,13 @@ groups:
         annotations:
           summary: "{{ $labels.node }} is not in the cluster. Check that it is up and can reach the head."
 
+      # Each failure may be too short for FleetcheckNodeFailing.
+      - alert: FleetcheckNodeFlapping
+        expr: max by (job, instance, group, node) (fleetcheck_node_flaps) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} stopped passing {{ $value }} times in a day. `fleetcheck history` says why."
+
       # Also counts nodes that never joined, and so have no name.
       - alert: FleetcheckGroupShort
         expr: fleetcheck_group_expected_nodes - fleetcheck_group_present_nodes > 0
@@ -171,3 +178,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused its new spec and still runs the old one. Its log says why."
+
+      - alert: FleetcheckScheduleFailed
+        expr: max by (job, instance) (fleetcheck_findings{code="run.schedule_failed"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A scheduled run of {{ $labels.instance }} did not finish, so its checks are not up to date."
+
+      - alert: FleetcheckHistoryNotSaved
+        expr: fleetcheck_monitor_last_save_success == 0
+        for: 7m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its state file. Its log says why."

@@ -16,7 +16,7 @@ EXPRESSIONS = "\n".join(RULES.values())
 
 
 def metric_names():
-    own = re.findall(r"^fleetcheck_\w+", Pages(1).metrics().decode(), re.M)
+    own = re.findall(r"^# TYPE (\w+)", Pages(1).metrics().plain.decode(), re.M)
     return {*own, *(f"fleetcheck_{name}" for name in HELP)}
 
 

@@ -17,6 +17,8 @@ WhenBusy = Literal["error", "skip", "share"]
 BUSY_CODES = {
     "device.busy": CodeInfo("Other work is using the GPU, so it was not checked.", "none")
 }
+# The reason for a skip, or for a GPU that was not checked, starts with this.
+BUSY_PREFIX = "busy: "
 # The previous check may still be freeing its memory.
 SETTLE_SECONDS = 3.0
 
@@ -54,7 +56,7 @@ def _report_busy(
 ) -> Iterator[Observation]:
     for subject, why in reasons.items():
         if when_busy == "skip":
-            yield NotChecked(subject, f"busy: {why}")
+            yield NotChecked(subject, BUSY_PREFIX + why)
         else:
             yield Finding(
                 "device.busy",
@@ -65,4 +67,4 @@ def _report_busy(
             )
     if when_busy == "skip" and not others_remain:
         listed = "; ".join(f"{what}: {why}" for what, why in reasons.items())
-        yield Skipped(f"busy: {listed}", allowed=True)
+        yield Skipped(BUSY_PREFIX + listed, allowed=True)

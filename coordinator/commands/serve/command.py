@@ -10,17 +10,23 @@ from fleetcheck.coordinator.commands.serve.monitor import Monitor
 from fleetcheck.coordinator.commands.serve.server import serving
 from fleetcheck.coordinator.commands.signals import stop_on
 from fleetcheck.coordinator.fleet.cluster.address import choose_address
+from fleetcheck.coordinator.history.store import History
 from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.plan import Plan
 
 
 def run_monitor(
-    load: Callable[[], Plan], target: Target, listen: str, every: float, remember: float
+    load: Callable[[], Plan],
+    target: Target,
+    listen: str,
+    every: float,
+    remember: float,
+    history: History,
 ) -> None:
     if not target.local:
         # Chosen once: if that cluster stops, later rounds must not fall back to this machine.
         target = Target(choose_address(target.address))
-    monitor = Monitor(load, target, every, remember)
+    monitor = Monitor(load, target, every, remember, history)
     signal.signal(signal.SIGHUP, lambda *_: setattr(monitor, "reload_wanted", True))
     with stop_on(signal.SIGINT, signal.SIGTERM) as stop, serving(listen, monitor.pages) as url:
         log.info("serving on %s", url)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import gzip
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client import Metric, generate_latest
 
 from fleetcheck.coordinator.audit.run import failed
-from fleetcheck.coordinator.outputs import html, metrics
+from fleetcheck.coordinator.outputs import html, metrics, passing_nodes
 from fleetcheck.coordinator.report.codes import Code
-from fleetcheck.coordinator.report.model import Report
+from fleetcheck.coordinator.report.model import NodeReport, Report
 
 # A result expires after this many intervals (or rounds, if those take longer) without a new one.
 _STALE_AFTER_ROUNDS = 3
@@ -22,39 +25,60 @@ _STALE = Code.RUN_STALE.finding(
 
 
 @dataclass(frozen=True)
-class Rendered:
-    metrics: bytes
-    json: bytes
-    html: bytes
+class Body:
+    plain: bytes
 
     @classmethod
-    def of(cls, report: Report) -> Rendered:
-        texts = (metrics.render(report), report.to_json(), html.render(report))
-        return cls(*(text.encode("utf-8", "backslashreplace") for text in texts))
+    def of(cls, text: str) -> Body:
+        return cls(text.encode("utf-8", "backslashreplace"))
+
+    @cached_property
+    def gzipped(self) -> bytes:
+        return gzip.compress(self.plain, compresslevel=5)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    metrics: Body
+    json: Body
+    html: Body
+    # None if the round did not reach the nodes.
+    passing_nodes: Body | None
+    nodes: Mapping[str, NodeReport]
+
+
+def _gauge(name: str, text: str, *samples: tuple[dict[str, str], float]) -> Metric:
+    family = Metric(f"fleetcheck_{name}", text, "gauge")
+    for labels, value in samples:
+        family.add_sample(family.name, metrics.escaped(labels), float(value))
+    return family
 
 
 class Pages:
     """Written by the monitor's loop and read by the server's threads."""
 
     def __init__(self, every: float) -> None:
-        self._every = every
+        # Why the last reload was refused, and why the history could not be saved. Else empty.
+        self.reload_error = self.state_error = ""
+        # By node: how often it has stopped passing in the last day.
+        self.flaps: Mapping[str, int] = {}
+        self._every, self._started = every, time.time()
+        self._report: Report | None = None
         # Replaced as a whole, so a reader never mixes two rounds.
         self._latest: tuple[Rendered, Rendered, float] | None = None
-        self._registry = CollectorRegistry()
-        self._gauge("interval_seconds", "How often a round starts.").set(every)
-        self._gauge("start_timestamp_seconds", "When the monitor started.").set(time.time())
-        self.reload_success = self._gauge(
-            "last_reload_success", "0 if the spec could not be reloaded, so an older one is in use."
-        )
-        self.reload_success.set(1)
 
-    def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(f"fleetcheck_monitor_{name}", text, registry=self._registry)
+    def set_reload_error(self, text: str) -> None:
+        self.reload_error = text
+        if self._report:
+            self.publish(self._report, renew=False)
 
-    def publish(self, report: Report) -> None:
+    def publish(self, report: Report, renew: bool = True) -> None:
+        """Only the result of a regular round may `renew` the time until it is stale."""
         withdrawn = failed(replace(report, groups=(), nodes=(), findings=()), _STALE)
         ttl = max(_STALE_AFTER_ROUNDS * max(self._every, report.seconds), _MIN_STALE_SECONDS)
-        self._latest = Rendered.of(report), Rendered.of(withdrawn), time.monotonic() + ttl
+        expires = self._latest[2] if self._latest and not renew else time.monotonic() + ttl
+        self._report = report
+        self._latest = self._render(report), self._render(withdrawn), expires
 
     def current(self) -> Rendered | None:
         """None until the first round has ended."""
@@ -63,6 +87,36 @@ class Pages:
         fresh, withdrawn, expires = self._latest
         return fresh if time.monotonic() < expires else withdrawn
 
-    def metrics(self) -> bytes:
+    def metrics(self) -> Body:
         current = self.current()
-        return generate_latest(self._registry) + (current.metrics if current else b"")
+        return current.metrics if current else Body.of(self._own_metrics(()))
+
+    def _render(self, report: Report) -> Rendered:
+        return Rendered(
+            metrics=Body.of(self._own_metrics(report.nodes) + metrics.render(report)),
+            json=Body.of(report.to_json()),
+            html=Body.of(html.render(report)),
+            passing_nodes=Body.of(passing_nodes.render(report)) if report.groups else None,
+            nodes={node.name: node for node in report.nodes},
+        )
+
+    def _own_metrics(self, nodes: tuple[NodeReport, ...]) -> str:
+        flaps = (({"node": n.name, "group": n.group}, self.flaps.get(n.name, 0)) for n in nodes)
+        families = [
+            _gauge("monitor_interval_seconds", "How often a round starts.", ({}, self._every)),
+            _gauge(
+                "monitor_start_timestamp_seconds", "When the monitor started.", ({}, self._started)
+            ),
+            _gauge(
+                "monitor_last_reload_success",
+                "0 if the spec could not be reloaded, so an older one is in use.",
+                ({}, not self.reload_error),
+            ),
+            _gauge(
+                "monitor_last_save_success",
+                "0 if the history could not be saved.",
+                ({}, not self.state_error),
+            ),
+            _gauge("node_flaps", "How often the node stopped passing in the last day.", *flaps),
+        ]
+        return generate_latest(metrics.as_registry(families)).decode()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import re
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -13,11 +16,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fleetcheck.coordinator.commands.serve.pages import Pages
+from fleetcheck.coordinator.commands.serve.routes import respond
 from fleetcheck.coordinator.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
-_TEXT = "text/plain; charset=utf-8"
-_METRICS = "text/plain; version=0.0.4; charset=utf-8"
+_REQUEST_SECONDS = 10.0
+_REPLY_SECONDS = 60.0
+_MAX_REQUEST_BYTES = 64 * 1024
+# Connections that have not sent their whole request, and those that are being answered. Together
+# they stay far below the usual limit of 1,024 open files, which the audits need too.
+_MAX_ASKING = 128
+_MAX_ANSWERED = 128
+_END_OF_HEADERS = re.compile(rb"\n\r?\n")
+# `q=0` refuses a coding.
+_GZIP = re.compile(r"gzip(;q=[0.]*[1-9][\d.]*)?", re.IGNORECASE)
 
 
 def parse_listen(text: str) -> tuple[str, int]:
@@ -28,43 +40,84 @@ def parse_listen(text: str) -> tuple[str, int]:
     return host.strip("[]") or LOOPBACK, int(port)
 
 
-def _respond(pages: Pages, path: str) -> tuple[HTTPStatus, str, bytes]:
-    if path == "/metrics":
-        return HTTPStatus.OK, _METRICS, pages.metrics()
-    if path == "/healthz":
-        return HTTPStatus.OK, _TEXT, b"ok\n"
-    if path not in ("/", "/report.json"):
-        return HTTPStatus.NOT_FOUND, _TEXT, b"try /, /metrics, /report.json or /healthz\n"
-    if (current := pages.current()) is None:
-        return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"the first round has not ended yet\n"
-    if path == "/":
-        return HTTPStatus.OK, "text/html; charset=utf-8", current.html
-    return HTTPStatus.OK, "application/json", current.json
+def _accepts_gzip(header: str) -> bool:
+    return any(_GZIP.fullmatch(coding.replace(" ", "")) for coding in header.split(","))
+
+
+class _Pool:
+    """Caps connections. The oldest gives way, so that stalled clients cannot keep a scrape out."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._connections: list[socket.socket] = []
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def holding(self, connection: socket.socket) -> Iterator[None]:
+        with self._lock:
+            self._connections.append(connection)
+            if len(self._connections) > self._size:
+                with contextlib.suppress(OSError):
+                    self._connections.pop(0).shutdown(socket.SHUT_RDWR)
+        try:
+            yield
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._connections.remove(connection)
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
-    # A client that stalls must not hold a thread forever.
-    timeout = 30
+    connection: socket.socket
+
+    def handle(self) -> None:
+        # A client that stalls or disconnects is not an error of ours.
+        with contextlib.suppress(OSError):
+            with self.server.asking.holding(self.connection):
+                request = self._read_request()
+            self.rfile.close()
+            self.rfile = io.BytesIO(request)
+            # The limit is for the whole of each `sendall`.
+            self.connection.settimeout(_REPLY_SECONDS)
+            with self.server.answered.holding(self.connection):
+                super().handle()
+
+    def _read_request(self) -> bytes:
+        """Its line and headers. Empty if they are cut off, too long or too slow."""
+        request = b""
+        deadline = time.monotonic() + _REQUEST_SECONDS
+        while len(request) < _MAX_REQUEST_BYTES and (left := deadline - time.monotonic()) > 0:
+            self.connection.settimeout(left)
+            if not (more := self.connection.recv(_MAX_REQUEST_BYTES)):
+                break
+            request += more
+            if _END_OF_HEADERS.search(request, max(len(request) - len(more) - 2, 0)):
+                return request
+        return b""
 
     def do_GET(self) -> None:
-        status, content_type, body = _respond(self.server.pages, urlsplit(self.path).path)
+        try:
+            path = urlsplit(self.path).path
+        except ValueError:
+            return self.send_error(HTTPStatus.BAD_REQUEST)
+        status, content_type, body = respond(self.server.pages, path)
         self.send_response(status)
+        content = body.plain
+        if content and _accepts_gzip(self.headers.get("Accept-Encoding", "")):
+            content = body.gzipped
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("Vary", "Accept-Encoding")
         self.send_header("Cache-Control", "no-store")
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(content)
+        return None
 
     def do_HEAD(self) -> None:
         self.do_GET()
-
-    def handle(self) -> None:
-        # A scraper that disconnects early is not an error.
-        with contextlib.suppress(ConnectionError):
-            super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
         """Do not log each scrape."""
@@ -74,11 +127,12 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = 64
+    request_queue_size = 1024
 
     def __init__(self, host: str, port: int, pages: Pages) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.pages = pages
+        self.asking, self.answered = _Pool(_MAX_ASKING), _Pool(_MAX_ANSWERED)
         super().__init__((host, port), _Handler)
 
 

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.coordinator.judge.gate import judge_group, judge_node, overall
-from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.judge.roster import Members
 from fleetcheck.coordinator.report.model import NodeReport, Result
 from fleetcheck.coordinator.spec.keys import MinPassing
@@ -17,7 +16,7 @@ STATUSES = st.lists(st.sampled_from(["pass", "warn", "fail", "error"]), max_size
 
 def gate(statuses, group=GROUP, filtered=False, dead=()):
     nodes = [NodeReport(name=str(n), group="all", status=s) for n, s in enumerate(statuses)]
-    return judge_group(Members(group, dead=dead), nodes, Identities(), filtered)
+    return judge_group(Members(group, dead=dead), nodes, filtered)
 
 
 @given(STATUSES, st.none() | st.integers(1, 9), st.integers(1, 9))

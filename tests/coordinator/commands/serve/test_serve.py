@@ -19,10 +19,14 @@ from fleetcheck.coordinator.audit.run import Target
 from fleetcheck.coordinator.commands.serve import pages
 from fleetcheck.coordinator.commands.serve.memory import NodeMemory
 from fleetcheck.coordinator.commands.serve.monitor import Monitor
+from fleetcheck.coordinator.fleet.base import Node
+from fleetcheck.coordinator.judge.gate import judge_node
+from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.plan import make_plan
-from fleetcheck.coordinator.report.model import Filters
+from fleetcheck.coordinator.report.model import Filters, GroupReport, Result
 from tests.support.cli import Running, fleetcheck, write_spec
 from tests.support.cluster import FIRST, STALLS, stalled, start_audit, wait_until, wait_until_ended
+from tests.support.fleets import blank
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 GOOD = {"check": "command", "run": "true"}
@@ -152,11 +156,11 @@ def monitor(tmp_path):
 
 def test_an_overdue_result_is_withdrawn(monitor, monkeypatch):
     monitor.round(threading.Event())
-    assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics()
+    assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics().plain
     later = pages.time.monotonic() + 181
     monkeypatch.setattr(pages.time, "monotonic", lambda: later)
-    assert b"fleetcheck_run_success 0.0" in monitor.pages.metrics()
-    assert b"fleetcheck_node_success" not in monitor.pages.metrics()
+    assert b"fleetcheck_run_success 0.0" in monitor.pages.metrics().plain
+    assert b"fleetcheck_node_success" not in monitor.pages.metrics().plain
 
 
 @pytest.mark.slow
@@ -164,7 +168,7 @@ def test_memory_and_descriptors_stay_flat_over_many_rounds(monitor, capfd):
     def after(rounds):
         for _ in range(rounds):
             monitor.round(threading.Event())
-        assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics()
+        assert b"fleetcheck_run_success 1.0" in monitor.pages.metrics().plain
         gc.collect()
         return tracemalloc.get_traced_memory()[0], psutil.Process().num_fds()
 
@@ -174,7 +178,8 @@ def test_memory_and_descriptors_stay_flat_over_many_rounds(monitor, capfd):
         early, late = after(10), after(40)
     finally:
         tracemalloc.stop()
-    assert late[0] - early[0] < 22_000
+    # sqlite3 tidies its list of cursors only at every 200th, which takes up to 20 KB.
+    assert late[0] - early[0] < 42_000
     assert late[1] <= early[1]
 
 
@@ -184,7 +189,7 @@ def test_a_vanished_node_is_missed_for_the_stated_time(tmp_path):
     report = api.run(load_spec(write_spec(tmp_path, GOOD)), local=True)
     (node,) = report.nodes
     absent = replace(node, findings=(Finding("node.missing", message=""),))
-    memory = NodeMemory(remember=100)
+    memory = NodeMemory(remember=100, saved={})
     memory.update(report, now=0)
     memory.update(replace(report, groups=(), nodes=()), now=500)
     for now in (1000, 1050):
@@ -199,3 +204,35 @@ def test_a_port_in_use_is_exit_2(tmp_path):
         ran = fleetcheck("serve", write_spec(tmp_path, GOOD), "--local", "--listen", listen)
     assert ran.code == 2
     assert f"cannot listen on {listen}" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("second_address", "old_one_answers", "expected"),
+    [("10.0.0.1", False, {"n1"}), ("10.0.0.2", False, {"n1"}), ("10.0.0.2", True, {"n1", "n1-2"})],
+)
+def test_a_node_that_ray_lists_twice_leaves_no_phantom(second_address, old_one_answers, expected):
+    listed = Identities(
+        [
+            Node(name="n1", hostname="n1", address="10.0.0.1"),
+            Node(name="n1-2", hostname="n1", address=second_address, duplicate_of="n1"),
+        ]
+    )
+    passed = [Result(name="x", check="command", status="pass")]
+    old = judge_node("n1", "all", passed, None if old_one_answers else "it died")
+    nodes = tuple(map(listed.add_to, (old, judge_node("n1-2", "all", passed, None))))
+    group = GroupReport(name="all", verdict="error", expected=2, passing=1, min_passing=2)
+    memory = NodeMemory(remember=3600, saved={})
+    memory.update(blank(groups=(group,), nodes=nodes), now=0)
+    assert set(memory.expected(300)) == expected
+
+
+def test_the_monitor_outlives_its_starting_folder(tmp_path, monkeypatch):
+    folder = tmp_path / "release"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    spec = write_spec(tmp_path, GOOD)
+    monitor = Monitor(lambda: make_plan(load_spec(spec), Filters()), Target(local=True), 60, 3600)
+    for change, expected in ((folder.rmdir, "/"), (folder.mkdir, str(folder))):
+        change()
+        monitor.round(threading.Event())
+        assert (monitor.report.verdict, monitor.report.folder) == ("pass", expected)

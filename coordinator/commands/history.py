@@ -1,0 +1,186 @@
+"""`fleetcheck history`: reads a state file, and shows it as text or JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fleetcheck.checks.lib.text import counted, printable, span
+from fleetcheck.checks.units import Unit, show
+from fleetcheck.coordinator.errors import UsageError, did_you_mean
+from fleetcheck.coordinator.history.periods import FAULTS, Period
+from fleetcheck.coordinator.history.samples import Sample, Series
+from fleetcheck.coordinator.history.store import History, Timeline
+from fleetcheck.coordinator.judge.series import describe
+from fleetcheck.coordinator.outputs.files import STDOUT, require_writable, write_atomically
+from fleetcheck.coordinator.report.model import time_text
+
+# For each node, unless one is named.
+_MAX_EVENTS = 10
+_GONE = "gone"
+
+
+@dataclass(frozen=True)
+class NodePast:
+    name: str
+    last_reported: float | None
+    flaps: int
+    timeline: Timeline
+    measurements: Mapping[Series, Sequence[Sample]]
+
+    @property
+    def state(self) -> tuple[str, float | None]:
+        """Its latest status, and since when."""
+        own = [period for period in self.timeline.periods if not period.check]
+        if own and own[-1].ended is None:
+            return own[-1].status, own[-1].since
+        return _GONE, own[-1].ended if own else self.last_reported
+
+
+@dataclass(frozen=True)
+class Past:
+    start: float
+    now: float
+    nodes: Sequence[NodePast]
+    # One node was asked for, so nothing is left out.
+    in_full: bool
+
+
+def look_back(state: str, node: str | None, start: float, now: float, measurements: bool) -> Past:
+    with contextlib.closing(History(state, create=False)) as history:
+        reported, timelines = history.nodes(), history.timelines(node, start)
+        if node is not None and node not in reported and node not in timelines:
+            raise UsageError(f"{state} has no node `{node}`{did_you_mean(node, reported)}")
+        flaps = history.flaps(start, node)
+        nodes = [
+            NodePast(
+                name,
+                reported.get(name),
+                flaps.get(name, 0),
+                timelines.get(name, Timeline()),
+                history.measurements(name, start) if measurements else {},
+            )
+            for name in (sorted(timelines) if node is None else [node])
+        ]
+    return Past(start, now, nodes, node is not None)
+
+
+def write_past(past: Past, json_path: str | None, state: str) -> None:
+    if json_path is not None:
+        if os.path.realpath(json_path) == os.path.realpath(state):
+            raise UsageError(f"--json {json_path}: that is already an input")
+        require_writable(json_path)
+    with contextlib.suppress(BrokenPipeError):
+        if json_path is not None:
+            write_atomically(json_path, json.dumps(_document(past), indent=1) + "\n")
+        if json_path != STDOUT:
+            write_atomically(STDOUT, "".join(f"{printable(line)}\n" for line in _lines(past)))
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else time_text(seconds)
+
+
+def _document(past: Past) -> dict[str, object]:
+    return {"from": _time(past.start), "to": _time(past.now), "nodes": list(map(_node, past.nodes))}
+
+
+def _node(node: NodePast) -> dict[str, object]:
+    status, since = node.state
+    return {
+        "name": node.name,
+        "status": status,
+        "since": _time(since),
+        "last_reported": _time(node.last_reported),
+        "flaps": node.flaps,
+        "periods": [
+            {
+                "check": period.check or None,
+                "status": period.status,
+                "codes": period.codes.split(),
+                "summary": period.summary,
+                "began": _time(period.began),
+                "ended": _time(period.ended),
+            }
+            for period in node.timeline.periods
+        ],
+        "actions": [
+            {"at": _time(each.at), "action": each.action, "detail": each.detail}
+            for each in node.timeline.actions
+        ],
+        "measurements": [
+            series._asdict()
+            | {
+                "labels": dict(series.labels),
+                "samples": [s._asdict() | {"began": _time(s.began)} for s in samples],
+            }
+            for series, samples in node.measurements.items()
+        ],
+    }
+
+
+def _lines(past: Past) -> Iterator[str]:
+    last = max((node.last_reported or 0 for node in past.nodes), default=0)
+    latest = f"; the last audit was {span(past.now - last)} ago" if last else ""
+    yield f"History since {time_text(past.start)}{latest}"
+    quiet = 0
+    # Those that are bad now come first.
+    for node in sorted(past.nodes, key=lambda node: node.state[0] not in FAULTS):
+        events = _events(node.timeline, past)
+        if not (events or past.in_full):
+            quiet += 1
+            continue
+        status, since = node.state
+        state = status if since is None else f"{status} since {time_text(since)}"
+        yield from ("", f"{node.name}  {state}; {counted(node.flaps, 'flap')}")
+        if not past.in_full and (earlier := len(events) - _MAX_EVENTS) > 0:
+            yield f"  {counted(earlier, 'earlier line')}; name the node to see all"
+            events = events[earlier:]
+        yield from (f"  {event}" for event in events or ["no fault"])
+        yield from _measurement_lines(node.measurements)
+    if quiet or not past.nodes:
+        others = "other node" if quiet < len(past.nodes) else "node"
+        yield from (
+            "",
+            f"{counted(quiet, others)} had no fault" if quiet else "no audit was recorded",
+        )
+
+
+def _events(timeline: Timeline, past: Past) -> list[str]:
+    """Faults and actions, oldest first."""
+    shown = (*FAULTS, "warn") if past.in_full else FAULTS
+    # A node's period without codes of its own only sums up those of its checks.
+    periods = (p for p in timeline.periods if p.status in shown and (p.check or p.codes))
+    events = [(period.began, _fault(period, past.now)) for period in periods]
+    events += [
+        (each.at, ": ".join(filter(None, (f"{time_text(each.at)}  {each.action}", each.detail))))
+        for each in timeline.actions
+    ]
+    return [text for _, text in sorted(events, key=lambda event: event[0])]
+
+
+def _fault(period: Period, now: float) -> str:
+    end = "now" if period.ended is None else time_text(period.ended)
+    length = span((now if period.ended is None else period.ended) - period.began)
+    when = f"{time_text(period.began)} to {end} ({length})"
+    what = (period.check, period.codes, period.summary if period.check else "")
+    return "  ".join(filter(None, (when, period.status, *what)))
+
+
+def _measurement_lines(measurements: Mapping[Series, Sequence[Sample]]) -> Iterator[str]:
+    if measurements:
+        yield ""
+    for series, samples in sorted(measurements.items()):
+        rounds = sum(sample.rounds for sample in samples)
+        figures = {
+            "lowest": min(sample.low for sample in samples),
+            "mean": sum(sample.mean * (sample.rounds / rounds) for sample in samples),
+            "highest": max(sample.high for sample in samples),
+            "latest": samples[-1].mean,
+        }
+        listed = ", ".join(f"{word} {show(v, Unit(series.unit))}" for word, v in figures.items())
+        name = describe(series.name, dict(series.labels))
+        yield f"  {series.check}.{name}: {listed} ({counted(rounds, 'audit')})"

@@ -1,0 +1,1 @@
+"""What happened on each node over time, kept in SQLite."""

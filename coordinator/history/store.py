@@ -1,0 +1,182 @@
+"""Writes and reads the history."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
+
+from fleetcheck.checks.lib.text import shortened
+from fleetcheck.coordinator.garbage import gc_paused
+from fleetcheck.coordinator.history import samples
+from fleetcheck.coordinator.history.database import Database
+from fleetcheck.coordinator.history.periods import COLUMNS, Period, Recorder
+from fleetcheck.coordinator.history.samples import DAY, Sample, Series
+from fleetcheck.coordinator.report.codes import Code
+from fleetcheck.coordinator.report.model import Report
+
+RETENTION_SECONDS = 35.0 * DAY
+FLAP_WINDOW_SECONDS = DAY
+# Bounds the file when a whole fleet flaps for weeks.
+_MAX_PERIODS = 2_000_000
+_MAX_DETAIL = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """Something that was done to a node."""
+
+    node: str
+    at: float
+    # A few words, such as `quarantined` or `released`.
+    action: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One node's past, oldest first."""
+
+    periods: list[Period] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+
+
+class History:
+    """For one thread. Opening it raises UsageError, and every method may raise StateError."""
+
+    def __init__(self, path: str | None = None, create: bool = True) -> None:
+        """Without a path, it is kept in memory and has no measurements."""
+        self._database = Database(path, create)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def set_retention(self, seconds: float) -> None:
+        """It is kept in the file, so that every command that writes to it keeps as much."""
+        with self._database.transaction(write=True) as connection:
+            connection.execute("REPLACE INTO settings VALUES ('retention', ?)", (seconds,))
+
+    @gc_paused()
+    def record(self, report: Report, at: float, whole: bool = False) -> tuple[Report, list[Period]]:
+        """Returns the report with `since`, and the periods that it began.
+
+        A `whole` report is the monitor's: a node or check that it lacks is gone.
+        """
+        if not says_something(report):
+            return report, []
+        with self._database.transaction(write=True) as connection:
+            recorder = Recorder(connection, at, whole)
+            report = recorder.record(report)
+            names = ((node.name, at) for node in report.nodes)
+            connection.executemany("REPLACE INTO nodes VALUES (?, ?)", names)
+            _expire(connection, at)
+        return report, recorder.changes
+
+    @gc_paused()
+    def record_measurements(self, report: Report, at: float) -> None:
+        if self._database.file:
+            with self._database.transaction(write=True) as connection:
+                samples.add(connection, report, at)
+
+    def record_action(self, action: Action) -> None:
+        *row, detail = astuple(action)
+        with self._database.transaction(write=True) as connection:
+            connection.execute(
+                "INSERT INTO actions VALUES (NULL, ?, ?, ?, ?)",
+                (*row, shortened(detail, _MAX_DETAIL)),
+            )
+
+    def nodes(self) -> dict[str, float]:
+        """When each node was last in a report."""
+        with self._database.transaction() as connection:
+            return dict(connection.execute("SELECT name, last_reported FROM nodes"))
+
+    def actions(self, node: str | None = None, start: float = 0) -> list[Action]:
+        """Oldest first."""
+        query = f"SELECT node, at, action, detail FROM actions WHERE {_of(node)} AND at >= :start"
+        with self._database.transaction() as connection:
+            rows = connection.execute(f"{query} ORDER BY id", {"node": node, "start": start})
+            return [Action(*row) for row in rows]
+
+    @gc_paused()
+    def timelines(
+        self, node: str | None = None, start: float = 0, checks: bool = True
+    ) -> dict[str, Timeline]:
+        """What lasted until `start` or later. Without `checks`, only whole nodes' periods."""
+        which = "1" if checks else "check_name = ''"
+        query = (
+            f"SELECT {COLUMNS} FROM periods WHERE {_of(node)} AND {which} "
+            "AND coalesce(ended, :start) >= :start ORDER BY began, id"
+        )
+        found: dict[str, Timeline] = {}
+        with self._database.transaction() as connection:
+            for row in connection.execute(query, {"node": node, "start": start}):
+                if row[0] not in found:
+                    found[row[0]] = Timeline()
+                found[row[0]].periods.append(Period(*row))
+        for action in self.actions(node, start):
+            found.setdefault(action.node, Timeline()).actions.append(action)
+        return found
+
+    def flaps(self, start: float, node: str | None = None) -> dict[str, int]:
+        """How often each node has stopped passing since `start`. Those with none are left out."""
+        query = (
+            f"SELECT node, count(*) FROM periods WHERE {_of(node)} AND check_name = '' "
+            "AND began >= :start AND previous IN ('pass', 'warn') AND status IN ('fail', 'error') "
+            "GROUP BY +node"
+        )
+        with self._database.transaction() as connection:
+            return dict(connection.execute(query, {"node": node, "start": start}))
+
+    def measurements(self, node: str, start: float = 0) -> dict[Series, list[Sample]]:
+        with self._database.transaction() as connection:
+            return samples.read(connection, node, start)
+
+    def recall(self, topic: str) -> dict[str, str]:
+        """What `remember` last saved under this topic."""
+        with self._database.transaction() as connection:
+            return _recall(connection, topic)
+
+    def remember(self, topic: str, values: Mapping[str, str]) -> None:
+        """Save what a restarted monitor needs, in place of all that the topic had."""
+        with self._database.transaction(write=True) as connection:
+            old = _recall(connection, topic)
+            gone = ((topic, key) for key in old.keys() - values.keys())
+            connection.executemany("DELETE FROM memory WHERE topic = ? AND key = ?", gone)
+            new = ((topic, key, value) for key, value in values.items() if old.get(key) != value)
+            connection.executemany("REPLACE INTO memory VALUES (?, ?, ?)", new)
+
+
+def says_something(report: Report) -> bool:
+    """Not if it reached no node, or lost them all at once: then the head is at fault."""
+    lost = [
+        any(finding.code == Code.NODE_LOST for finding in node.findings)
+        for node in report.nodes
+        if node.results
+    ]
+    return bool(report.groups) and not (len(lost) > 1 and all(lost))
+
+
+def _of(node: str | None) -> str:
+    return "1" if node is None else "node = :node"
+
+
+def _recall(connection: sqlite3.Connection, topic: str) -> dict[str, str]:
+    return dict(connection.execute("SELECT key, value FROM memory WHERE topic = ?", (topic,)))
+
+
+def _expire(connection: sqlite3.Connection, now: float) -> None:
+    """A period that still lasts stays, and so does each node's last action."""
+    setting = connection.execute("SELECT value FROM settings WHERE name = 'retention'").fetchone()
+    limits = {"oldest": now - (setting[0] if setting else RETENTION_SECONDS), "max": _MAX_PERIODS}
+    gone = "FROM nodes WHERE last_reported < :oldest"
+    for statement in (
+        f"DELETE FROM periods WHERE node IN (SELECT name {gone})",
+        f"DELETE {gone}",
+        "DELETE FROM periods WHERE ended < :oldest",
+        "DELETE FROM periods WHERE id <= (SELECT max(id) FROM periods) - :max AND +ended NOT NULL",
+        "DELETE FROM actions WHERE at < :oldest "
+        "AND id NOT IN (SELECT max(id) FROM actions GROUP BY node)",
+    ):
+        connection.execute(statement, limits)
+    samples.thin(connection, now, limits["oldest"])

@@ -1,0 +1,81 @@
+"""A real Monitor on a fleet that exists only in memory, with a clock that the test moves."""
+
+import threading
+from dataclasses import replace
+from datetime import datetime
+from types import SimpleNamespace
+
+from fleetcheck.checks.observations import Finding
+from fleetcheck.coordinator.audit.run import Target, failed, run_on_fleet
+from fleetcheck.coordinator.commands.serve import monitor
+from fleetcheck.coordinator.history.store import History
+from fleetcheck.coordinator.plan import make_filters, make_plan
+from fleetcheck.coordinator.report.codes import Code
+from fleetcheck.coordinator.report.model import time_text
+from tests.support.fleets import MemoryFleet, blank, spec_of
+
+FAULT = Finding("command.failed", message="exited with 1")
+# Local time, as schedules use.
+MIDNIGHT = datetime(2026, 6, 1).timestamp()
+EVERY = 300
+
+
+class SimulatedMonitor:
+    def __init__(self, monkeypatch, *checks, nodes=("a", "b", "c"), state=None, **keys):
+        self.now = MIDNIGHT
+        self.nodes = list(nodes)
+        self.spec = spec_of(*checks, **keys)
+        self.head_is_up = True
+        # By node and check: what it observes. The rest pass.
+        self.seen = {}
+        # Each node and task that ran.
+        self.ran = []
+        self._state = state and str(state)
+        self._stop = threading.Event()
+        monkeypatch.setattr(monitor, "audit", self._audit)
+        monkeypatch.setattr(monitor, "time", SimpleNamespace(time=lambda: self.now))
+        self.restart()
+
+    def restart(self):
+        self.monitor = monitor.Monitor(self._load, Target(), EVERY, 3600, History(self._state))
+
+    def _load(self):
+        return make_plan(self.spec, make_filters("quick", None, None))
+
+    def reload(self, *checks, **keys):
+        self.spec = spec_of(*checks, **keys)
+        self.monitor._reload()
+
+    def _audit(self, plan, target, watcher, stop):
+        report = blank(level=plan.level, filters=plan.filters, started=time_text(self.now))
+        if not self.head_is_up:
+            return failed(report, Code.RUN_UNREACHABLE.finding("no head"))
+        fleet = MemoryFleet(plan.groups[0], self.nodes, lambda n, e: self.seen.get((n, e.name), ()))
+        fleet.nodes = [replace(node, ray_id=node.name) for node in fleet.nodes]
+        fleet.ran = self.ran
+        return run_on_fleet(plan, fleet, watcher, stop, report)
+
+    def round(self, after=EVERY):
+        """A round, and then every extra run that is due. Returns each node's status."""
+        self.start_round(after)
+        while self.monitor._background.request:
+            self.monitor._background.wait()
+            self.monitor.tend(self._stop)
+        return {node.name: node.status for node in self.monitor.report.nodes}
+
+    def start_round(self, after=EVERY):
+        """As `round`, but the result of the first extra run is not taken yet."""
+        self.now += after
+        self.monitor.round(self._stop)
+        self.monitor.tend(self._stop)
+        self.monitor._background.wait()
+
+    def result(self, node, check):
+        (found,) = [n for n in self.monitor.report.nodes if n.name == node]
+        return next(result for result in found.results if result.name == check)
+
+    def runs_of(self, check):
+        """The nodes on which it ran since the last call."""
+        nodes = [node for node, task in self.ran if task.name == check]
+        self.ran.clear()
+        return nodes
