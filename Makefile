@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: preflight test test-fast test-gpu test-architectures lint benchmarks compare-vllm docs bytecode
+.PHONY: preflight test test-fast test-gpu test-architectures test-quantizers lint benchmarks compare-vllm docs bytecode
 
 preflight: .venv/installed
 	@$(BIN)/python scripts/fetch_model.py "$(MODEL)"
@@ -25,6 +25,13 @@ test-gpu: .venv/installed-dev
 
 test-architectures: .venv/installed-dev
 	ALL_ARCHITECTURES=1 $(BIN)/pytest tests/checks/model/checkpoint/test_gguf_architectures.py
+
+# The quantizers get a folder of their own, without their dependencies, which include a CUDA torch.
+test-quantizers: .venv/installed-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantizers \
+		--requirement tests/checks/model/model/quantizers.txt
+	HF_HUB_OFFLINE=1 PYTHONPATH=.venv/quantizers \
+		$(BIN)/pytest tests/checks/model/model/test_real_quantizers.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

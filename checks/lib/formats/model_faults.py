@@ -28,7 +28,7 @@ MODEL_CODES = {
         "The checkpoint has layers or biases that the config leaves out.", "replace_file"
     ),
     "model.quantization": CodeInfo(
-        "A quantized weight lacks its scales, or does not match the config.", "replace_file"
+        "A layer is not stored as the quantization_config says.", "replace_file"
     ),
     "model.bad_tokenizer": CodeInfo(
         "The tokenizer or chat template is missing, does not load, or loses text.", "replace_file"
@@ -49,6 +49,11 @@ MODEL_CODES = {
         "The files allow two readings, so servers give different answers (warns).", "replace_file"
     ),
 }
+# Subjects of what was not checked, after a component's folder. The verdict line reports them.
+ALL_TENSORS = "tensors"
+SOME_TENSORS = "some tensors"
+# Why `model` skips a GGUF, whose tensors are not left unchecked by that.
+GGUF_HAS_OWN_CONFIG = "a GGUF has its own config and tokenizer, which `checkpoint` checks"
 SAME_SOURCE = "take the config and all weights from one revision of one model"
 
 

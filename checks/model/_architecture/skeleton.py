@@ -17,6 +17,17 @@ from fleetcheck.checks.lib.formats.config import (
 from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.observations import FindingError
 
+# The names that a model's own code gives to settings of transformers' class for it (Kimi K2.5).
+_VISION_ALIASES = {
+    "vt_hidden_size": "hidden_size",
+    "vt_intermediate_size": "intermediate_size",
+    "vt_num_attention_heads": "num_attention_heads",
+    "vt_num_hidden_layers": "num_hidden_layers",
+    "init_pos_emb_height": "pos_emb_height",
+    "init_pos_emb_width": "pos_emb_width",
+    "init_pos_emb_time": "pos_emb_time",
+}
+
 
 class CannotJudgeError(Exception):
     """The tensors cannot be compared with the config. The message says why."""
@@ -39,6 +50,7 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
     # A quantizer needs its own libraries, and often a GPU.
     vars(config).pop("quantization_config", None)
     config._attn_implementation = "eager"
+    _adopt_aliases(settings, config)
     try:
         model_class, certain = _model_class(part, settings, config)
     except CannotJudgeError:
@@ -54,6 +66,21 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
             raise FindingError(refused_config(part.prefix + "config.json", error)) from error
         reason = f"{model_class.__name__} cannot be built without weights: {describe_error(error)}"
         raise CannotJudgeError(reason) from error
+
+
+def _adopt_aliases(settings: Settings, config: Any) -> None:
+    stored, vision = settings.get("vision_config"), getattr(config, "vision_config", None)
+    if not isinstance(stored, dict):
+        return
+    for alias, name in _VISION_ALIASES.items():
+        if type(stored.get(alias)) is int and name not in stored and hasattr(vision, name):
+            setattr(vision, name, stored[alias])
+    if type(stored.get("mm_hidden_size")) is int and "projection_hidden_size" not in settings:
+        config.projection_hidden_size = stored["mm_hidden_size"]
+
+
+def _spelling(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def _model_class(part: Part, settings: Settings, config: Any) -> tuple[Any, bool]:
@@ -74,8 +101,9 @@ def _model_class(part: Part, settings: Settings, config: Any) -> tuple[Any, bool
     if not name and type(config) in transformers.MODEL_MAPPING:
         found = transformers.MODEL_MAPPING[type(config)]
         return (found[0] if isinstance(found, tuple) else found), False
-    # Early Llama checkpoints spell it LLaMAForCausalLM.
-    found = getattr(transformers, name.replace("LLaMA", "Llama"), None)
+    # LLaMAForCausalLM is LlamaForCausalLM, and KimiK25... is Kimi_K25...
+    alike = (other for other in dir(transformers) if _spelling(other) == _spelling(name))
+    found = getattr(transformers, name, None) or getattr(transformers, next(alike, name), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         advice = "; set `trust_remote_code: true` to use the checkpoint's own" if remote else ""
         raise CannotJudgeError(f"transformers has no model class {shortened(name)!r}{advice}")

@@ -14,11 +14,12 @@ from fleetcheck.checks.lib.formats.config import Part, Settings, architecture_of
 from fleetcheck.checks.lib.formats.finding_paths import ModelFiles, locates_files, with_paths
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
 from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
-from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES, fault
+from fleetcheck.checks.lib.formats.model_faults import GGUF_HAS_OWN_CONFIG, MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.model.adapter import judge_adapter
 from fleetcheck.checks.model.model.assets import judge_assets, writes_text
+from fleetcheck.checks.model.model.native.formats import NativeModel, find_native, judge_native
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.settings import settings_faults, stored_head_faults
 from fleetcheck.checks.model.model.tokenizer import LoadedTokenizer, has_tokenizer, judge_tokenizer
@@ -90,6 +91,7 @@ class Model(Check):
         part = Part(path if path.is_dir() else path.parent, "", self.trust_remote_code)
         sets = yield from self._weights(part)
         belongs = path.name.startswith(_NEEDS_CONFIG) and part.has("config.json")
+        belongs = belongs or (path.name.startswith("consolidated") and part.has("params.json"))
         if self.base is not None:
             yield from (finding for weights in sets for finding in weights.findings)
             yield from self._adapter(part, sets)
@@ -125,6 +127,8 @@ class Model(Check):
             w.name.startswith(_NEEDS_CONFIG) for w in own
         ):
             yield from self._adapter(part, own)
+        elif native := _only_native(part, sets):
+            yield from self._native(native)
         elif part.has("config.json") or any(w.name.startswith(_NEEDS_CONFIG) for w in own):
             settings = read_settings(part)
             # timm's configs have a `pretrained_cfg`, and diffusers' a `_class_name`.
@@ -143,7 +147,7 @@ class Model(Check):
 
     def _gguf(self, sets: Sequence[WeightSet]) -> Iterator[Observation]:
         if self.model_type is None:
-            yield Skipped("a GGUF has its own config and tokenizer, which `checkpoint` checks")
+            yield Skipped(GGUF_HAS_OWN_CONFIG)
             return
         for weights in sets:
             yield from weights.findings
@@ -157,6 +161,23 @@ class Model(Check):
         if self.model_type is not None:
             yield NotChecked("model_type", "an adapter has none of its own")
         yield from judge_adapter(part.folder, sets, self.base)
+
+    def _native(self, model: NativeModel) -> Iterator[Observation]:
+        form = model.format
+        yield from self._expect_type(form.model_type, model.part.prefix + form.settings_file)
+        yield Fact("model_type", form.model_type)
+        summary, rows = form.title, None
+        if compared := (yield from judge_native(model)):
+            count = counted(len(model.weights.tensors), "tensor")
+            summary += f", {count} compared with {form.settings_file}"
+            rows = model.settings["vocab_size"]
+            if compared.method:
+                yield Fact("quantization", compared.method)
+        if self.tokenizer is None and not model.part.has("tokenizer.json"):
+            yield NotChecked("tokenizer", "this format's tokenizer is not loaded by transformers")
+        elif loaded := (yield from self._tokenizer(model.part, ModelInfo(embedding_rows=rows))):
+            yield Fact("vocabulary", loaded.tokens)
+        yield Summary(summary)
 
     def _transformers(
         self, part: Part, settings: Settings, sets: Sequence[WeightSet]
@@ -201,6 +222,14 @@ class Model(Check):
             found = "no model_type" if actual is None else f"the type {shortened(actual, 80)!r}"
             hint = "check that the path leads to the right model, or correct `model_type`"
             yield fault("wrong_type", subject, f"has {found}, {self.model_type!r} expected", hint)
+
+
+def _only_native(part: Part, sets: Sequence[WeightSet]) -> NativeModel | None:
+    """The model in its maker's format, if there is no config for transformers."""
+    settings = read_settings(part) if part.has("config.json") else {}
+    if settings.keys() & _TRANSFORMERS_KEYS:
+        return None
+    return find_native(part, sets) or find_native(replace(part, prefix="original/"), sets)
 
 
 def _misplaced_weights(

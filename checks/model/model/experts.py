@@ -1,13 +1,14 @@
-"""Compares the experts of a layer with each other, because a loader only stacks what it finds."""
+"""Experts that are stored one by one: a loader only stacks those that it finds."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from fleetcheck.checks.lib.formats.model_faults import fault
-from fleetcheck.checks.model.model.loading import Shape, Shapes
+from fleetcheck.checks.model.model.loading import Shape, Shapes, key_finder
 from fleetcheck.checks.observations import Finding
 
 _EXPERT = re.compile(r"(.*\bexperts\.)([0-9]{1,6})\.(.+)")
@@ -27,13 +28,49 @@ def _experts_by_prefix(shapes: Shapes) -> dict[str, dict[int, dict[str, Shape]]]
     return layers
 
 
-def expert_faults(shapes: Shapes, suspects: Iterable[str]) -> Iterator[tuple[str, Finding]]:
-    """Yield each finding with its prefix. Experts must be identical in shape only in `suspects`."""
-    layers, suspects = _experts_by_prefix(shapes), set(suspects)
-    sizes = Counter(len(experts) for experts in layers.values())
-    usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
+def unfuse_experts(model: Any, shapes: Shapes) -> None:
+    """Give the model one module an expert, where the files have that and its loader cannot fuse.
+
+    Quantizers split the experts of Llama 4, Qwen3-VL and others, and servers load them so.
+    """
+    import torch
+
+    layers = _experts_by_prefix(shapes)
+    key_of = key_finder(model) if layers else None
     for prefix, experts in layers.items():
-        count = max(len(experts), usual if prefix in suspects else 0)
+        parts = {part for expert in experts.values() for part in expert}
+        if key_of is None or key_of(f"{prefix}{min(experts)}.{min(parts)}"):
+            continue
+        path = (key_of(f"{prefix}down_proj") or "").rpartition(".")[0]
+        fused = dict(model.get_submodule(path).named_parameters(recurse=False)) if path else {}
+        if not (fused.keys() >= {"gate_up_proj", "down_proj"} and "down_proj.weight" in parts):
+            continue
+        count, width, inner = fused["down_proj"].shape
+        if fused["gate_up_proj"].shape[1:] != (2 * inner, width):
+            width, inner = inner, width
+        sizes = {"gate_proj": (width, inner), "up_proj": (width, inner)}
+        if "gate_up_proj.weight" in parts:
+            sizes = {"gate_up_proj": (width, 2 * inner)}
+        sizes["down_proj"] = (inner, width)
+        bias = "down_proj_bias" in fused
+        split = torch.nn.ModuleList(
+            torch.nn.ModuleDict(
+                {name: torch.nn.Linear(*size, bias, device="meta") for name, size in sizes.items()}
+            )
+            for _ in range(count)
+        )
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, split)
+
+
+def expert_faults(shapes: Shapes, suspects: Mapping[str, int]) -> Iterator[tuple[str, Finding]]:
+    """Yield each finding with its prefix.
+
+    `suspects` are the layers that did not load, each with the config's number of experts. Only
+    there must experts be identical in shape. An empty shape is one that packing hides.
+    """
+    for prefix, experts in _experts_by_prefix(shapes).items():
+        count = max(len(experts), suspects.get(prefix, 0))
         for number in sorted(set(range(count)) - experts.keys()):
             names = ", ".join(f"{prefix}{number}.{part}" for part in sorted(experts[min(experts)]))
             message = f"this expert is absent, though the layer has {len(experts)} others: {names}"
@@ -50,6 +87,6 @@ def _compare_experts(prefix: str, experts: dict[int, dict[str, Shape]]) -> Itera
             name = f"{prefix}{number}.{part}"
             if part not in parts:
                 yield fault("missing_tensor", name, "is absent, though other experts have it")
-            elif parts[part] != usual and peers > counts[parts[part]]:
+            elif usual and parts[part] not in (usual, ()) and peers > counts[parts[part]]:
                 message = f"is {list(parts[part])}, but {list(usual)} in the other experts"
                 yield fault("wrong_shape", name, message)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -74,6 +74,26 @@ def _through_loader(model: Any, shapes: Shapes, expected: Shapes) -> LoadResult:
 
 def _sources(model: Any, shapes: Shapes, expected: Shapes) -> dict[str, list[str]]:
     """Rename once more, since the loader does not say where a tensor came from."""
+    from transformers.core_model_loading import dot_natural_key
+
+    key_of = _renamer(model, expected)
+    sources = defaultdict(list)
+    for name in sorted(shapes, key=dot_natural_key):
+        sources[key_of(name)].append(name)
+    return dict(sources)
+
+
+def key_finder(model: Any) -> Callable[[str], str | None]:
+    """Make a function from a stored name to the model's key for it, if it has one."""
+    expected = model.state_dict()
+    try:
+        key_of = _renamer(model, expected)
+    except Exception:
+        key_of = partial(_own_name, model, expected=expected)
+    return lambda name: key if (key := key_of(name)) in expected else None
+
+
+def _renamer(model: Any, expected: Shapes) -> Callable[[str], str]:
     from transformers import core_model_loading as loader
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -81,11 +101,14 @@ def _sources(model: Any, shapes: Shapes, expected: Shapes) -> dict[str, list[str
     renamings = [rule for rule in mapping if isinstance(rule, loader.WeightRenaming)]
     converters = [rule for rule in mapping if isinstance(rule, loader.WeightConverter)]
     prefix = model.base_model_prefix
-    sources = defaultdict(list)
-    for name in sorted(shapes, key=loader.dot_natural_key):
-        key, _ = loader.rename_source_key(name, renamings, converters, prefix, expected)
-        sources[name if key not in expected and name in expected else key].append(name)
-    return dict(sources)
+
+    def key_of(name: str) -> str:
+        key: str = loader.rename_source_key(name, renamings, converters, prefix, expected)[0]
+        return name if key not in expected and name in expected else key
+
+    # Raise here, and not later, if the private call has changed.
+    key_of("")
+    return key_of
 
 
 def by_name(model: Any, shapes: Shapes, expected: Shapes) -> LoadResult:

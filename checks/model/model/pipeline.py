@@ -11,6 +11,7 @@ from dataclasses import replace
 from fleetcheck.checks.lib.formats.config import Part, read_settings
 from fleetcheck.checks.lib.formats.faults import fault
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
+from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.model.model.settings import settings_faults
@@ -66,7 +67,7 @@ def _component(
             yield from settings_faults(part, settings, info.config)
         else:
             reason = f"{shortened(class_name)} is not a transformers class"
-            yield NotChecked(f"{part.prefix}tensors", reason)
+            yield NotChecked(part.prefix + ALL_TENSORS, reason)
 
 
 def _absent(part: Part, class_name: str, problem: str) -> Finding:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items
-from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, fault
+from fleetcheck.checks.lib.formats.config import Part, Settings
+from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, SOME_TENSORS, fault
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model._architecture.skeleton import Skeleton
-from fleetcheck.checks.model.model.experts import expert_faults, expert_prefix
+from fleetcheck.checks.model.model.experts import expert_faults, expert_prefix, unfuse_experts
 from fleetcheck.checks.model.model.loading import simulate_load
-from fleetcheck.checks.model.model.quantization import Unquantized
+from fleetcheck.checks.model.model.quantization.contract import Unquantized
+from fleetcheck.checks.model.model.spare_layers import SpareLayers
 from fleetcheck.checks.observations import Finding, NotChecked
 
 # Used in training only, or added by the class whether or not the model was trained with it.
@@ -26,6 +28,11 @@ def _pattern(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
+def _block_number(name: str) -> str | None:
+    match = _NUMBER.search(name)
+    return match[0] if match else None
+
+
 def _listed(names: list[str]) -> str:
     return some([shortened(name) for name in sorted(names)], 1)
 
@@ -36,20 +43,28 @@ class TensorJudge:
     def __init__(
         self, part: Part, settings: Settings, skeleton: Skeleton, plain: Unquantized
     ) -> None:
-        self._part, self._settings, self._skeleton, self._plain = part, settings, skeleton, plain
+        self._part, self._skeleton, self._plain = part, skeleton, plain
+        self._spare = SpareLayers(settings)
         model = skeleton.model
-        self._keys = set(model.state_dict())
+        if plain.quantized:
+            unfuse_experts(model, plain.shapes)
+        self._keys = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
         self._buffers = dict(model.named_buffers())
         self._load = simulate_load(model, plain.shapes)
         self._certain = skeleton.certain and self._load.certain and plain.is_known_method
 
     def judge(self) -> Iterator[Finding | NotChecked]:
         load = self._load
-        mismatched = [*load.mismatched, *load.unfusable]
+        mismatched = [key for key in load.mismatched if not self._fits_packed(key)]
+        mismatched += load.unfusable
         prefixes = {
             key: {expert_prefix(name) for name in load.sources.get(key, ())} for key in mismatched
         }
-        suspects = {prefix for found in prefixes.values() for prefix in found if prefix}
+        suspects = {
+            prefix: self._keys[key][0] if len(self._keys.get(key, ())) == 3 else 0
+            for key, found in prefixes.items()
+            for prefix in filter(None, found)
+        }
         unknown = self._plain.unknown_shapes
         shapes = {name: () if name in unknown else s for name, s in self._plain.shapes.items()}
         expert_findings = list(expert_faults(shapes, suspects))
@@ -60,8 +75,11 @@ class TensorJudge:
             if not prefixes[key] & explained:
                 yield from self._wrong_shape(key)
         yield from self._unexpected()
-        if unknown:
-            yield NotChecked(_listed(list(unknown)), "their shapes, which packing hides")
+        if hidden := [name for name in unknown if not self._spare.holds(name)]:
+            yield self._not_judged(f"packing hides the shapes of {_listed(hidden)}")
+
+    def _not_judged(self, reason: str) -> NotChecked:
+        return NotChecked(self._part.prefix + SOME_TENSORS, reason)
 
     @cached_property
     def _loaded_like(self) -> dict[str, str]:
@@ -80,8 +98,8 @@ class TensorJudge:
     def _missing(self, explained: tuple[str, ...]) -> Iterator[Finding | NotChecked]:
         keys = sorted(key for key in self._load.missing if not self._may_be_absent(key))
         if maybe_renamed := [key for key in keys if self._may_be_renamed(key)]:
-            reason = f"{self._skeleton.name} needs them, and they may be stored under other names"
-            yield NotChecked(_listed(maybe_renamed), reason)
+            wanted = f"{self._skeleton.name} needs {_listed(maybe_renamed)}"
+            yield self._not_judged(f"{wanted}, which may be stored under other names")
         by_layer = defaultdict(list)
         keys = sorted(set(keys) - set(maybe_renamed))
         for key in keys:
@@ -128,30 +146,58 @@ class TensorJudge:
         return bool(_OPTIONAL.search(key)) or (in_head and self._part.has("modules.json"))
 
     def _may_be_renamed(self, key: str) -> bool:
-        if self._certain or not self._load.unexpected:
+        """Whether the tensors that the class does not use could hold this one."""
+        module = key.rpartition(".")[0]
+        if self._certain:
+            # Quantizers split experts under names of their own.
+            split = bool(self._plain.quantized) and module.endswith("experts")
+            return split and any(name.startswith(f"{module}.") for name in self._unclaimed)
+        if module in self._unclaimed_modules:
+            return True
+        if _pattern(key) in self._loaded_like:
             return False
-        return (
-            _pattern(key) not in self._loaded_like
-            or key.rpartition(".")[0] in self._unexpected_modules
-        )
+        size = math.prod(self._keys.get(key, ()))
+        sizes = self._unclaimed_sizes
+        beside = sizes.get(_block_number(key), ())
+        return size <= sum(beside) or any(size in found for found in sizes.values())
 
     @cached_property
-    def _unexpected_modules(self) -> set[str]:
-        return {key.rpartition(".")[0] for key in self._load.unexpected}
+    def _unclaimed(self) -> list[str]:
+        return [key for key in self._load.unexpected if not self._spare.holds(key)]
+
+    @cached_property
+    def _unclaimed_modules(self) -> set[str]:
+        return {key.rpartition(".")[0] for key in self._unclaimed}
+
+    @cached_property
+    def _unclaimed_sizes(self) -> dict[str | None, list[float]]:
+        """By block, the number of values in each stored tensor that the class does not use."""
+        sizes: dict[str | None, list[float]] = defaultdict(list)
+        plain = self._plain
+        for key in self._unclaimed:
+            for name in self._load.sources.get(key) or [key]:
+                known = name in plain.shapes and name not in plain.unknown_shapes
+                sizes[_block_number(key)].append(
+                    math.prod(plain.shapes[name]) if known else math.inf
+                )
+        return sizes
+
+    def _fits_packed(self, key: str) -> bool:
+        """Whether a quantized weight has the class's shape, as far as its packing shows it."""
+        name = (self._load.sources.get(key) or [key])[0]
+        if name not in self._plain.quantized or name in self._plain.unknown_shapes:
+            return False
+        actual, expected = self._load.mismatched[key]
+        if len(self._plain.shapes[name]) == 1:
+            return math.prod(actual) == math.prod(expected)
+        # GPT-2 and some fused experts keep their matrices transposed, and quantizers may not.
+        module = self._skeleton.model.get_submodule(key.rpartition(".")[0])
+        may_turn = type(module).__name__ == "Conv1D" or len(self._plain.shapes[name]) == 3
+        return may_turn and actual == (*expected[:-2], *expected[-2:][::-1])
 
     def _wrong_shape(self, key: str) -> Iterator[Finding]:
         names = self._load.sources.get(key) or [key]
         if self._plain.unknown_shapes.intersection(names):
-            # Packing hides the experts' shapes, but not their number.
-            actual, expected = self._load.mismatched.get(key, ((), ()))
-            if (
-                (prefix := expert_prefix(names[0]))
-                and len(expected) == 3
-                and actual[0] != expected[0]
-            ):
-                count = counted(actual[0], "expert")
-                message = f"holds {count} for {key}, but the config gives it {expected[0]:,}"
-                yield fault("wrong_shape", f"{prefix}*", message)
             return
         if key in self._load.unfusable:
             shapes = sorted({self._plain.shapes.get(name, ()) for name in names})
@@ -163,15 +209,12 @@ class TensorJudge:
             yield fault("wrong_shape", key, message)
             return
         actual, expected = self._load.mismatched[key]
-        # GPT-2 keeps its matrices transposed, and quantizers do not.
-        if names[0] in self._plain.quantized and actual == expected[::-1]:
-            module = self._skeleton.model.get_submodule(key.rpartition(".")[0])
-            if type(module).__name__ == "Conv1D":
-                return
         verb = "unpacks to" if names[0] in self._plain.quantized else "is"
         if len(names) > 1:
             verb = f"(with {counted(len(names) - 1, 'other')}, as {key}) makes"
         message = f"{verb} {list(actual)}, but the config gives it {list(expected)}"
+        if "experts." in key and len(actual) == len(expected) == 3 and actual[0] != expected[0]:
+            message = f"holds {counted(actual[0], 'expert')}, but the config has {expected[0]:,}"
         hint = SAME_SOURCE
         if 0 in actual:
             hint = "it was saved while split over GPUs: gather the weights, and save them again"
@@ -180,14 +223,14 @@ class TensorJudge:
     def _unexpected(self) -> Iterator[Finding | NotChecked]:
         """Extra heads and buffers are harmless; a layer or bias that is dropped is not."""
         rest = set(self._load.unexpected)
+        for layer, keys in self._dropped_layers().items():
+            rest -= keys
+            message = "this layer is in the checkpoint, but the config has fewer layers"
+            generates = self._skeleton.model.can_generate() and "vis" not in layer
+            yield fault(
+                "unused_tensor", f"{layer}*", message, severity="fail" if generates else "warn"
+            )
         if self._certain:
-            for layer, keys in self._dropped_layers().items():
-                rest -= keys
-                message = "this layer is in the checkpoint, but the config has fewer layers"
-                generates = self._skeleton.model.can_generate() and "vis" not in layer
-                yield fault(
-                    "unused_tensor", f"{layer}*", message, severity="fail" if generates else "warn"
-                )
             biases = [
                 k for k in rest if k.endswith("proj.bias") and f"{k[:-4]}weight" in self._keys
             ]
@@ -199,17 +242,15 @@ class TensorJudge:
             yield NotChecked(_listed(list(rest)), f"not used by {self._skeleton.name}")
 
     def _dropped_layers(self) -> dict[str, set[str]]:
-        # Layers for multi-token prediction are numbered after the model's own.
-        if any(v and re.search("nextn|mtp", key) for key, v in nested_items(self._settings)):
-            return {}
         known = {_pattern(key) for key in self._keys}
         built = {match[1] for key in self._keys if (match := _LAYER.fullmatch(key))}
         layers = defaultdict(set)
-        for key in self._load.unexpected:
+        for key in self._unclaimed:
             if (match := _LAYER.fullmatch(key)) and match[1] not in built:
                 layers[match[1]].add(key)
         return {
             layer: keys
             for layer, keys in sorted(layers.items())
-            if len(keys) > 3 and (not built or all(_pattern(key) in known for key in keys))
+            if len(keys) > 3
+            and (all(_pattern(key) in known for key in keys) if built else self._certain)
         }

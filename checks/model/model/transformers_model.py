@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +16,23 @@ from fleetcheck.checks.lib.formats.config import (
     nested_items,
     version_faults,
 )
+from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.model._architecture.skeleton import (
     CannotJudgeError,
     Skeleton,
     build_skeleton,
 )
-from fleetcheck.checks.model.model.quantization import quantization_scheme, without_quantization
+from fleetcheck.checks.model.model.experts import expert_prefix
+from fleetcheck.checks.model.model.loading import key_finder
+from fleetcheck.checks.model.model.native.formats import find_native, judge_native
+from fleetcheck.checks.model.model.quantization.config import quantization_config
+from fleetcheck.checks.model.model.quantization.contract import (
+    Architecture,
+    Place,
+    without_quantization,
+)
+from fleetcheck.checks.model.model.spare_layers import SpareLayers
 from fleetcheck.checks.model.model.tensors import TensorJudge
 from fleetcheck.checks.observations import Finding, FindingError, NotChecked, Observation, Step
 
@@ -66,20 +77,31 @@ def judge_model(
     yield Step(f"build the model of {subject}, without weights")
     skeleton = None
     try:
-        skeleton = build_skeleton(part, settings, config)
+        skeleton = _skeleton(part, settings, config)
     except CannotJudgeError as error:
-        yield NotChecked(f"{part.prefix}tensors", str(error))
+        yield NotChecked(part.prefix + ALL_TENSORS, str(error))
     except FindingError as error:
         yield error.finding
     info = _text_input(settings, config, skeleton)
     info.config, info.model = config, skeleton.model if skeleton else None
     weights = _loaded_set(part, sets)
+    quantization = quantization_config(part, settings)
+    # vLLM prefers Mistral's own files to those for transformers.
+    if native := find_native(part, sets):
+        compared = yield from judge_native(native, quantization)
+        if weights is None:
+            if compared:
+                info.quantization, info.tensors = compared.method, len(native.weights.tensors)
+            return info
     if weights is None or not weights.intact or not weights.tensors:
         reason = "there are no intact safetensors files to compare with the config"
-        yield NotChecked(f"{part.prefix}tensors", reason)
+        yield NotChecked(part.prefix + ALL_TENSORS, reason)
         return info
     yield Step(f"compare the tensors of {weights.name} with the config")
-    plain = without_quantization(weights.tensors, quantization_scheme(part, settings))
+    architecture = Architecture(is_spare=SpareLayers(settings).holds)
+    if quantization and skeleton is not None:
+        architecture = replace(architecture, place_of=_place_finder(skeleton))
+    plain = without_quantization(weights.tensors, quantization, architecture, subject)
     info.quantization = plain.method
     seen: list[Finding | NotChecked] = list(plain.findings)
     if not plain.is_known_method:
@@ -90,6 +112,35 @@ def judge_model(
         info.tensors = len(weights.tensors)
     yield from _with_file_names(seen, part, weights)
     return info
+
+
+def _skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
+    """A model's own code may not run with this transformers, which may have a class for it."""
+    try:
+        return build_skeleton(part, settings, config)
+    except CannotJudgeError:
+        if part.trust_remote_code:
+            with suppress(CannotJudgeError, FindingError):
+                native = replace(part, trust_remote_code=False)
+                return build_skeleton(native, settings, load_config(native, settings))
+        raise
+
+
+def _place_finder(skeleton: Skeleton) -> Callable[[str], Place | None]:
+    import torch
+
+    key_of = key_finder(skeleton.model)
+
+    def place_of(name: str) -> Place | None:
+        # The class may hold in one tensor the experts that are stored one by one.
+        key = key_of(name) or ((prefix := expert_prefix(name)) and key_of(f"{prefix}down_proj"))
+        if not key:
+            return None
+        module = key.rpartition(".")[0]
+        is_linear = type(skeleton.model.get_submodule(module)) is torch.nn.Linear
+        return Place(module, is_linear and skeleton.certain)
+
+    return place_of
 
 
 def _other_settings_faults(part: Part) -> Iterator[Finding]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import torch
 
@@ -78,12 +80,17 @@ BNB_CONFIG = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 def compressed_config(form, inputs=None, **weights):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"g": group}}
+    settings = {"format": form, "config_groups": {"g": group}, "ignore": ["lm_head"]}
+    return {"quant_method": "compressed-tensors", **settings}
 
 
-def stored_as(weights: Weights, layout) -> Weights:
-    """Replace each projection by zeros in the shapes and dtypes of `layout(outputs, inputs)`."""
-    result = {name: tensor for name, tensor in weights.items() if "_proj" not in name}
+def modelopt_config(algorithm, *excluded):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "exclude_modules": list(excluded)}
+
+
+def stored_as(weights: Weights, layout, pattern="_proj") -> Weights:
+    """Replace matching weights by zeros in the shapes and dtypes of `layout(outputs, inputs)`."""
+    result = {name: tensor for name, tensor in weights.items() if not re.search(pattern, name)}
     for name in weights.keys() - result.keys():
         for part, (shape, dtype) in layout(*weights[name].shape).items():
             result[name.removesuffix("weight") + part] = torch.zeros(shape, dtype=dtype)
@@ -119,6 +126,22 @@ def nvfp4_layout(outputs, inputs):
         "weight_packed": ((outputs, inputs // 2), torch.uint8),
         "weight_scale": ((outputs, inputs // 16), torch.float8_e4m3fn),
         "weight_global_scale": ((1,), torch.float32),
+    }
+
+
+def modelopt_nvfp4_layout(outputs, inputs):
+    return {
+        "weight": ((outputs, inputs // 2), torch.uint8),
+        "weight_scale": ((outputs, inputs // 16), torch.float8_e4m3fn),
+        "weight_scale_2": ((), torch.float32),
+        "input_scale": ((), torch.float32),
+    }
+
+
+def fp8_rows_layout(outputs, inputs):
+    return {
+        "weight": ((outputs, inputs), torch.float8_e4m3fn),
+        "weight_scale": ((outputs, 1), torch.float32),
     }
 
 

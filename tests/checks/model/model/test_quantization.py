@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.lib.formats.tensors import Tensor
-from fleetcheck.checks.model.model.quantization import without_quantization
+from fleetcheck.checks.model.model.quantization.contract import without_quantization
 from tests.support.checkpoints import quantized as q
 from tests.support.checkpoints.judging import check_model, messages
 from tests.support.checkpoints.llama import FFN, checkpoint, llama_weights
-from tests.support.checkpoints.trees import without
+from tests.support.checkpoints.trees import to_json, without
 
 LAYER = "model.layers.1.mlp.up_proj"
 INT4 = q.compressed_config("pack-quantized", num_bits=4, strategy="group", group_size=q.GROUP)
@@ -27,6 +27,11 @@ SCHEMES = {
     "int8": (INT8, q.static_int8_layout, ["weight_scale", "input_scale", "weight"]),
     "nvfp4": (NVFP4, q.nvfp4_layout, ["weight_scale", "weight_global_scale"]),
     "nf4": (q.BNB_CONFIG, q.nf4_layout, ["weight.absmax", "weight.quant_state.bitsandbytes__nf4"]),
+    "modelopt": (
+        q.modelopt_config("NVFP4"),
+        q.modelopt_nvfp4_layout,
+        ["weight_scale", "input_scale"],
+    ),
 }
 
 
@@ -45,8 +50,7 @@ def judge(folder, scheme, weights=None, **config):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_it_passes_whole_and_names_each_absent_companion(tmp_path, scheme):
     whole = judge(tmp_path, scheme)
-    assert whole.findings == []
-    assert bool(whole.not_checked) == (scheme == "nf4")
+    assert (whole.findings, whole.not_checked) == ([], [])
     for part in SCHEMES[scheme][2]:
         seen = judge(tmp_path, scheme, without(quantized(scheme), f"{LAYER}.{part}"))
         assert [(f.severity, f.subject) for f in seen.findings] == [("fail", f"{LAYER}.{part}")]
@@ -68,7 +72,7 @@ def test_the_shapes_of_scales_and_of_packed_weights_are_checked(tmp_path, scheme
     ("scheme", "config", "part", "status"),
     [
         ("int8", {"quant_method": "modelopt"}, "weight_scale", "fail"),
-        ("int8", {"quant_method": "fbgemm_fp8"}, "weight_scale", "fail"),
+        ("int8", {"quant_method": "quark"}, "input_scale", "warn"),
         ("awq", {"w_bit": 4}, "scales", "fail"),
         ("gptq", q.GPTQ_CONFIG | {"dynamic": {"-:lm_head": {}}}, "qzeros", "fail"),
         ("gptq", q.GPTQ_CONFIG, "g_idx", "warn"),
@@ -91,7 +95,7 @@ def test_compressed_tensors_must_hold_what_its_config_promises(tmp_path):
     assert f"{LAYER}.weight_g_idx" in messages(judge(tmp_path, "int4", quantization_config=ordered))
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "gptq"])
+@pytest.mark.parametrize("scheme", ["fp8", "gptq", "nf4", "modelopt"])
 def test_config_and_weights_must_agree_on_being_quantized(tmp_path, scheme):
     undeclared = judge(tmp_path, scheme, quantization_config=None)
     assert "has no quantization_config" in undeclared.finding("model.quantization").message
@@ -105,10 +109,29 @@ def test_integers_where_the_config_expects_floats_fail(tmp_path):
     assert LAYER in check_model(tmp_path, checkpoint(weights)).finding("model.quantization").message
 
 
-def test_layers_that_the_quantizer_left_alone_pass(tmp_path):
-    mixed = {k: t for k, t in quantized("awq").items() if not k.startswith(LAYER)}
-    mixed[f"{LAYER}.weight"] = llama_weights()[f"{LAYER}.weight"]
-    assert judge(tmp_path, "awq", mixed).findings == []
+def test_a_flat_weight_must_have_the_config_s_number_of_values(tmp_path):
+    wider = judge(tmp_path, "nf4", intermediate_size=2 * FFN)
+    assert f"{LAYER}.weight: unpacks to [131072], but the config gives it" in messages(wider)
+
+
+def test_a_kind_of_layer_that_is_never_quantized_must_be_listed(tmp_path):
+    mixed = {k: t for k, t in quantized("fp8").items() if "self_attn" not in k}
+    mixed |= {k: t for k, t in llama_weights().items() if "self_attn" in k}
+    assert "self_attn.o_proj.weight: is BF16" in messages(judge(tmp_path, "fp8", mixed))
+    listed = q.FP8_CONFIG | {"modules_to_not_convert": ["model.layers.*.self_attn"]}
+    assert judge(tmp_path, "fp8", mixed, quantization_config=listed).findings == []
+
+
+def test_a_head_that_compressed_tensors_does_not_ignore_warns(tmp_path):
+    seen = judge(tmp_path, "int4", quantization_config=INT4 | {"ignore": []})
+    assert [(f.severity, f.subject) for f in seen.findings] == [("warn", "lm_head.weight")]
+
+
+def test_modelopt_s_two_files_are_read_together(tmp_path):
+    beside = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.1.mlp*"]}}
+    files = checkpoint(quantized("modelopt"), quantization_config={"quant_method": "modelopt"})
+    seen = check_model(tmp_path, files | {"hf_quant_config.json": to_json(beside)})
+    assert f"{LAYER}.weight: is stored quantized, but `exclude_modules` lists" in messages(seen)
 
 
 def test_an_unknown_method_is_not_checked_but_plain_tensors_still_are(tmp_path):
@@ -137,6 +160,7 @@ ODD = st.sampled_from([None, 0, -1, 3, 2**70, "x", [], [0, 0], [1], {}, {"g": 1}
 def test_any_settings_and_shapes_get_a_verdict(scheme, data):
     config = SCHEMES[scheme][0]
     config = config | data.draw(st.dictionaries(st.sampled_from(list(config)), ODD))
+    config["quant_method"] = SCHEMES[scheme][0]["quant_method"]
     shapes = st.lists(st.integers(0, 300), max_size=3).map(tuple)
     dtypes = st.sampled_from(["I32", "U8", "I8", "F8_E4M3", "F16"])
     tensors = [

@@ -146,4 +146,4 @@ def test_packed_experts_are_counted_though_their_shapes_are_hidden(tmp_path):
     write_tree(tmp_path, edited(config, quantization_config={"quant_method": "novel"}))
     assert judged(tmp_path, weights).findings == []
     fewer = {key: t for key, t in weights.items() if ".experts.3." not in key}
-    assert "holds 3 experts" in messages(judged(tmp_path, fewer))
+    assert "experts.3: this expert is absent" in messages(judged(tmp_path, fewer))

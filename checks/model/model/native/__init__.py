@@ -1,0 +1,1 @@
+"""Formats that a model's maker defines, and that transformers does not load."""

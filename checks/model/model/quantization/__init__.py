@@ -1,0 +1,1 @@
+"""Holds quantized tensors against what their config promises."""

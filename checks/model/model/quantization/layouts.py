@@ -1,0 +1,183 @@
+"""How a quantized layer is stored: the names, types and shapes of its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fleetcheck.checks.lib.formats.safetensors_header import DTYPE_BITS
+from fleetcheck.checks.lib.formats.tensors import Tensor
+from fleetcheck.checks.model.model.loading import Shape
+from fleetcheck.checks.model.model.quantization.layers import FLOATS
+
+FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+# The scales of the microscaling (MX) formats are powers of two.
+EXPONENTS = ("U8", "F8_E8M0")
+# The rows and columns of a weight that share one scale. 0 stands for all of them.
+Block = tuple[int, int]
+PER_TENSOR: Block = (0, 0)
+PER_CHANNEL: Block = (1, 0)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One tensor of a layer."""
+
+    # Any of these will do.
+    names: tuple[str, ...]
+    # Empty for any type.
+    types: tuple[str, ...] = ()
+    # From the shape of the unquantized weight, the shapes that this tensor may have.
+    shapes: Callable[[Shape], Sequence[Shape]] | None = None
+    required: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    name: str
+    weight: Piece
+    # The shape of the unquantized weight, outputs first; None if it cannot be told.
+    unpack: Callable[[Tensor], Shape | None]
+    companions: tuple[Piece, ...]
+    # A part, with its type, that only another layout has.
+    conflicts: tuple[tuple[str, str], ...] = ()
+
+    def needing(self, *pieces: Piece) -> Layout:
+        return replace(self, companions=(*self.companions, *pieces))
+
+    def without_shapes(self) -> Layout:
+        """For a variant that has these tensors, arranged in a way of its own."""
+        return replace(self, unpack=lambda _: None, weight=Piece(self.weight.names))
+
+
+def _ceil(count: int, step: int) -> int:
+    return -(-count // step) if step else 1
+
+
+def grid(shape: Shape, block: Block) -> Shape:
+    """The shape of one value for each block."""
+    return (*shape[:-2], _ceil(shape[-2], block[0]), _ceil(shape[-1], block[1]))
+
+
+def scale(*names: str, per: Sequence[Block], types: tuple[str, ...] = FLOATS) -> Piece:
+    def shapes(shape: Shape) -> list[Shape]:
+        found = [grid(shape, block) for block in per]
+        # Fused experts may share one scale, or have one for each of two projections.
+        return [*found, (), (shape[0], 2)] if PER_TENSOR in per and len(shape) == 3 else found
+
+    return Piece(names, types, shapes if per else None)
+
+
+def global_scale(*names: str) -> Piece:
+    return scale(*names, per=[PER_TENSOR])
+
+
+INPUT_SCALE = global_scale("input_scale", "activation_scale", "act_scale", "qscale_act")
+
+
+def packed_along(axis: int, bits: int) -> Callable[[Tensor], Shape | None]:
+    """The values lie side by side along one axis, each in `bits` bits."""
+
+    def unpack(tensor: Tensor) -> Shape | None:
+        shape = list(tensor.shape)
+        if len(shape) not in (2, 3):
+            return None
+        shape[axis], rest = divmod(shape[axis] * DTYPE_BITS[tensor.dtype], bits)
+        return None if rest else tuple(shape)
+
+    return unpack
+
+
+def eight_bit(name: str, types: tuple[str, ...], *companions: Piece) -> Layout:
+    return Layout(name, Piece(("weight",), types), packed_along(-1, 8), companions)
+
+
+def four_bit(name: str, *companions: Piece, stored: str = "weight", axis: int = -1) -> Layout:
+    return Layout(name, Piece((stored,), ("U8", "I8", "F4")), packed_along(axis, 4), companions)
+
+
+def nvfp4(group: int = 16, stored: str = "weight", overall: str = "weight_scale_2") -> Layout:
+    scales = scale("weight_scale", per=[(1, group)], types=("F8_E4M3",))
+    return four_bit("NVFP4", scales, global_scale(overall), stored=stored)
+
+
+def mx_scale(*names: str) -> Piece:
+    return scale(*names, per=[(1, 32)], types=EXPONENTS)
+
+
+def packed_integers(bits: int, block: Block | None, symmetric: bool) -> Layout:
+    """compressed-tensors' `pack-quantized`. Older versions did not pack the zero points."""
+
+    def zero_points(shape: Shape) -> list[Shape]:
+        *experts, rows, columns = plain = grid(shape, block or PER_TENSOR)
+        return [(*experts, _ceil(rows * bits, 32), columns), plain]
+
+    layout = Layout(
+        f"INT{bits}",
+        Piece(("weight_packed",), ("I32",)),
+        packed_along(-1, bits),
+        (
+            scale("weight_scale", per=[block] if block else [], types=FLOATS + FP8),
+            Piece(("weight_shape",), shapes=lambda s: [(2,), (*s[:-2], 2), (len(s),)]),
+        ),
+    )
+    if symmetric:
+        return replace(layout, conflicts=(("weight_zero_point", "I32"),))
+    return layout.needing(Piece(("weight_zero_point",), shapes=zero_points if block else None))
+
+
+def qweight(name: str, bits: int, group: int | None, zeros: bool, packs_outputs: bool) -> Layout:
+    """GPTQ and AWQ store inputs first, in 32-bit words. GPTQ packs the inputs, AWQ the outputs."""
+    packed = packed_along(-1 if packs_outputs else -2, bits)
+
+    def unpack(tensor: Tensor) -> Shape | None:
+        shape = packed(tensor)
+        return shape and (*shape[:-2], shape[-1], shape[-2])
+
+    def per_group(width: int) -> Callable[[Shape], list[Shape]] | None:
+        if group is None:
+            return None
+        return lambda s: [(*s[:-2], _ceil(s[-1], group), _ceil(s[-2] * width, 32))]
+
+    companions = (
+        Piece(("scales",), FLOATS, per_group(32)),
+        Piece(("qzeros",), (), per_group(bits), required=zeros),
+    )
+    return Layout(name, Piece(("qweight",), ("I32",)), unpack, companions)
+
+
+def group_index(name: str, required: bool) -> Piece:
+    return Piece((name,), ("I32", "I64"), lambda s: [(*s[:-2], s[-1])], required)
+
+
+def _unpack_blocks(tensor: Tensor) -> Shape | None:
+    shape = tensor.shape
+    return (*shape[:-2], 2 * shape[-2] * shape[-1]) if len(shape) > 2 else None
+
+
+MXFP4_BLOCKS = Layout("MXFP4", Piece(("blocks",), ("U8",)), _unpack_blocks, (mx_scale("scales"),))
+BITSANDBYTES_8 = eight_bit("bitsandbytes 8-bit", ("I8",), scale("SCB", per=[PER_CHANNEL]))
+
+
+def bitsandbytes_4(nested: bool) -> Layout:
+    """The weight is flat, in any type, so only its number of values is known."""
+
+    def maxima(shape: Shape) -> list[Shape]:
+        # The config does not give the block size, which depends on the GPU's maker.
+        return [(_ceil(math.prod(shape), size),) for size in (64, 128)]
+
+    states = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
+    companions = [
+        Piece(("weight.absmax",), shapes=maxima),
+        Piece(("weight.quant_map",), FLOATS, lambda _: [(16,)]),
+        Piece(states),
+    ]
+    if nested:
+        companions += [Piece(("weight.nested_absmax",)), Piece(("weight.nested_quant_map",))]
+    return Layout(
+        "bitsandbytes 4-bit",
+        Piece(("weight",), ("U8", *FLOATS)),
+        lambda tensor: (tensor.elements * DTYPE_BITS[tensor.dtype] // 4,),
+        tuple(companions),
+    )
