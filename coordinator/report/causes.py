@@ -5,6 +5,11 @@ from __future__ import annotations
 import posixpath
 from dataclasses import dataclass, field
 
+from fleetcheck.checks.lib.formats.model_faults import (
+    ALL_TENSORS,
+    GGUF_HAS_OWN_CONFIG,
+    SOME_TENSORS,
+)
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import Finding, Severity
 from fleetcheck.coordinator.report.model import (
@@ -117,12 +122,29 @@ def group_count(group: GroupReport) -> str:
     return f"{group.passing:,} of {group.expected:,} pass, {group.min_passing:,} needed"
 
 
+def _unjudged_tensors(report: Report) -> str:
+    """Say so if `model` left tensors unjudged."""
+    subjects = set()
+    for node in report.nodes:
+        for result in (result for result in node.results if result.check == "model"):
+            subjects |= {part.subject for part in result.not_checked}
+            # On a node that fails, the failure explains the skip.
+            skipped = result.status == "skip" and node.status != "fail"
+            if skipped and result.summary != GGUF_HAS_OWN_CONFIG:
+                subjects.add(ALL_TENSORS)
+    if ALL_TENSORS in subjects:
+        return "tensors not checked against a config"
+    in_part = any(s.rpartition("/")[2] in (ALL_TENSORS, SOME_TENSORS) for s in subjects)
+    return "some tensors not checked against a config" if in_part else ""
+
+
 def scope(report: Report) -> str:
     """What the verdict covers, and how the nodes were reached."""
     kinds = {r.check for node in report.nodes for r in node.results if r.ran}
-    caveat = ": tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
+    unread = "tensor values not read" if "checkpoint" in kinds and "weights" not in kinds else ""
+    caveats = ", ".join(filter(None, (unread, _unjudged_tensors(report))))
     parts = ["partial" if report.partial and report.nodes else ""]
-    parts.append(f"level {report.level.value}{caveat}")
+    parts.append(f"level {report.level.value}" + (f": {caveats}" if caveats else ""))
     left = not_run(report)
     ran = [word for word in report.filters.only if word not in left]
     for label, words in (("only", ran), ("not run:", left), ("nodes", report.filters.nodes)):

@@ -3,10 +3,12 @@ import shlex
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcheck.checks.base import Level
+from fleetcheck.checks.lib.formats.model_faults import GGUF_HAS_OWN_CONFIG
 from fleetcheck.checks.observations import Fact, Finding, NotChecked, Skipped
 from fleetcheck.coordinator.outputs.terminal import print_verdict
 from fleetcheck.coordinator.plan import make_filters
@@ -88,3 +90,19 @@ def test_the_suggested_command_never_goes_further_than_the_run():
     assert (options["level"], list(options["only"])) == ("quick", ["command"])
     drifted = judged(numbered([Fact("bios", version)] for version in "aab"))
     assert list(suggested(replace(drifted, filters=filters))["nodes"]) == ["gpu-2,gpu-0,gpu-1"]
+
+
+@pytest.mark.parametrize(
+    ("seen", "caveat"),
+    [
+        (NotChecked("tensors", "no such class"), ": tensors not checked against a config"),
+        (Skipped("there is no config.json"), ": tensors not checked against a config"),
+        (NotChecked("some tensors", "packed"), ": some tensors not checked against a config"),
+        (NotChecked("vae/tensors", "diffusers"), ": some tensors not checked against a config"),
+        (NotChecked("mtp.0.fc.weight", "not used by the class"), ""),
+        (Skipped(GGUF_HAS_OWN_CONFIG), ""),
+    ],
+)
+def test_the_verdict_line_says_when_tensors_were_not_judged(seen, caveat):
+    report = judged(numbered([[], [seen]]), check={"check": "model", "path": "/m"})
+    assert f"(level standard{caveat}; " in str(report).split("\n")[0]
