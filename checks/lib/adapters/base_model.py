@@ -10,11 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from fleetcheck.checks.lib.adapters.gguf_adapter import gguf_model_of
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
 from fleetcheck.checks.lib.formats.locate import locate_folder
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
+from fleetcheck.checks.lib.sizing.dimensions import Dimensions, text_settings
 from fleetcheck.checks.observations import FindingError
 
 # A size under its names in config.json, in Mistral's params.json, and in a GGUF.
@@ -23,9 +25,23 @@ _SIZE_KEYS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "block_count"),
     "vocabulary": ("vocab_size",),
 }
-_DECODER_LAYER = re.compile(r"((model|language_model)\.)*layers\.(?P<number>[0-9]{1,9})\..*")
+_DECODER_LAYER = re.compile(
+    r"((model|language_model)\.)*layers\.(?P<number>[0-9]{1,9})\.(?P<rest>.*)"
+)
 _READS_HIDDEN = re.compile(r".*\.[0-9]+\.(self_attn\.(q|k|v|qkv)|mlp\.(gate|up|gate_up))_proj")
 _WRITES_HIDDEN = re.compile(r".*\.[0-9]+\.(self_attn\.o|mlp\.down)_proj")
+# A layer's matrix under its name in transformers, then in a GGUF and in Mistral's format.
+_OTHER_NAMES = {
+    "self_attn.q_proj": ("attn_q", "attention.wq"),
+    "self_attn.k_proj": ("attn_k", "attention.wk"),
+    "self_attn.v_proj": ("attn_v", "attention.wv"),
+    "self_attn.o_proj": ("attn_output", "attention.wo"),
+    "mlp.gate_proj": ("ffn_gate", "feed_forward.w1"),
+    "mlp.down_proj": ("ffn_down", "feed_forward.w2"),
+    "mlp.up_proj": ("ffn_up", "feed_forward.w3"),
+}
+_MISTRAL = "consolidated"
+_EXPERT_WIDTH = re.compile(r"(moe|expert)_\w*(size|dim)|intermediate_size")
 
 
 class Widths(NamedTuple):
@@ -47,6 +63,11 @@ class BaseModel:
     hidden: int | None
     layers: int | None
     vocabulary: int | None
+    # The matrices of a GGUF, or of Mistral's format, under their own names.
+    other_modules: Mapping[str, Widths]
+    experts: int
+    # Every size in the config that may be an expert's.
+    expert_widths: frozenset[int]
 
     @cached_property
     def has_final_names(self) -> bool:
@@ -58,11 +79,15 @@ class BaseModel:
         return bool(match and self.layers and int(match["number"]) >= self.layers)
 
     def configured_widths(self, module: str) -> Widths:
-        """What the config alone says of a module."""
+        """What is known of a module that is not stored under its name in transformers."""
         if module.rpartition(".")[2] in ("lm_head", "embed_tokens"):
             return Widths(self.vocabulary, self.hidden)
-        if not is_in_decoder(module):
+        if not (match := _DECODER_LAYER.fullmatch(module)):
             return Widths()
+        leaves = _OTHER_NAMES.get(match["rest"], ())
+        for block, leaf in zip(("blk", "layers"), leaves, strict=False):
+            if widths := self.other_modules.get(f"{block}.{match['number']}.{leaf}"):
+                return widths
         return Widths(
             self.hidden if _WRITES_HIDDEN.fullmatch(module) else None,
             self.hidden if _READS_HIDDEN.fullmatch(module) else None,
@@ -91,32 +116,41 @@ def read_base(model: Path | str) -> BaseModel:
         next((sizes[key] for key in keys if type(sizes.get(key)) is int), None)
         for keys in _SIZE_KEYS.values()
     )
-    stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    named = [weights for weights in sets if _has_transformers_names(weights)]
-    for tensor in (t for weights in named if all(w.intact for w in named) for t in weights.tensors):
-        module, _, leaf = tensor.name.rpartition(".")
-        stored[module][leaf] = tensor
+    gguf = gguf_model_of(sets)
+    matrices = (t for t in (gguf.tensors if gguf else ()) if len(t.shape) == 2)
+    other_modules = {t.name.removesuffix(".weight"): Widths(*t.shape) for t in matrices}
+    widths = (value for key, value in sizes.items() if _EXPERT_WIDTH.fullmatch(key))
     return BaseModel(
-        modules={module: _stored_widths(parts) for module, parts in stored.items()},
+        modules=_modules([weights for weights in sets if _has_transformers_names(weights)]),
+        other_modules=other_modules or _modules([w for w in sets if w.name.startswith(_MISTRAL)]),
+        experts=Dimensions(sizes).experts,
+        expert_widths=frozenset(width for width in widths if type(width) is int),
         hidden=hidden,
         layers=layers,
         vocabulary=vocabulary,
     )
 
 
+def _modules(sets: list[WeightSet]) -> dict[str, Widths]:
+    stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for tensor in (t for weights in sets if all(w.intact for w in sets) for t in weights.tensors):
+        module, _, leaf = tensor.name.rpartition(".")
+        stored[module][leaf] = tensor
+    return {module: _stored_widths(parts) for module, parts in stored.items()}
+
+
 def _has_transformers_names(weights: WeightSet) -> bool:
-    other_names = ("consolidated", "adapter_model")
+    other_names = (_MISTRAL, "adapter_model")
     return weights.format == "safetensors" and not weights.name.startswith(other_names)
 
 
 def _sizes(part: Part, settings: Settings, sets: list[WeightSet]) -> Settings:
     if settings:
-        text = settings.get("text_config")
-        return text if isinstance(text, dict) else settings
+        return text_settings(settings)
     if part.has("params.json"):
         return part.read("params.json")
-    models = [w.metadata for w in sets if w.metadata.get("general.architecture") != "clip"]
-    return {key.partition(".")[2]: value for found in models[:1] for key, value in found.items()}
+    gguf = gguf_model_of(sets)
+    return {key.partition(".")[2]: value for key, value in gguf.metadata.items()} if gguf else {}
 
 
 def _stored_widths(parts: Mapping[str, Tensor]) -> Widths:

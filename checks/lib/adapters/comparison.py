@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
-from fleetcheck.checks.lib.adapters.adapter import Adapter, grouped
+from fleetcheck.checks.lib.adapters.adapter import Adapter, LoraPair, grouped
 from fleetcheck.checks.lib.adapters.base_model import BaseModel, Widths, is_in_decoder
+from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 
@@ -22,13 +24,16 @@ _OFTEN_NOT_STORED = (*_VOCABULARY_MODULES, "router", "gate")
 def base_faults(adapter: Adapter, base: BaseModel, name: str) -> Iterator[Finding | NotChecked]:
     """`name` is what the findings call the base model."""
     if not adapter.pairs:
-        reason = f"whether it matches {name}: only LoRA matrices in safetensors are compared"
-        yield NotChecked(adapter.file.name, reason)
+        reason = f"only LoRA matrices in safetensors are compared with {name}"
+        yield NotChecked(ALL_TENSORS, reason)
         return
     comparison = _Comparison(adapter, base, name)
     for pair in adapter.pairs:
         widths = (pair.a[1], pair.b[0]) if pair.is_embedding else (pair.b[0], pair.a[1])
-        comparison.add(pair.module, *widths)
+        if pair.module.replace(".base_layer", "").endswith(".experts"):
+            comparison.add_experts(pair)
+        else:
+            comparison.add(pair.module, *widths)
     for module, shape in adapter.whole_weights.items():
         if len(shape) == 2 and _TASK_HEADS.isdisjoint(module.split(".")):
             comparison.add(module, *shape)
@@ -80,6 +85,26 @@ class _Comparison:
         else:
             known = [_completed(widths, configured) for widths in stored] or [configured]
             self._compare_widths(module, outputs, inputs, known)
+
+    def add_experts(self, pair: LoraPair) -> None:
+        """One pair adapts a matrix of all experts. Its name does not say which matrix."""
+        base, (stacked, inputs), outputs = self._base, pair.a[:2], pair.b[0]
+        if base.lacks_layer_of(pair.module) or not (base.experts and base.expert_widths):
+            self.add(pair.module, outputs, inputs)
+            return
+        # The gate and the up projection may be fused. Latent experts are narrower than the model.
+        inner = {width * parts for width in base.expert_widths for parts in (1, 2)}
+        outer = {base.hidden, *base.expert_widths}
+        if not ({(outputs, inputs), (inputs, outputs)} & set(product(inner, outer))):
+            self.problems["fail"][pair.module] = (
+                f"is adapted as matrices of {outputs:,} x {inputs:,}, "
+                f"but the experts of {self._name} have other widths"
+            )
+        elif all(stacked != rank * base.experts for rank in self._adapter.ranks):
+            self.problems["fail"][pair.module] = (
+                f"is adapted with {stacked:,} rows, but {self._name} has "
+                f"{counted(base.experts, 'expert')}, and the rank is {self._adapter.ranks[0]}"
+            )
 
     def _matches(self, module: str) -> list[str]:
         """The base's modules at this place that have the most words in common with this one."""

@@ -12,7 +12,7 @@ from fleetcheck.checks.model.model.generation import generation_faults
 from fleetcheck.checks.model.model.template import processor_template_faults
 from fleetcheck.checks.model.model.tokenizer import LoadedTokenizer, truncation_faults
 from fleetcheck.checks.model.model.transformers_model import ModelInfo
-from fleetcheck.checks.observations import FindingError, Observation, Step
+from fleetcheck.checks.observations import FindingError, NotChecked, Observation, Step
 
 
 def writes_text(part: Part, settings: Settings, info: ModelInfo) -> bool:
@@ -26,7 +26,10 @@ def judge_assets(
     part: Part, settings: Settings, info: ModelInfo, loaded: LoadedTokenizer | None
 ) -> Iterator[Observation]:
     """Judge what a server loads after the model and its tokenizer."""
-    components = processor.needed_components(part, settings, info)
+    components = processor.needed_components(settings, info)
+    if components and (reason := processor.why_not_judged(part, info)):
+        yield NotChecked("processor", reason)
+        components = []
     if writes_text(part, settings, info):
         yield from generation_faults(part, info, loaded.tokenizer if loaded else None)
         if loaded and not info.config.is_encoder_decoder:

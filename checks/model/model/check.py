@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetcheck.checks.base import Check, FactInfo, Host, Level
+from fleetcheck.checks.lib.adapters.gguf_adapter import is_gguf_adapter
 from fleetcheck.checks.lib.formats import faults
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, architecture_of, read_settings
@@ -17,7 +18,7 @@ from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate
 from fleetcheck.checks.lib.formats.model_faults import GGUF_HAS_OWN_CONFIG, MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model.model.adapter import judge_adapter
+from fleetcheck.checks.model.model.adapter import judge_adapter, judge_gguf_adapters
 from fleetcheck.checks.model.model.assets import judge_assets, writes_text
 from fleetcheck.checks.model.model.native.formats import NativeModel, find_native, judge_native
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
@@ -160,7 +161,10 @@ class Model(Check):
     def _adapter(self, part: Part, sets: Sequence[WeightSet]) -> Iterator[Observation]:
         if self.model_type is not None:
             yield NotChecked("model_type", "an adapter has none of its own")
-        yield from judge_adapter(part.folder, sets, self.base)
+        if self.base is not None and (ggufs := list(filter(is_gguf_adapter, sets))):
+            yield from judge_gguf_adapters(ggufs, self.base)
+        else:
+            yield from judge_adapter(part.folder, sets, self.base)
 
     def _native(self, model: NativeModel) -> Iterator[Observation]:
         form = model.format

@@ -49,10 +49,9 @@ _PATCHING = {
 _PLACEHOLDER_ID = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
-def needed_components(part: Part, settings: Settings, info: ModelInfo) -> list[str]:
-    """Empty for a model of text alone, and for one whose input is made in another way."""
-    in_transformers = type(info.config).__module__.startswith("transformers.")
-    if not in_transformers or part.has("tekken.json") or "pretrained_cfg" in settings:
+def needed_components(settings: Settings, info: ModelInfo) -> list[str]:
+    """Empty for a model of text alone, and for timm's, whose config says how to make the input."""
+    if "pretrained_cfg" in settings:
         return []
     signs = list(inspect.signature(info.model.forward).parameters) if info.model else []
     if "input_ids" not in signs:
@@ -65,6 +64,13 @@ def needed_components(part: Part, settings: Settings, info: ModelInfo) -> list[s
     attributes = _attributes(_processor_class(settings)) if needed else []
     listed = [name for name, c in _COMPONENTS.items() if not set(c.keys).isdisjoint(attributes)]
     return listed or needed
+
+
+def why_not_judged(part: Part, info: ModelInfo) -> str:
+    """Empty if servers make this model's input with a processor of transformers."""
+    if not type(info.config).__module__.startswith("transformers."):
+        return "the model's own code makes its input"
+    return "servers may make the input with tekken.json instead" if part.has("tekken.json") else ""
 
 
 def _processor_class(settings: Settings) -> str | None:

@@ -104,5 +104,6 @@ def test_the_suggested_command_never_goes_further_than_the_run():
     ],
 )
 def test_the_verdict_line_says_when_tensors_were_not_judged(seen, caveat):
-    report = judged(numbered([[], [seen]]), check={"check": "model", "path": "/m"})
+    check = {"check": "model", "path": "/m", "allow_skip": True}
+    report = judged(numbered([[], [seen]]), check=check)
     assert f"(level standard{caveat}; " in str(report).split("\n")[0]

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 
+from tests.support.checkpoints.ggufs import Quant, gguf_files, gguf_tensors
 from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import (
     CONFIG,
@@ -51,6 +52,11 @@ def model(tensors, **config):
 @cache
 def llama():
     return model(weights())
+
+
+@cache
+def gguf_llama():
+    return gguf_files(gguf_tensors(weights(), [Quant.Q8_0]))
 
 
 def judge(tmp_path, files, base=None):
@@ -137,6 +143,7 @@ OTHER_FORMS = {
     "compressed-tensors": lambda: stored(weight_packed=(FFN, HIDDEN // 8), weight_scale=(FFN, 2)),
     "NVFP4": lambda: stored(weight=(FFN, HIDDEN // 2), weight_scale=(FFN, 16)),
     "bitsandbytes": lambda: stored(weight=(FFN * HIDDEN // 2, 1)),
+    "GGUF": gguf_llama,
     "only a config": lambda: {CONFIG: llama_config()},
     "Mistral's format": lambda: {
         "params.json": to_json({"dim": HIDDEN, "n_layers": LAYERS}),
@@ -150,8 +157,10 @@ def test_a_base_in_another_form_still_shows_a_wrong_width(tmp_path, form):
     base = OTHER_FORMS[form]()
     right = judge(tmp_path, adapter(lora(UP)), base)
     assert right.findings == []
-    assert bool(right.not_checked) == (form in ("only a config", "Mistral's format"))
+    assert bool(right.not_checked) == (form == "only a config")
     assert judge(tmp_path, adapter(lora(UP, inputs=128)), base).codes == ["model.wrong_base"]
+    taller = judge(tmp_path, adapter(lora(UP, outputs=128)), base)
+    assert taller.codes == ([] if form == "only a config" else ["model.wrong_base"])
 
 
 def test_fused_experts_hold_a_rank_for_each_expert(tmp_path):
@@ -161,6 +170,48 @@ def test_fused_experts_hold_a_rank_for_each_expert(tmp_path):
     seen = judge(tmp_path, files, base)
     assert (seen.findings, seen.not_checked[0].subject) == ([], experts)
     assert judge(tmp_path, edited(files, SETTINGS, r=3), base).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "experts", "words"),
+    [
+        (HIDDEN, 24, 4, ""),
+        (48, HIDDEN, 4, ""),
+        (HIDDEN, 48, 4, ""),
+        (HIDDEN, 32, 4, "have other widths"),
+        (128, 24, 4, "have other widths"),
+        (HIDDEN, 24, 8, "has 4 experts"),
+    ],
+)
+def test_fused_experts_are_held_against_the_config(tmp_path, outputs, inputs, experts, words):
+    tensors = lora("model.layers.0.mlp.experts.base_layer", outputs, inputs, rank=4 * experts)
+    base = {CONFIG: llama_config(num_experts=4, moe_intermediate_size=24)}
+    seen = judge(tmp_path, adapter(tensors), base)
+    assert (seen.codes, seen.not_checked) == (["model.wrong_base"] if words else [], [])
+    assert words in messages(seen)
+
+
+@pytest.mark.parametrize(
+    ("arch", "target", "a", "b", "words"),
+    [
+        ("llama", "blk.1.ffn_up", (4, HIDDEN), (FFN, 4), ""),
+        ("llama", "token_embd", (VOCAB, 4), (HIDDEN, 4), ""),
+        ("qwen2", "blk.1.ffn_up", (4, HIDDEN), (FFN, 4), "for the architecture 'qwen2'"),
+        ("llama", "blk.9.ffn_up", (4, HIDDEN), (FFN, 4), "has no such tensor"),
+        ("llama", "blk.1.ffn_up", (4, 128), (FFN, 4), "is adapted as [512, 128]"),
+        ("llama", "blk.1.ffn_up", (4, HIDDEN), None, "lora_b: is missing"),
+    ],
+)
+def test_an_adapter_in_a_gguf_is_held_against_a_gguf(tmp_path, arch, target, a, b, words):
+    def describe(writer):
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+
+    shapes = {f"{target}.weight.lora_a": a, f"{target}.weight.lora_b": b}
+    tensors = {name: (torch.ones(s).numpy(), Quant.F32) for name, s in shapes.items() if s}
+    seen = judge(tmp_path, gguf_files(tensors, describe, arch), gguf_llama())
+    assert (seen.status, seen.not_checked) == ("fail" if words else "pass", [])
+    assert words in messages(seen)
 
 
 def test_what_only_some_servers_take_warns(tmp_path):

@@ -72,6 +72,16 @@ def test_a_processor_that_needs_an_absent_library_is_not_checked(tmp_path):
     assert ("for want of torchvision" in reasons) == (find_spec("torchvision") is None)
 
 
+def test_a_processor_that_is_not_judged_is_reported(tmp_path):
+    code = "import transformers\nclass Own(transformers.PretrainedConfig): model_type = 'own'"
+    own = edited(BARE, model_type="own", auto_map={"AutoConfig": "own.Own"})
+    for seen in (
+        check_model(tmp_path / "own", own | {"own.py": code.encode()}, trust_remote_code=True),
+        judge(tmp_path / "tekken", BARE | {"tekken.json": b"{}"}),
+    ):
+        assert "processor" in [part.subject for part in seen.not_checked]
+
+
 @pytest.mark.parametrize("words", DAMAGED)
 def test_a_damaged_processor_is_one_failure(tmp_path, words):
     seen = judge(tmp_path, DAMAGED[words])
