@@ -22,6 +22,8 @@ from pathlib import Path
 
 import ray
 
+# The name of a placement group that holds one GPU in quarantine: this, then the node's id.
+HOLD_PREFIX = "fleetcheck-quarantine "
 _HEARTBEAT_SECONDS = 1.0
 # An agent that is not polled for this long has lost its coordinator, so it stops its checks.
 _LEASE_SECONDS = 30.0
@@ -124,4 +126,11 @@ class AgentActor:
             if taken:
                 # The autoscaler would read a pending group as demand.
                 stack.close()
-            yield taken
+            yield taken and self._quarantined_gpus() < self._gpus
+
+    def _quarantined_gpus(self) -> int:
+        """Quarantine holds GPUs only to keep other work off them. Our checks may use them."""
+        return sum(
+            row["state"] == "CREATED" and row["name"].startswith(HOLD_PREFIX + self._node_id)
+            for row in ray.util.placement_group_table().values()
+        )

@@ -20,6 +20,8 @@ from fleetcheck.coordinator.spec.model import Entry
 Pair = tuple[str, str]
 # The fact in which a pair's first node says where it waits for the second.
 RENDEZVOUS = "rendezvous"
+# The subject under `not_checked` when no pair passed.
+UNDECIDED = "which node is at fault"
 # A pair slower than this share of the median speed is retested with other partners.
 _MIN_SPEED_SHARE = 0.9
 
@@ -87,7 +89,7 @@ def _with_partner_failures(node: str, run: PairRun) -> Result:
 
 def _undecided(nodes: Sequence[str], runs: Iterable[PairRun]) -> dict[str, Result]:
     reason = "no pair passed, so a fault may be this node's or its partner's"
-    note = NotChecked("which node is at fault", reason)
+    note = NotChecked(UNDECIDED, reason)
     results = {node: _with_partner_failures(node, run) for run in runs for node in run.results}
     return {
         node: replace(result, not_checked=(*result.not_checked, note)) if result.ran else result

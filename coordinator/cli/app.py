@@ -33,6 +33,8 @@ COMMANDS = (
     "diff",
     "serve",
     "history",
+    "quarantine",
+    "release",
     "submit",
     "ops",
 )

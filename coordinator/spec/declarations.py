@@ -88,6 +88,8 @@ class _Parsed(ValueType):
 
     def schema(self) -> Schema:
         members = self._result.members if isinstance(self._result, _Union) else ()
+        if any(isinstance(member, Section) for member in members):
+            return self._result.schema()
         lists = ["array" for member in members if isinstance(member, _List)]
         return {"type": ["string", "number", *lists]}
 

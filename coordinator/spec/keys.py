@@ -16,6 +16,15 @@ from fleetcheck.checks.base import Level
 from fleetcheck.checks.units import Parsed, Quantity, Seconds, parse_quantity
 from fleetcheck.coordinator.spec.inheritance import COMBINED
 from fleetcheck.coordinator.spec.policy import Compare, Strict, Waiver
+from fleetcheck.coordinator.spec.quarantine import (
+    DEFAULT_BRAKE,
+    NAME_LABEL,
+    Brake,
+    Commands,
+    SchedulerName,
+    parse_brake,
+    parse_via,
+)
 from fleetcheck.coordinator.spec.schedules import Schedule
 
 VERSION = 1
@@ -181,6 +190,27 @@ class GroupKeys(ProcessKeys):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Quarantine(Strict):
+    """How `serve` takes failed nodes out of service, and returns them."""
+
+    via: Annotated[SchedulerName | Commands, Parsed(parse_via, "name or commands")]
+    """`kubernetes`, `slurm`, `ray`, or `{quarantine: COMMAND, release: COMMAND}`."""
+    after: Count = 2
+    """How many rounds in a row a node must fail."""
+    max: Annotated[Brake, Parsed(parse_brake, "count or share")] = DEFAULT_BRAKE
+    """The most nodes of a group that may be out at once: a number, or a share (rounded down, but
+    at least one node). Default: `20%`."""
+    release: Level = Level.STANDARD
+    """The level that a node must pass to come back."""
+    max_returns: Count = 2
+    """How often in 7 days a node may come back. If it fails again, it stays out."""
+    label: str = NAME_LABEL
+    """The Ray label that has a node's name in Kubernetes, in Slurm or for your commands."""
+    apply: bool = False
+    """Do it. Without this, `serve` only logs what it would do."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TopLevelKeys(Strict):
     """The keys that only the top level takes."""
 
@@ -192,6 +222,8 @@ class TopLevelKeys(Strict):
     """How many nodes may run checks at the same time. Default: all."""
     schedules: tuple[Schedule, ...] = ()
     """When `serve` runs the checks above its own level. Other commands ignore it."""
+    quarantine: Quarantine | None = None
+    """For `serve`: take failed nodes out of service. Other commands ignore it."""
     group_data: dict[str, Any] = field(
         default_factory=dict, metadata={"alias": "groups"}, repr=False
     )

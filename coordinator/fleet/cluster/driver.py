@@ -29,7 +29,7 @@ _EMBEDDED_OPTIONS = {
 _ORPHAN_SECONDS = 10.0
 
 
-def _exit_when_orphaned(descriptor: int) -> None:
+def exit_when_orphaned(descriptor: int) -> None:
     """Ray can block for minutes, so limit the cleanup time once the coordinator is gone."""
     watch = select.poll()
     watch.register(descriptor, select.POLLHUP)
@@ -84,7 +84,7 @@ def _drive(coordinator: Connection) -> None:
 def main() -> None:
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_exit_when_orphaned, args=(descriptor,), daemon=True).start()
+    threading.Thread(target=exit_when_orphaned, args=(descriptor,), daemon=True).start()
     coordinator = Connection(descriptor)
     # The coordinator's import path, so that both run the same fleetcheck.
     sys.path[:] = coordinator.recv()

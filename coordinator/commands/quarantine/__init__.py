@@ -1,0 +1,1 @@
+"""Takes failed nodes out of service, and returns them."""

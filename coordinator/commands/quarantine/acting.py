@@ -1,0 +1,60 @@
+"""Carries out decisions, and puts them in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from fleetcheck.coordinator.commands.quarantine.decisions import Decision
+from fleetcheck.coordinator.commands.quarantine.schedulers.base import (
+    Scheduler,
+    SchedulerError,
+    Survey,
+)
+
+# The words for a dry run, and for a real one.
+_WORDS = {
+    "quarantine": ("would quarantine", "quarantined"),
+    "release": ("would release", "released"),
+    "resume": ("would resume", "resumed"),
+    "amend": ("left", "left"),
+    "leave": ("left", "left"),
+    "brake": ("the brake would stop group", "the brake stopped group"),
+    "error": ("cannot act on", "could not act on"),
+}
+PROBLEMS = ("brake", "error")
+
+
+def describe(decision: Decision, applied: bool) -> str:
+    return f"{_WORDS[decision.what][applied]} {decision.name}: {decision.why}"
+
+
+def resume(scheduler: Scheduler, apply: bool) -> tuple[Survey, list[Decision]]:
+    """Survey the nodes, after finishing what a killed run began. Also returns what that took."""
+    survey = scheduler.survey()
+    why = "an earlier action was not complete"
+    unfinished = [Decision("resume", name, why) for name in survey.unfinished]
+    done = list(carry_out(unfinished, scheduler, apply))
+    return scheduler.survey() if done and apply else survey, done
+
+
+def carry_out(
+    decisions: Iterable[Decision], scheduler: Scheduler, apply: bool
+) -> Iterator[Decision]:
+    """Yield each decision once it is done, or an error in its place."""
+    for decision in decisions:
+        try:
+            if apply:
+                _do(decision, scheduler)
+        except SchedulerError as error:
+            yield Decision("error", decision.name, str(error))
+        else:
+            yield decision
+
+
+def _do(decision: Decision, scheduler: Scheduler) -> None:
+    if decision.what == "resume":
+        scheduler.finish(decision.name)
+    elif decision.hold and decision.what in ("quarantine", "amend"):
+        scheduler.take_out(decision.hold)
+    elif decision.hold and decision.what == "release":
+        scheduler.put_back(decision.hold)

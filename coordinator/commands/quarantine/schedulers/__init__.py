@@ -1,0 +1,1 @@
+"""The systems that can keep work off a node, one module each."""
