@@ -1,4 +1,4 @@
-"""Write docs/checks.md, the tables in docs/spec.md and the JSON Schemas from the code."""
+"""Write docs/checks.md, the tables of spec keys and the JSON Schemas from the code."""
 
 from __future__ import annotations
 
@@ -80,11 +80,11 @@ def _time(seconds: float) -> str:
     return f"{minutes:g} min" + (f" {rest:g} s" if rest else "")
 
 
-def spec_page() -> str:
+def filled_page(name: str) -> str:
     def fill(block: re.Match[str]) -> str:
         return block[1] + (_keys(getattr(keys, block[2])) if block[2] else _timeouts()) + block[3]
 
-    return _GENERATED.sub(fill, (DOCS / "spec.md").read_text(encoding="utf-8"))
+    return _GENERATED.sub(fill, (DOCS / name).read_text(encoding="utf-8"))
 
 
 def _schema_file(schema: dict[str, Any]) -> str:
@@ -95,7 +95,7 @@ def _schema_file(schema: dict[str, Any]) -> str:
 def pages() -> dict[Path, str]:
     return {
         DOCS / "checks.md": checks_page(),
-        DOCS / "spec.md": spec_page(),
+        **{DOCS / name: filled_page(name) for name in ("spec.md", "quarantine.md")},
         DOCS / "schemas" / "spec.schema.json": _schema_file(spec_schema()),
         DOCS / "schemas" / "report.schema.json": _schema_file(report_schema()),
     }

@@ -37,7 +37,7 @@ State = Annotated[
     Option(
         "--state",
         metavar="FILE",
-        help="With your own commands: the state file of the `serve` that shares these nodes.",
+        help="Record the actions in this history. Give the same file as to `serve`.",
     ),
 ]
 Max = Annotated[

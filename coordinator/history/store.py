@@ -47,6 +47,7 @@ class History:
     def __init__(self, path: str | None = None, create: bool = True) -> None:
         """Without a path, it is kept in memory and has no measurements."""
         self._database = Database(path, create)
+        self.file = self._database.file
 
     def close(self) -> None:
         self._database.close()

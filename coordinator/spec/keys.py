@@ -223,7 +223,7 @@ class TopLevelKeys(Strict):
     schedules: tuple[Schedule, ...] = ()
     """When `serve` runs the checks above its own level. Other commands ignore it."""
     quarantine: Quarantine | None = None
-    """For `serve`: take failed nodes out of service. Other commands ignore it."""
+    """How `serve` takes failed nodes out of service. Other commands ignore it."""
     group_data: dict[str, Any] = field(
         default_factory=dict, metadata={"alias": "groups"}, repr=False
     )

@@ -62,4 +62,5 @@ class Spec(TopLevelKeys):
     @property
     def extra_levels(self) -> list[Level]:
         """The levels at which the monitor may run checks beside its regular rounds."""
-        return [schedule.level for schedule in self.schedules]
+        release = [self.quarantine.release] if self.quarantine else []
+        return [*(schedule.level for schedule in self.schedules), *release]

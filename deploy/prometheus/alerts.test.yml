@@ -273,3 +273,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: m}
             exp_annotations: {summary: m cannot write its state file. Its log says why.}
+
+  - name: the brake pages unless it is a dry run, and quarantine asks for a person when it is stuck
+    interval: 1m
+    input_series:
+      - {series: 'fleetcheck_quarantine_brake_engaged{instance="m", group="g"}', values: 0 1x9 0}
+      - {series: 'fleetcheck_quarantine_brake_engaged{instance="dry", group="g"}', values: 1x11}
+      - {series: 'fleetcheck_quarantine_dry_run{instance="m"}', values: 0x11}
+      - {series: 'fleetcheck_quarantine_dry_run{instance="dry"}', values: 1x11}
+      - {series: 'fleetcheck_quarantine_last_success{instance="m"}', values: 0x11}
+      - {series: 'fleetcheck_quarantine_last_success{instance="once"}', values: 1x4 0x4 1x1}
+      - {series: 'fleetcheck_node_kept_out{node="a"}', values: 1x11}
+      - {series: 'fleetcheck_node_kept_out{node="b"}', values: 0x11}
+    alert_rule_test:
+      - alertname: FleetcheckQuarantineBrake
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: m, group: g}
+            exp_annotations: {summary: "Too many nodes of group g fail, so they stay in service. Look for a shared cause."}
+      - {alertname: FleetcheckQuarantineBrake, eval_time: 11m}
+      - alertname: FleetcheckQuarantineFailing
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: m}
+            exp_annotations: {summary: m cannot take nodes out or return them. Its log says why.}
+      - alertname: FleetcheckNodeKeptOut
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: "a keeps failing after it returns. Repair it, then run `fleetcheck release`."}

@@ -191,3 +191,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot write its state file. Its log says why."
+
+  - name: fleetcheck-quarantine
+    rules:
+      # No wait: the monitor has already waited for `after` failed rounds.
+      - alert: FleetcheckQuarantineBrake
+        expr: |
+          fleetcheck_quarantine_brake_engaged == 1
+          unless on (job, instance) fleetcheck_quarantine_dry_run == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Too many nodes of group {{ $labels.group }} fail, so they stay in service. Look for a shared cause."
+
+      - alert: FleetcheckQuarantineFailing
+        expr: fleetcheck_quarantine_last_success == 0
+        for: 7m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot take nodes out or return them. Its log says why."
+
+      - alert: FleetcheckNodeKeptOut
+        expr: fleetcheck_node_kept_out == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} keeps failing after it returns. Repair it, then run `fleetcheck release`."

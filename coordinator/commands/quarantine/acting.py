@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from fleetcheck.coordinator.commands.quarantine.decisions import Decision
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import (
@@ -49,6 +50,17 @@ def carry_out(
             yield Decision("error", decision.name, str(error))
         else:
             yield decision
+
+
+def updated(survey: Survey, done: Iterable[Decision]) -> Survey:
+    """The survey after these decisions were carried out."""
+    holds = dict(survey.holds)
+    for decision in done:
+        if decision.hold and decision.what in ("quarantine", "amend"):
+            holds[decision.name] = decision.hold
+        elif decision.what == "release":
+            holds.pop(decision.name, None)
+    return replace(survey, holds=holds)
 
 
 def _do(decision: Decision, scheduler: Scheduler) -> None:

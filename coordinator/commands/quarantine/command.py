@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 import yaml
 
 from fleetcheck.checks.lib.text import printable
 from fleetcheck.coordinator.commands.quarantine import acting, decisions
 from fleetcheck.coordinator.commands.quarantine.decisions import Decision
+from fleetcheck.coordinator.commands.quarantine.records import record_changes
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import SchedulerError, Survey
 from fleetcheck.coordinator.commands.quarantine.schedulers.connect import connect
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
+from fleetcheck.coordinator.history.database import StateError
+from fleetcheck.coordinator.history.store import History
 from fleetcheck.coordinator.log import log_error, redact
 from fleetcheck.coordinator.report.model import EXIT_CODES, Report
 from fleetcheck.coordinator.spec.quarantine import Brake, Commands, SchedulerName, parse_via
@@ -83,14 +88,8 @@ def _act(report: Report | None, flags: Flags, decide: Decide, if_nothing: str) -
         how = "ended early" if report.partial else "reached no node"
         log_error(f"the run {how}, so its report is not acted on; run the checks again")
         return EXIT_CODES["error"]
-    done = set()
     try:
-        with contextlib.closing(connect(via, flags.address, flags.state)) as scheduler:
-            survey, resumed = acting.resume(scheduler, flags.apply)
-            decided = decide(survey, flags.label if scheduler.has_own_names else None)
-            for decision in chain(resumed, acting.carry_out(decided, scheduler, flags.apply)):
-                done.add(decision.what)
-                _say(acting.describe(decision, flags.apply))
+        done = {decision.what for decision in _decide_and_do(via, flags, decide)}
     except SchedulerError as error:
         log_error(f"{via if isinstance(via, str) else 'your commands'}: {error}")
         return EXIT_CODES["error"]
@@ -99,3 +98,23 @@ def _act(report: Report | None, flags: Flags, decide: Decide, if_nothing: str) -
     elif not flags.apply and done & {"quarantine", "release", "resume"}:
         _say("This was a dry run. Add --apply to do it.")
     return EXIT_CODES["error"] if done.intersection(acting.PROBLEMS) else 0
+
+
+def _decide_and_do(via: SchedulerName | Commands, flags: Flags, decide: Decide) -> list[Decision]:
+    # A dry run creates no state file.
+    history = History(flags.state if flags.apply else None)
+    state = Path(flags.state).absolute() if flags.state else None
+    done = []
+    with contextlib.closing(history), contextlib.closing(connect(via, flags.address, state)) as way:
+        survey, resumed = acting.resume(way, flags.apply)
+        decided = decide(survey, flags.label if way.has_own_names else None)
+        for decision in chain(resumed, acting.carry_out(decided, way, flags.apply)):
+            done.append(decision)
+            _say(acting.describe(decision, flags.apply))
+        try:
+            record_changes(history, survey, time.time(), [])
+            record_changes(history, acting.updated(survey, done), time.time(), done)
+        except StateError as error:
+            log_error(str(error))
+            done.append(Decision("error", "the history", str(error)))
+    return done

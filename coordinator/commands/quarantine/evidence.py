@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fleetcheck.checks.base import code_info
+from fleetcheck.checks.lib.devices.busy import BUSY_PREFIX
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.registry import builtin_kind, kind_names
@@ -21,7 +22,6 @@ from fleetcheck.coordinator.report.model import (
 )
 
 _IN_USE = "gpus.in_use"
-_BUSY_PREFIX = "busy"
 
 
 def is_present(node: NodeReport) -> bool:
@@ -86,7 +86,7 @@ def why_not_cleared(hold: Hold, nodes: Sequence[NodeReport], report: Report) -> 
 
 
 def left_out_a_busy_gpu(result: Result) -> bool:
-    return any(note.reason.startswith(_BUSY_PREFIX) for note in result.not_checked)
+    return any(note.reason.startswith(BUSY_PREFIX) for note in result.not_checked)
 
 
 def needs_peers(fault: Fault) -> bool:

@@ -16,6 +16,7 @@ from fleetcheck.coordinator.commands.serve.journal import Journal, StepTimer
 from fleetcheck.coordinator.commands.serve.latest import Latest
 from fleetcheck.coordinator.commands.serve.memory import NodeMemory
 from fleetcheck.coordinator.commands.serve.pages import Pages
+from fleetcheck.coordinator.commands.serve.quarantine import Quarantiner
 from fleetcheck.coordinator.commands.serve.retries import Retries
 from fleetcheck.coordinator.commands.serve.runs import Background, Request, Run, plan_for
 from fleetcheck.coordinator.commands.serve.timetable import Slot, Timetable
@@ -55,19 +56,12 @@ class Monitor:
         self._timetable = Timetable()
         self._timetable.set(self.plan, time.time())
         self._retries = Retries(every)
-        self._requests: list[Request] = []
+        self._quarantiner = Quarantiner(self.history, target.address, every)
+        self._quarantiner.use(self.plan.spec.quarantine)
         self._background = Background()
         self._slots_running: list[Slot] = []
         self._plan_running = self.plan
         self._journal = Journal()
-
-    def ask(self, request: Request) -> None:
-        """Queue an extra run, unless the same one waits or runs. `_act` gets its result."""
-        if request not in (*self._requests, self._background.request):
-            self._requests.append(request)
-
-    def _act(self, run: Run, report: Report) -> None:
-        """Called after every run, before its result is served. `report` is the merged verdict."""
 
     def run(self, stop: threading.Event) -> None:
         try:
@@ -84,6 +78,7 @@ class Monitor:
         finally:
             stop.set()
             self._background.wait()
+            self._quarantiner.close()
 
     def round(self, stop: threading.Event) -> None:
         self._return_to_folder()
@@ -114,9 +109,8 @@ class Monitor:
         if slots:
             deepest = max((slot.schedule for slot in slots), key=lambda each: each.level.depth)
             return Request(f"schedule {deepest.name}", deepest.level)
-        if self._requests:
-            return self._requests.pop(0)
-        return self._retries.take_due(self.plan, time.time())
+        release = self._quarantiner.returns.take_due()
+        return release or self._retries.take_due(self.plan, time.time())
 
     def _end_extra(self, run: Run) -> None:
         assert run.request
@@ -144,7 +138,7 @@ class Monitor:
         return Run(request, report, started, time.time(), timer.slowest())
 
     def _conclude(self, run: Run) -> None:
-        """Merge, record, act, serve and log."""
+        """Merge, record, log, serve and act."""
         if (report := self._latest.report(run.ended)) is None:
             return
         report = replace(report, findings=(*report.findings, *self._timetable.warnings()))
@@ -159,8 +153,10 @@ class Monitor:
         self.report = report
         self._retries.update(report, self.plan, run.ended)
         self._journal.write(run, report, changes)
-        self._act(run, report)
         self.pages.publish(report, renew=run.request is None)
+        # After the verdict is served, because a scheduler may be slow to answer.
+        self._quarantiner.after(run, report, self.plan)
+        self.pages.set_quarantine(self._quarantiner.standing)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -177,7 +173,9 @@ class Monitor:
         self.reload_wanted = False
         self._return_to_folder()
         try:
-            self.plan = self._load()
+            plan = self._load()
+            self._quarantiner.use(plan.spec.quarantine)
+            self.plan = plan
         except UsageError as error:
             log_lines(logging.ERROR, f"the new spec is invalid, so the old one stays:\n{error}")
             self.pages.set_reload_error(redact(str(error)))

@@ -11,6 +11,7 @@ from functools import cached_property
 from prometheus_client import Metric, generate_latest
 
 from fleetcheck.coordinator.audit.run import failed
+from fleetcheck.coordinator.commands.serve.standing import Standing, gauges
 from fleetcheck.coordinator.outputs import html, metrics, passing_nodes
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import NodeReport, Report
@@ -62,6 +63,7 @@ class Pages:
         self.reload_error = self.state_error = ""
         # By node: how often it has stopped passing in the last day.
         self.flaps: Mapping[str, int] = {}
+        self.quarantine: Standing | None = None
         self._every, self._started = every, time.time()
         self._report: Report | None = None
         # Replaced as a whole, so a reader never mixes two rounds.
@@ -70,6 +72,11 @@ class Pages:
     def set_reload_error(self, text: str) -> None:
         self.reload_error = text
         if self._report:
+            self.publish(self._report, renew=False)
+
+    def set_quarantine(self, standing: Standing | None) -> None:
+        before, self.quarantine = self.quarantine, standing
+        if self._report and standing != before:
             self.publish(self._report, renew=False)
 
     def publish(self, report: Report, renew: bool = True) -> None:
@@ -118,5 +125,6 @@ class Pages:
                 ({}, not self.state_error),
             ),
             _gauge("node_flaps", "How often the node stopped passing in the last day.", *flaps),
+            *(_gauge(name, text, *each) for name, text, each in gauges(self.quarantine, nodes)),
         ]
         return generate_latest(metrics.as_registry(families)).decode()

@@ -41,9 +41,9 @@ if [ -n "$next" ]; then mv -f "$file" "$next"; else rm -f "$file"; fi && exit $c
 """
 
 
-def record_folder(state: str | None) -> Path:
+def record_folder(state: Path | None) -> Path:
     if state:
-        return Path(f"{state}.quarantine").absolute()
+        return Path(f"{state}.quarantine")
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "fleetcheck/held")
 
 

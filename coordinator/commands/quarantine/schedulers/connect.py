@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import Scheduler
 from fleetcheck.coordinator.commands.quarantine.schedulers.commands import (
     UserCommands,
@@ -13,7 +15,7 @@ from fleetcheck.coordinator.commands.quarantine.schedulers.slurm import Slurm
 from fleetcheck.coordinator.spec.quarantine import Commands, SchedulerName
 
 
-def connect(via: SchedulerName | Commands, address: str | None, state: str | None) -> Scheduler:
+def connect(via: SchedulerName | Commands, address: str | None, state: Path | None) -> Scheduler:
     """`address` is Ray's, and `state` the state file. Raises SchedulerError or UsageError."""
     if isinstance(via, Commands):
         return UserCommands(via, record_folder(state))
