@@ -47,6 +47,8 @@ def serve(
     if not (interval := options.seconds("--every", every)):
         raise UsageError("--every must be above zero")
     served = Served(model=model, launch=launch, endpoint=endpoint)
-    load = partial(load_plan, spec, served, level, only, nodes, max_parallel, baseline)
+    load = partial(
+        load_plan, spec, served, level, only, nodes, max_parallel, baseline, for_monitor=True
+    )
     target, missing_for = Target(address, local), options.seconds("--remember", remember)
     run_monitor(load, target, listen, interval, missing_for, options.open_history(state, retention))

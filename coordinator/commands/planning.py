@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fleetcheck.agent.os_text import from_os, variables_from_os
 from fleetcheck.checks.base import Level
@@ -14,7 +15,7 @@ from fleetcheck.coordinator.plan import Plan, make_filters, make_plan
 from fleetcheck.coordinator.report.loading import load_report
 from fleetcheck.coordinator.spec.default_plan import Served, default_spec
 from fleetcheck.coordinator.spec.loading import load_spec
-from fleetcheck.coordinator.spec.model import Spec
+from fleetcheck.coordinator.spec.model import Entry, Spec
 
 # What a spec has in place of each flag of the default plan.
 _IN_A_SPEC = {
@@ -32,6 +33,8 @@ def load_plan(
     nodes: list[str] | None = None,
     max_parallel: int | None = None,
     baseline: str | None = None,
+    *,
+    for_monitor: bool = False,
 ) -> Plan:
     only, nodes = (words and list(map(from_os, words)) for words in (only, nodes))
     filters = make_filters(level, only, nodes)
@@ -45,9 +48,20 @@ def load_plan(
         spec = _load_spec(spec_file)
     hide_secrets(spec.secrets)
     spec = replace(spec, max_parallel=max_parallel or spec.max_parallel)
+    if for_monitor:
+        groups = (replace(g, entries=tuple(map(_accepting_load, g.entries))) for g in spec.groups)
+        spec = replace(spec, groups=tuple(groups))
     if baseline is None:
         return make_plan(spec, filters)
     return replace(make_plan(spec, filters, load_report(baseline)), baseline_file=from_os(baseline))
+
+
+def _accepting_load(entry: Entry) -> Entry:
+    """A gate needs proof. In a monitor, an error for a busy replica would page someone."""
+    if entry.kind != "endpoint" or entry.is_users_kind:
+        return entry
+    check: Any = entry.check
+    return replace(entry, check=replace(check, when_busy=check.when_busy or "warn"))
 
 
 def _load_spec(file: str) -> Spec:

@@ -175,10 +175,13 @@ def _piece(tokens, body, holder, finish_reason):
 
 
 @contextmanager
-def standing_in(seed=0, **settings):
+def standing_in(seed=0, tls=None, **settings):
     stand_in = StandIn(rounding=random.Random(seed), **settings)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.stand_in, stand_in.url = stand_in, f"http://127.0.0.1:{server.server_port}"
+        server.stand_in = stand_in
+        stand_in.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         # A client that has read enough hangs up.
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()

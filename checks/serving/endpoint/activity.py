@@ -104,10 +104,8 @@ class ActivityWatch:
         return hung(self._client, message)
 
     def _busy(self, message: str) -> Finding:
-        hint = "no fault was seen; to wait longer in its queue, raise `wait`"
-        return Finding(
-            "endpoint.busy", severity="warn", subject=self._client.url, message=message, hint=hint
-        )
+        hint = "no fault was seen; run again, raise `wait`, or accept this with `when_busy: warn`"
+        return Finding("endpoint.busy", subject=self._client.url, message=message, hint=hint)
 
     def _unknown(self, message: str, hint: str) -> Finding:
         url = self._client.url

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from fleetcheck.checks.base import Check, CodeInfo, FactInfo, FingerprintInfo, Host, Level
 from fleetcheck.checks.observations import (
@@ -100,6 +101,9 @@ class Endpoint(Check):
     """The chat route must work too. Turn it off for a base model."""
     wait: Seconds = 30.0
     """How long one answer may take. Then the server's counters say whether it is busy or hung."""
+    when_busy: Literal["error", "warn"] | None = None
+    """The status of a server that is too busy to answer. Default: `error`, because nothing was
+    proved; `warn` under `serve`, because load alone should page nobody."""
 
     def __post_init__(self) -> None:
         base_url(self.url)
@@ -122,10 +126,12 @@ class Endpoint(Check):
         try:
             yield from self._probe(client)
         except FindingError as error:
-            yield error.finding
-            if error.finding.code == "endpoint.busy":
-                yield NotChecked("its answers", "the server was too busy to give them all")
-                yield Summary("busy, so its answers were not checked")
+            if error.finding.code != "endpoint.busy":
+                yield error.finding
+                return
+            yield replace(error.finding, severity=self.when_busy or "error")
+            yield NotChecked("its answers", "the server was too busy to give them all")
+            yield Summary("busy, so its answers were not checked")
 
     def _probe(self, client: Client) -> Iterator[Observation]:
         yield Step(f"list the models of {client.url}")

@@ -3,8 +3,11 @@
 import itertools
 import json
 import math
+import ssl
+import subprocess
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -17,9 +20,12 @@ from fleetcheck.checks.serving.endpoint.client import Client, Request, base_url
 from fleetcheck.checks.serving.endpoint.models import choose_model
 from fleetcheck.checks.serving.endpoint.probe import Prompt
 from fleetcheck.checks.serving.endpoint.quality import why_degenerate
+from fleetcheck.coordinator.commands.planning import load_plan
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.spec.default_plan import Served
 from tests.support.fleets import spec_of
 from tests.support.model_servers import standing_in
+from tests.support.needs import program
 from tests.support.observing import observe
 
 MODELS, COMPLETIONS, CHAT = "/v1/models", "/v1/completions", "/v1/chat/completions"
@@ -148,13 +154,13 @@ def test_repeats_that_disagree_are_a_warning():
     ("flavour", "metrics", "state", "status", "code"),
     [
         ("vllm", True, "hung", "fail", "hung"),
-        ("vllm", True, "queued", "warn", "busy"),
+        ("vllm", True, "queued", "error", "busy"),
         ("vllm", True, "lost", "error", "no_answer"),
         ("sglang", True, "hung", "fail", "hung"),
-        ("sglang", True, "full", "warn", "busy"),
+        ("sglang", True, "full", "error", "busy"),
         ("sglang", True, "full_and_hung", "fail", "hung"),
         ("sglang", False, "hung", "fail", "hung"),
-        ("sglang", False, "queued", "warn", "busy"),
+        ("sglang", False, "queued", "error", "busy"),
         ("other", False, "queued", "error", "no_answer"),
     ],
 )
@@ -163,6 +169,14 @@ def test_counters_tell_a_full_queue_from_a_hang(flavour, metrics, state, status,
     observed = probe({"wait": 0.6}, flavour=flavour, metrics=metrics, state=state)
     assert (observed.status, observed.codes) == (status, [f"endpoint.{code}"])
     assert bool(observed.not_checked) == (code == "busy")
+
+
+def test_a_busy_replica_proves_nothing_to_a_gate_and_pages_nobody_from_a_monitor():
+    with standing_in(flavour="sglang", state="full") as server:
+        for for_monitor, status in ((False, "error"), (True, "warn")):
+            plan = load_plan(None, Served(endpoint=server.url), for_monitor=for_monitor)
+            observed = observe(replace(plan.groups[0].entries[-1].check, wait=0.6))
+            assert (observed.status, observed.codes) == (status, ["endpoint.busy"])
 
 
 def test_a_queue_that_only_the_probe_fills_is_not_reported():
@@ -288,6 +302,23 @@ def test_tls_to_a_plain_server_is_the_specs_fault():
     with standing_in() as server:
         observed = observe(Endpoint(url=server.url.replace("http", "https"), wait=2))
     assert (observed.status, observed.findings[0].action) == ("error", "fix_spec")
+
+
+def test_https_needs_a_certificate_that_the_node_trusts(tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=replica"
+    request += f" -addext subjectAltName=IP:127.0.0.1 -out {certificate} -keyout {key}"
+    subprocess.run([program("openssl"), *request.split()], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.setenv("FLEETCHECK_API_KEY", KEY)
+    with standing_in(tls=tls, key=KEY) as server:
+        untrusted = observe(Endpoint(url=server.url))
+        assert (untrusted.status, server.requests) == ("error", [])
+        assert "SSL_CERT_FILE" in untrusted.findings[0].hint
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        trusted = observe(Endpoint(url=server.url))
+    assert (trusted.status, "logprobs" in trusted.facts) == ("pass", True)
 
 
 FIELDS = "choices delta text content logprobs token_logprobs top_logprobs tokens token logprob"

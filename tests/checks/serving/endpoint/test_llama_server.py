@@ -69,9 +69,9 @@ def test_a_server_that_is_loading_is_not_judged(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [("--metrics",), ()], ids=["metrics", "slots"])
-def test_a_full_queue_is_no_fault(spoiled, flags):
+def test_a_full_queue_is_no_fault_and_no_pass(spoiled, flags):
     with llama_server(spoiled, "-np", "1", *flags) as server, server.traffic(12, 1, 2000):
         time.sleep(0.3)
         observed = observe(Endpoint(url=server.url, wait=3))
-    assert (observed.status, observed.codes) == ("warn", ["endpoint.busy"])
+    assert (observed.status, observed.codes) == ("error", ["endpoint.busy"])
     assert "1 running" in observed.findings[0].message
