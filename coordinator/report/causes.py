@@ -100,11 +100,12 @@ def not_checked(report: Report) -> dict[str, dict[str, None]]:
 
 
 def not_run(report: Report) -> list[str]:
-    """The words of `--only` that ran on no node."""
-    if not report.filters.only or not report.nodes:
+    """The words of `--only`, or else the check that `--launch` adds, that ran on no node."""
+    asked = report.filters.only or ["launch"] * ("--launch" in report.command)
+    if not asked or not report.nodes:
         return []
     ran = {word for n in report.nodes for r in n.results if r.ran for word in (r.name, r.check)}
-    return [word for word in dict.fromkeys(report.filters.only) if word not in ran]
+    return [word for word in dict.fromkeys(asked) if word not in ran]
 
 
 def passing_count(report: Report) -> str:

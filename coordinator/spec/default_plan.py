@@ -76,7 +76,7 @@ def _with_launch(checks: _Entries, launch: LaunchFlag) -> _Entries:
     kept = [entry for entry in checks if entry["check"] != "fit" or not launch.spans_nodes]
     return [
         *(entry | lenient if entry["check"] == "fit" else entry for entry in kept),
-        {"check": "launch", "command": from_os(launch.as_typed), "when_absent": "skip"},
+        {"check": "launch", "command": from_os(launch.anchored), "when_absent": "skip"},
     ]
 
 

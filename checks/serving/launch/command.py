@@ -144,6 +144,17 @@ def long_name(server: Server, written: str) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
+def _is_another_flag(written: str, name: str, flag: Flag, given: list[str]) -> bool:
+    """`--device cuda` is not short for `--device-memory-utilization`."""
+    if written in (name, *flag.aliases.split()) or not given or needs_shell(given[0]):
+        return False
+    try:
+        flag.parse(given[0])
+    except ValueError:
+        return True
+    return False
+
+
 def _negated_switch(server: Server, written: str) -> str | None:
     """`--no-enable-lora` and `--disable-lora` both turn `--enable-lora` off."""
     for prefix, opposite in _OPPOSITES.items():
@@ -162,6 +173,8 @@ def _read_words(command: Command, words: Sequence[str]) -> None:
         given = following if attached is None else [attached, *following]
         negated = _negated_switch(server, base)
         name = long_name(server, base)
+        if name and _is_another_flag(base, name, server.flags[name], given):
+            name = None
         if attached is not None and not server.uses_argparse:
             hint = f"write `{written} VALUE`, with a space"
             command.problems.append(Problem(name or base, "cannot be written with `=`", hint))

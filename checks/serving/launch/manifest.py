@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import textwrap
+from itertools import chain
 
 from fleetcheck.checks.lib.vendored import import_vendored
-from fleetcheck.checks.serving.launch.shell import MAX_LENGTH
+from fleetcheck.checks.serving.launch.shell import MAX_LENGTH, split_commands
 
 _KEYS = ("entrypoint", "command", "args")
 _START = re.compile(r"""\s*(?:(?:CMD|ENTRYPOINT)\s*)?(?=\[\s*["']|- |(?:[a-z]\w*):\s)""")
@@ -40,5 +41,10 @@ def _container_words(container: dict[str, object]) -> list[object]:
         if isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("name", "value"))
     ]
     for part in filter(None, map(container.get, _KEYS)):
-        words += part if isinstance(part, list) else ["sh", "-c", part]
+        # Compose splits a text into words, as a shell would.
+        words += part if isinstance(part, list) else chain(*split_commands(_text(part)))
     return words
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""

@@ -11,6 +11,7 @@ MAX_LENGTH = 100_000
 _CONTINUATION = re.compile(r"\\[ \t]*\r?\n|(?<=\s)\\(?=\s|$)|\\(?=\s+-|\s*$)")
 _TOKEN = re.compile(
     r"""(?P<comment>\#.*)
+    |(?P<placeholder><[A-Za-z][\w./-]*>)
     |(?P<redirection>[0-9&]?[<>]+&?[ \t]*[^\s;&|<>'"]*)
     |(?P<end>[;&|]+)
     |(?P<indent>\n[^\S\n]*)
@@ -18,6 +19,10 @@ _TOKEN = re.compile(
     |(?P<unclosed>\S)""",
     re.VERBOSE,
 )
+# What a systemd unit's keys are in a script.
+_UNIT_KEYS = {"ExecStart=": "", "Environment=": "export ", "WorkingDirectory=": "cd "}
+_UNIT_KEY = re.compile(rf"^[ \t]*({'|'.join(_UNIT_KEYS)})", re.MULTILINE)
+_BLOCK_STARTS = ("then", "else", "do", "{")
 _ALONE_ON_ITS_LINE = re.compile(r"[ \t\r]*(\n|$)")
 # `$(NAME)` is how Kubernetes writes a variable.
 _VARIABLE = re.compile(
@@ -33,15 +38,20 @@ def split_commands(script: str) -> list[list[str]]:
     if len(script) > MAX_LENGTH:
         raise ValueError(f"the command has over {MAX_LENGTH:,} characters")
     text = "\n" + _CONTINUATION.sub(" ", script.lstrip("\ufeff"))
+    text = _UNIT_KEY.sub(lambda key: _UNIT_KEYS[key[1]], text)
     commands: list[list[str]] = [[]]
     indent, first_indent, starts_line = 0, 0, False
     for token in _TOKEN.finditer(text):
         if token["unclosed"]:
             raise ValueError("the command has a quotation mark that is never closed")
+        if token["placeholder"]:
+            raise ValueError("the command still has a <placeholder>; write its value")
         if token["end"]:
             commands.append([])
         elif token["indent"]:
             indent, starts_line = len(token[0]), True
+            if commands[-1] and commands[-1][-1] in _BLOCK_STARTS:
+                commands.append([])
         elif token["word"]:
             if starts_line and indent <= first_indent and not _continues(commands[-1], token):
                 commands.append([])

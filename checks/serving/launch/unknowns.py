@@ -58,6 +58,8 @@ def server(situation: Situation) -> Seen:
             "write its full path" if known is LLAMA_SERVER else "set `python` to its interpreter"
         )
         hint = f"install it, {where}, or {ASSUME_HINT}"
+        if situation.gpu is None:
+            hint += "; if this node will not serve, leave it out with --nodes '!NAME'"
         yield finding("server", known.package, "is not installed on this node", hint, "error")
     elif not situation.is_read_version:
         message = f"the rules are those of {known.version}, not of {version or 'this build'}"

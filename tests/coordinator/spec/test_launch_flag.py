@@ -30,6 +30,12 @@ def test_it_stands_for_model_and_adds_launch():
     assert "fit" not in entries(launch="vllm serve org/name -tp 16 --nnodes 2")
 
 
+def test_a_relative_path_means_the_same_on_every_node(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    command = entries(launch="vllm serve smol")["launch"].check.command
+    assert command == f"cd {folder} && vllm serve smol"
+
+
 def test_a_model_that_only_the_nodes_know_can_be_given_beside_it():
     command = "vllm serve --config /on/the/nodes.yaml"
     assert "checkpoint" not in entries(launch=command)

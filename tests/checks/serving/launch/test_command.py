@@ -25,6 +25,16 @@ def read(command, **env):
         "python -u -m vllm.entrypoints.openai.api_server --model /m -tp 2 -tp 4 --max-model-len 8K",
         "env A=1 bash -c 'exec vllm serve --model=/m -tp 4 --max-model-len 8K'",
         "vllm serve -tp 4 --max-model-len 8K --enable-prefix-caching /m",
+        "pip install vllm\n# Serve:\nvllm serve /m -tp 4 --max-model-len 8K\ncurl -X POST 'a b'",
+        "vllm serve\n  /m\n-tp\n4\n--max-model-len 8K\nwait",
+        "ARGS='-tp 4'\ntaskset -c 0-7 vllm serve ${MODEL:?} $ARGS ${MORE:-} --max-model-len 8K",
+        "if true; then\n  vllm serve /m -tp 4 >log --max-model-len 8K\n  echo done\nfi",
+        "[Service]\nEnvironment=N=4\nExecStart=/v/bin/vllm serve /m -tp $N --max-model-len 8K",
+        'CMD ["vllm", "serve", "/m", "-tp", "4", "--max-model-len", "8K"]',
+        "  command: [/bin/sh, -ec]\n  args:\n  - |\n    vllm serve /m -tp 4 --max-model-len 8K",
+        "- name: a\n  env: [{name: N, value: 4}, {name: B, valueFrom: {}}]\n  command: [vllm]\n"
+        "  args: [serve, /m, -tp, $(N), --max-model-len, 8192]",
+        "entrypoint: vllm serve\ncommand: /m -tp 4 --max-model-len 8K",
         ("vllm", "serve", "/m", "-tp", "4", "--max-model-len", "8K"),
         ("vllm serve /m -tp 4 --max-model-len 8K",),
     ],
@@ -45,6 +55,19 @@ def test_the_other_servers_spellings():
     }
     llama = read("LLAMA_ARG_MODEL=/m LLAMA_ARG_PORT=1 ./llama-server --port 2 -ngl all -np -1")
     assert llama.values == {"--model": "/m", "--port": 2, "--n-gpu-layers": -2, "--parallel": -1}
+
+
+def test_only_the_command_that_serves_counts_in_a_script():
+    command = read(
+        "cd a; cd b\ncmake --build build --target llama-server llama-cli\n"
+        "CUDA_VISIBLE_DEVICES=0 ./warm-up\nexport A=1\nB=2 bin/llama-server -m m.gguf"
+    )
+    assert str(command.invocation) == "cd a/b && A=1 B=2 bin/llama-server -m m.gguf"
+
+
+def test_a_flag_that_only_starts_like_a_known_one_is_unknown():
+    command = read("vllm serve /m --device cuda")
+    assert (command.unknown, command.problems) == (["--device"], [])
 
 
 def test_json_flags_switches_and_unknown_flags():
@@ -103,8 +126,13 @@ def test_a_bad_config_file_is_named(tmp_path, text, said):
         ("vllm serve /m --api-key 'hunter2", "never closed"),
         ("docker run -e HF_TOKEN=hunter2 image vllm serve /m", "inside the container"),
         ("vllm serve " + "x" * 200_000, "characters"),
+        ("vllm serve /a --api-key hunter2 &\nvllm serve /b", "starts 2 servers"),
+        ("vllm serve <model> --api-key hunter2", "placeholder"),
+        ("args: [--model, /m, --api-key, hunter2]", "only flags"),
+        ("args: [vllm, serve, 'hunter2", "not valid"),
+        ("args: [vllm, serve, {a: hunter2}]", "a list of words"),
     ],
-    ids=range(4),
+    ids=range(9),
 )
 def test_what_is_no_command_is_refused_without_quoting_it(line, said):
     with pytest.raises(ValueError, match=said) as raised:
@@ -122,6 +150,10 @@ def test_what_is_no_command_is_refused_without_quoting_it(line, said):
         "sglang serve /m --admin-api-key s3c",
         "llama-server -m /m -hft s3c",
         "HF_TOKEN=s3c sh -c 'vllm serve /m --api-key s3c'",
+        "A=s3c; export B=$A; ARGS='--api-key s3c'; HF_TOKEN=$B vllm serve /m $ARGS",
+        "K=s3c; vllm serve /m --api-key ${K:-s3c}",
+        "OTEL_HEADERS='Authorization=Bearer s3c' vllm serve /m --x 'https://a/b?c=1&sig=s3c'",
+        "env: [{name: HF_TOKEN, value: s3c}]\ncommand: [vllm, serve, /m, --api-key, s3c]",
     ],
 )
 def test_no_secret_is_kept_however_short(line):
@@ -144,6 +176,7 @@ def test_what_only_looks_like_a_secret_is_kept():
         ("-tp", TP, "fail", "its value"),
         ("--enforce-eager true", "command", "fail", "after a switch"),
         ("-tp $(nvidia-smi -L | wc -l)", TP, "error", "write the value"),
+        ('--seed 1 "$@"', "command", "error", "write the value"),
         ("-tp $UNSET_SIZE", TP, "error", "`env`"),
     ],
 )
@@ -152,7 +185,7 @@ def test_a_value_that_cannot_be_read(model, flags, subject, severity, hint):
     assert (found.subject, found.severity, hint in found.hint) == (subject, severity, True)
 
 
-@given(st.text("ab -=.\\'\"$(){}#&;\n", max_size=30))
+@given(st.text("ab -=.\\'\"$(){}#&;<>\n", max_size=30))
 def test_any_line_is_read_or_refused(text):
     try:
         invocation = find_invocation(f"vllm serve {text}")
