@@ -119,19 +119,16 @@ class Launch(Check):
             seen.append(observation)
             yield observation
         summary = self._summary(situation, seen)
-        if not _lacks_gpu(situation):
-            yield Summary(summary)
-        elif self.when_absent == "skip" and not any(_stops(each) for each in seen):
-            yield Skipped(f"this host has no GPU; {summary}")
-        else:
-            if self.when_absent == "fail":
-                yield finding(
-                    "gpus",
-                    "GPUs",
-                    "this host has none",
-                    f"use a node with a GPU, or {unknowns.ASSUME_HINT}",
-                )
-            yield Summary(summary)
+        if _lacks_gpu(situation):
+            is_allowed = self.when_absent == "skip"
+            if is_allowed and not any(isinstance(each, Finding) for each in seen):
+                yield Skipped(f"this host has no GPU; {summary}", allowed=True)
+                return
+            # Beside another finding, a skip would not show.
+            message = "this host has none, so the command was not judged against any"
+            hint = f"use a node with a GPU, or {unknowns.ASSUME_HINT}"
+            yield finding("gpus", "GPUs", message, hint, "warn" if is_allowed else "fail")
+        yield Summary(summary)
 
     def _situation(self, command: Command) -> Situation:
         installed, assumed = find_installed(command), self.assume and self.assume.version
@@ -175,10 +172,6 @@ class Launch(Check):
         if self.assume:
             text += f"; assumed, not read from a node: {str(self.assume) or 'the version'}"
         return text
-
-
-def _stops(observation: Observation) -> bool:
-    return isinstance(observation, Finding) and observation.severity != "warn"
 
 
 def _lacks_gpu(situation: Situation) -> bool:

@@ -235,8 +235,12 @@ class _Writer:
     def _launch(self, group: _Group, command: str) -> Iterator[str]:
         options = {"command": command}
         has_gpus = any(other.traits.gpus is not None for other in self._groups)
-        is_skipped = all(result.status == "skip" for result in group.results("launch"))
-        if group.traits.gpus is None and (has_gpus or is_skipped):
+        needs_gpus = all(
+            result.status == "skip"
+            or (result.status == "warn" and any(f.subject == "GPUs" for f in result.findings))
+            for result in group.results("launch")
+        )
+        if group.traits.gpus is None and (has_gpus or needs_gpus):
             yield from self._left_out(group, "launch", options, "these nodes have no GPU")
         else:
             yield from self._surveyed(group, "launch", options)

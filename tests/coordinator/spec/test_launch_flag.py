@@ -62,6 +62,19 @@ def test_every_mistake_is_reported_and_no_secret(folder):
 
 
 @pytest.mark.slow
+def test_a_command_that_no_node_has_a_gpu_for_is_named_as_not_run(folder):
+    metadata = {"vllm-0.35.0.dist-info/METADATA": b"Name: vllm\nVersion: 0.35.0\n"}
+    write_tree(folder / "lib/python3/site-packages", metadata)
+    write_tree(folder, {"bin/vllm": b""})
+    (folder / "bin/vllm").chmod(0o755)
+    flags = ("--launch", "bin/vllm serve smol --port 0", "--model", "absent")
+    ran = fleetcheck("run", "--local", *flags, "--json", "-", cwd=folder)
+    if ran.result("gpus")["status"] != "skip":
+        pytest.skip("this machine has a GPU")
+    assert (ran.result("launch")["status"], codes(ran.report)) == ("skip", ["run.not_run"])
+
+
+@pytest.mark.slow
 def test_init_writes_the_command_without_its_secrets(folder):
     ran = fleetcheck("init", "--local", "--launch", f"{SECRETS} -tp 4", "-o", "-", cwd=folder)
     written = f"cd {folder} && HF_TOKEN=REDACTED vllm serve smol --api-key REDACTED -tp 4"

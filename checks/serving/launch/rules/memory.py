@@ -17,6 +17,8 @@ MIB, GIB = 1 << 20, 1 << 30
 _RESERVE_SHARE, _MAX_RESERVE = 0.05, 3 * GIB
 # The smallest of the cache types that are not in VALUE_BYTES: 3 bits.
 _LEAST_VALUE_BYTES = 3 / 8
+# With these flags, some weights stay on the CPU.
+_MOVES_WEIGHTS = re.compile(r"--(offload|kt)-")
 
 
 def size(nbytes: float) -> str:
@@ -73,7 +75,7 @@ def gpu_load(
 ) -> Load | None:
     """None if the model's size is unknown, or a flag that may decide it could not be read."""
     command, model = situation.command, situation.model.footprint
-    if model is None or command.problems:
+    if model is None or command.problems or any(map(_MOVES_WEIGHTS.match, command.unknown)):
         return None
     weights = float(model.weights - model.saved_at_16_bits)
     if not situation.model.method and not situation.model.gguf:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import re
-import socket
 from collections.abc import Callable
 from dataclasses import replace
 
 from fleetcheck.checks.lib.devices.visibility import active_masks
 from fleetcheck.checks.lib.text import counted, either, shortened
 from fleetcheck.checks.observations import Finding, NotChecked
+from fleetcheck.checks.serving.launch.ports import bind_error
 from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, release, warning
 
 # The oldest driver that runs each major version of CUDA.
@@ -93,7 +93,7 @@ def port(situation: Situation) -> Seen:
     opens_none = command.get("--uds") or command.get("--headless") or command.get("--node-rank")
     if situation.machine.is_assumed or opens_none or host.endswith(".sock") or not number:
         return
-    error = _bind_error(host, number)
+    error = bind_error(host, number)
     if error is None:
         return
     if error.errno not in (errno.EADDRINUSE, errno.EACCES):
@@ -108,20 +108,6 @@ def port(situation: Situation) -> Seen:
         yield warning("port", "--port", message, hint)
     else:
         later = range(number + 1, min(number + _PORTS_TO_TRY, 65_536))
-        free = next((other for other in later if _bind_error(host, other) is None), "another port")
+        free = next((other for other in later if bind_error(host, other) is None), "another port")
         hint = f"use {free}, or stop the program that has it"
         yield finding("port", "--port", f"{number} is in use", hint)
-
-
-def _bind_error(host: str, number: int) -> OSError | None:
-    """The socket never listens, so it takes no connection and keeps no server from starting."""
-    # A name is not looked up. Its port is taken if any address has it.
-    is_address = re.fullmatch(r"[0-9]+(\.[0-9]+){3}|[0-9a-fA-F:]*:[0-9a-fA-F:]*", host)
-    address = host if is_address else "127.0.0.1" if host == "localhost" else ""
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((address, number))
-    except OSError as error:
-        return error
-    return None

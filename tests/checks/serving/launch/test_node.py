@@ -5,8 +5,10 @@ import socket
 import pytest
 
 from fleetcheck.checks.base import Level
+from fleetcheck.checks.serving.launch import running
 from fleetcheck.checks.serving.launch.check import Launch
 from tests.support.launch import BLOCK_FP8, GEMMA_2, MISTRAL, QWEN_7B, SMOL, quantized
+from tests.support.model_servers import standing_in
 from tests.support.observing import observe
 
 NOVEL = SMOL | {"architectures": ["NovelForCausalLM"], "model_type": "novel"}
@@ -34,17 +36,21 @@ def test_a_sound_command_passes(judge):
 def test_an_absent_server_or_gpu_is_not_green(gpus, model, environment):
     command = f"serve {model()} --port 0"
     absent = observe(Launch(command=f"/absent/vllm {command}", when_absent="skip"))
-    assert (absent.status, absent.codes) == ("error", ["launch.server"])
+    assert (absent.status, absent.codes) == ("error", ["launch.server", "launch.gpus"])
     command = f"{environment()}/vllm {command}"
     assert observe(Launch(command=command)).codes == ["launch.gpus"]
     assert observe(Launch(command=command, when_absent="skip")).status == "skip"
     assert observe(Launch(command=f"{command} -tp 2", when_absent="skip")).status == "fail"
+    warned = observe(Launch(command=f"VLLM_ATTENTION_BACKEND=x {command}", when_absent="skip"))
+    assert (warned.status, warned.codes) == ("warn", ["launch.degraded", "launch.gpus"])
 
 
 def test_absent_weights_fail(gpus, model, environment):
     gpus(1)
     folder = model(weights=0)
-    found = observe(Launch(command=f"{environment()}/vllm serve {folder}")).finding("launch.model")
+    found = observe(Launch(command=f"{environment()}/vllm serve {folder} --port 0")).finding(
+        "launch.model"
+    )
     assert (found.severity, found.subject, found.path) == ("fail", "--model", str(folder))
 
 
@@ -101,12 +107,22 @@ def test_missing_compilers_and_unmet_requirements_warn(judge):
     assert (seen.status, subjects) == ("warn", ["transformers", "nvcc", "flashinfer-cubin"])
 
 
-def test_a_port_in_use_fails(judge):
+def test_a_port_in_use_fails(judge, monkeypatch):
+    monkeypatch.setattr(running, "_REPLY_SECONDS", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = f"--host 127.0.0.1 --port {taken.getsockname()[1]}"
         found = judge(flags).finding("launch.port")
     assert (found.severity, found.subject) == ("fail", "--port")
     assert judge(flags).status == "pass"
+
+
+@pytest.mark.parametrize("key", ["", "secret"])
+def test_a_server_in_another_container_is_known_by_its_answers(judge, gpus, key):
+    gpus(2, free=[0.5, 0.5])
+    with standing_in(key=key) as server:
+        seen = judge(f"--port {server.url.rpartition(':')[2]}")
+    assert (seen.status, seen.codes) == ("warn", ["launch.port"])
+    assert "in use by a model server" in seen.findings[0].message
 
 
 def test_sglang_s_ranks_must_be_equally_free(judge, gpus):

@@ -128,6 +128,7 @@ def test_the_longest_context_in_the_hint_fits(model):
     assert judge_assumed(f"{command} {CONTEXT} {longest + 1024}").status == "warn"
     for relief in (f"{CONTEXT} auto", f"{CACHE} fp8", "-pp 2", "-q fp8", "--cpu-offload-gb 20"):
         assert judge_assumed(f"{command} {relief}").status == "pass"
+    assert judge_assumed(f"{command} --offload-group-size 4").status == "pass"
     assert judge_assumed(f"{command} {CACHE} fp8 --gpu-memory-utilization 0.9").status == "fail"
 
 
