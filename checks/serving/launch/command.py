@@ -223,6 +223,8 @@ def _store(command: Command, name: str, flag: Flag, given: list[str], key: str =
         command.values[name] = True
     elif not given:
         command.problems.append(Problem(name, "has no value", "write its value after it"))
+    elif name in command.server.nullable and not key and given[0] in ("", "None"):
+        command.values.pop(name, None)
     elif name not in _FREE_TEXT and (unset := next(filter(needs_shell, given), None)):
         command.problems.append(_unset(name, unset))
     elif flag.takes == "several":

@@ -32,6 +32,8 @@ class Server:
     model_flag: str
     # Python's argparse takes `--flag=value`, and the start of a name for the name.
     uses_argparse: bool = True
+    # `None` or an empty value leaves these flags unset. Helm charts and config files write that.
+    nullable: tuple[str, ...] = ()
 
 
 def _switch(aliases: str = "") -> Flag:
@@ -72,6 +74,12 @@ VLLM = Server(
     oldest_version="0.11.0",
     port=8000,
     model_flag="--model",
+    nullable=(
+        *("--quantization", "--revision", "--chat-template", "--tool-call-parser", "--host"),
+        *("--attention-backend", "--kv-cache-memory-bytes", "--num-gpu-blocks-override", "--uds"),
+        *("--max-cpu-loras", "--distributed-executor-backend", "--gpu-memory-utilization"),
+        "--hf-overrides",
+    ),
     flags={
         **_COMMON,
         "--model": Flag(),

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from fleetcheck.checks.lib.formats.locate import parse_hub_id
 from fleetcheck.checks.lib.text import shortened, some
 from fleetcheck.checks.observations import NotChecked
+from fleetcheck.checks.serving.launch.command import long_name
 from fleetcheck.checks.serving.launch.servers import LLAMA_SERVER, VLLM
 from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, warning
 
@@ -24,7 +25,9 @@ def flags(situation: Situation) -> Seen:
             # Older builds of llama-server have `--flash-attn` as a switch.
             yield situation.refusal("bad_value", flag, message, hint, drifts=flag == "--flash-attn")
     for flag in dict.fromkeys(command.unknown):
-        near = get_close_matches(flag, command.server.flags, 1, cutoff=0.9)
+        # As when SGLang's `--tp` is given to vLLM.
+        is_short = long_name(command.server, flag[1:]) is not None
+        near = [flag[1:]] if is_short else get_close_matches(flag, command.server.flags, 1, 0.9)
         advice = f"; did you mean {near[0]}?" if near else ""
         yield NotChecked(shortened(flag, 80), f"fleetcheck has no rule for this flag{advice}")
 

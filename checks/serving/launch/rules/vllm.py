@@ -149,6 +149,15 @@ def batching(situation: Situation) -> Seen:
         )
 
 
+def model_comes_first(situation: Situation) -> Seen:
+    command, flag = situation.command, "--served-model-name"
+    written = {word.partition("=")[0] for word in command.arguments}
+    is_late = command.invocation.start[-1] == "serve" and not written & {"--model", "--config"}
+    if is_late and command.model and command.get(flag) and command.arguments[0].startswith("-"):
+        hint = "write the model right after `serve`"
+        yield situation.refusal("flags", flag, "needs the model before any flag", hint, drifts=True)
+
+
 def _next_rank(rank: int) -> str:
     larger = next((allowed for allowed in _LORA_RANKS if allowed >= rank), None)
     return f"use {larger}" if larger else f"the most is {_LORA_RANKS[-1]}"

@@ -70,6 +70,17 @@ def test_a_flag_that_only_starts_like_a_known_one_is_unknown():
     assert (command.unknown, command.problems) == (["--device"], [])
 
 
+def test_vllm_takes_none_for_a_flag_that_is_not_set():
+    command = read("vllm serve /m -q fp8 -q None --chat-template '' --max-cpu-loras None")
+    assert (command.values, command.problems) == ({"--model": "/m"}, [])
+
+
+def test_vllm_needs_the_model_before_a_served_name(model):
+    seen = judge_assumed(f"vllm serve --served-model-name a -tp 1 {model()} --tp 2")
+    assert seen.finding("launch.flags").subject == "--served-model-name"
+    assert "did you mean -tp?" in seen.not_checked[0].reason
+
+
 def test_json_flags_switches_and_unknown_flags():
     command = read(
         "vllm serve /m --hf-overrides.text_config.x 3 -ac.backend=FLASHINFER --new 1 2 --seed -1 "
