@@ -42,7 +42,8 @@ _NVIDIA = {
         r"|Cannot initialize (the device|GSP firmware)|WPR2 already up|Fatal GSP-FMC Error"
         r"|(failed to wait for|failed to halt with) GFW_BOOT|Failed to re-allocate BAR"
         r"|Fatal Error while attempting to resize|I/O region assigned to your NVIDIA device is inv"
-        r"|Failed to copy vbios to system memory"
+        r"|Failed to copy vbios to system memory|None of the NVIDIA devices were initialized"
+        r"|requires use of the NVIDIA open kernel modules|request_irq\(\) failed"
     ): _INIT_FAILED,
     (
         r"NV_ERR_RESET_REQUIRED|(?i:GPU marked for reset)|PMU has halted|SEC_FAULT lockdown"
@@ -70,7 +71,8 @@ _AMD = {
     (
         r"Fatal error during GPU init|(_init|resume) of IP block <\w+> failed"
         r"|amdgpu_device_ip_(late_)?init failed|asic reset on init failed"
-        r"|fw_status: \w+, .*(failed|error)"
+        r"|fw_status: \w+, .*(failed|error)|NOT added due to errors|PSP resume failed"
+        r"|gpu post error"
     ): _INIT_FAILED,
     r"timeout, but soft recovered": Fault(
         "amdgpu_timeout", "warn", "a job was cancelled", PROGRAM_HINT, "none"
@@ -86,6 +88,7 @@ _AMD = {
         r"(?<![0-9])[1-9][0-9]* (new )?(uncorrectable|deferred) hardware error"
         r"|uncorrectable hardware error ?\(|Uncorrectable error detected|: Deferred error"
         r"|(?i:poison (is created|is consumed|detected in|consumption is issued))"
+        r"|RAS poison consumption"
     ): Fault("amdgpu_uncorrectable", "fail", "uncorrectable hardware error"),
     (
         r"GPU reset(\(\d+\))? (begin|failed|succeeded)|GPU Recovery Failed|device wedged"
@@ -108,9 +111,12 @@ _AMD = {
     ),
     (
         r"SMU: (I'm not done|No response|response:0xFFFFFFFF)|No response from smu"
-        r"|SMU may be not in the right state"
+        r"|SMU may be not in the right state|Failed to export SMU metrics"
     ): Fault(
         "amdgpu_smu", "warn", "its power controller did not answer", "reboot if this continues"
+    ),
+    r"Timeout waiting for VM flush|failed to write reg \w+ wait reg|Failed to quiesce KFD": Fault(
+        "amdgpu_timeout", "warn", "it did not answer in time", "reboot if this continues"
     ),
     r"\] (no-retry |retry |VMC )?page fault|GPU fault detected: \d": Fault(
         "amdgpu_page_fault", "warn", "page fault", PROGRAM_HINT
@@ -125,12 +131,14 @@ _BUS = {
         "pcie", "warn", "uncorrectable PCIe error", "if this returns, reseat the card"
     ),
     r"IO_PAGE_FAULT": _IOMMU,
+    r"probe (of \S+|with driver \w+) failed with error": _INIT_FAILED,
+    r"to D0, device inaccessible": _FALLEN_OFF,
 }
 # Who wrote the line, and the table for that writer.
 _WRITERS = {
     r"NVRM|nvidia-(uvm|modeset)|fallen off the bus": _NVIDIA,
     r"amdgpu|kfd|VRAM is lost|\[drm\] (IP block|RAS|Saved bad|uncorrectable)": _AMD,
-    rf"(nvidia|amdgpu) {_ADDRESS}|\[drm\] PCIe? error": _BUS,
+    rf"(nvidia|amdgpu)(: probe of)? {_ADDRESS}|\[drm\] PCIe? error": _BUS,
 }
 
 # A fast first filter. Lines that do not match are not classified.
