@@ -214,19 +214,38 @@ def test_a_hives_events_are_blamed_on_the_gpu_that_has_errors(tree, look):
     assert found.message.startswith("1 uncorrectable error (1 deferred) in umc")
 
 
-@pytest.mark.parametrize(("minor", "offset"), [(6, 32), (8, 40)])
+def tick_table(minor, ticks):
+    if minor < 9:
+        head = bytes([0, 0, 1, minor]).ljust(32 if minor == 6 else 40, b"\0")
+        return head + struct.pack("<6I", *ticks)
+    # One u16 and eight u64 come before the u32 counters.
+    head = struct.pack("<HBBiQHQ64x", 0, 1, 9, 8, 2 << 24 | 2 << 20 | 1, 42, 6 << 20 | 7 << 10 | 8)
+    tagged = (struct.pack("<QI", 4 << 20 | i << 10 | 1, n) for i, n in enumerate(ticks, 9))
+    return head + b"".join(tagged)
+
+
+def test_firmware_that_counts_every_tick_as_hot_is_not_believed(tree, look, monkeypatch):
+    def at(count):
+        return {"gpu_metrics": tick_table(6, [count, 0, count, count, 0, count])}
+
+    card = tree.mi300(**at(10_657_785))
+    monkeypatch.setattr(time, "sleep", lambda _: tree.write(card, at(10_657_885)))
+    seen = look()
+    assert (seen.status, "throttling" in seen.not_checked[-1].reason) == ("pass", True)
+
+
+@pytest.mark.parametrize("minor", [6, 8, 9])
 @pytest.mark.parametrize(
     ("rising", "status"), [(None, "pass"), (1, "fail"), (2, "pass"), (3, "warn"), (5, "warn")]
 )
 def test_an_mi300s_throttled_ticks_count_by_their_rise(
-    tree, look, monkeypatch, minor, offset, rising, status
+    tree, look, monkeypatch, minor, rising, status
 ):
-    ticks = [9000] * 6
+    ticks = [9000] + [500] * 5
 
     def advance(_):
         ticks[:] = [n + 100 * (place in (0, rising)) for place, n in enumerate(ticks)]
-        table = bytes([0, 0, 1, minor]).ljust(offset, b"\0") + struct.pack("<6I", *ticks)
-        tree.write(card, {"gpu_metrics": table})
+        tree.write(card, {"gpu_metrics": tick_table(minor, ticks)})
 
     card = tree.mi300()
     advance(0)
