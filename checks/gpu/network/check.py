@@ -36,6 +36,8 @@ _ROUTES_HINT = "check the routes and firewalls between the nodes: any TCP port m
 _LINK_HINT = f"check the link, its MTU and NCCL_SOCKET_IFNAME; {NCCL_LOG}"
 # For the default timeout, which is set before the number of rails is known.
 _USUAL_MAX_RAILS, _USUAL_START_SECONDS = 12, 30.0
+# Each costs `hang_after`. If this many hang, the fault is not one rail's.
+_MAX_HUNG_RAILS = 3
 _RATE = Unit.BYTES_PER_SECOND
 
 
@@ -86,8 +88,8 @@ class Network(AllReduceCheck):
         require_positive(meet_within=self.meet_within)
 
     def default_timeout(self) -> float:
-        rail = _USUAL_START_SECONDS + self.hang_after + 4 * self.duration
-        return self.max_attempt_seconds + self.meet_within + 120 + (_USUAL_MAX_RAILS - 1) * rail
+        rails = (_USUAL_MAX_RAILS - 1) * (_USUAL_START_SECONDS + 4 * self.duration)
+        return self._max_wait_seconds + 120 + rails + _MAX_HUNG_RAILS * self.hang_after
 
     def stage_timeout(self, stage: str) -> float:
         return self.meet_within if stage == "meet" else super().stage_timeout(stage)
@@ -136,6 +138,9 @@ class Network(AllReduceCheck):
         rails: list[Rail] = []
         # In turn, because rails may share an adapter or a switch port.
         for device in shared:
+            if self._gives_up(partner, rails):
+                yield NotChecked(device.subject, f"its rail: {_MAX_HUNG_RAILS} others have hung")
+                continue
             rails.append(rail := (yield from self._try_rail(host, partner, device)))
             if rail.speed:
                 yield from _measurements(rail, is_first=len(rails) == 1)
@@ -165,9 +170,9 @@ class Network(AllReduceCheck):
     ) -> Iterator[Observation]:
         """Test the adapters that NCCL gave to no GPU, by leaving it no other choice."""
         other, theirs = host.role["partner"], partner.exchange(names, self._max_wait_seconds)
-        rails = {}
+        rails: dict[str, Rail] = {}
         for name in names:
-            if name in theirs:
+            if name in theirs and not self._gives_up(partner, list(rails.values())):
                 rails[name] = yield from self._try_rail(host, partner, device, name)
         working = [
             name for name, rail in rails.items() if rail.speed and name in rail.adapters.used
@@ -182,6 +187,11 @@ class Network(AllReduceCheck):
                 yield found if rail.outcome.end == "wrong" else replace(found, severity="warn")
             else:
                 yield NotChecked(name, f"no GPU uses it, and it carried no all-reduce to {other}")
+
+    def _gives_up(self, partner: Partner, rails: list[Rail]) -> bool:
+        """Both nodes must decide alike, although one may see an error where the other hangs."""
+        hung = sum(rail.outcome.end == "hang" for rail in rails)
+        return bool(max(hung, partner.exchange(hung, self._max_wait_seconds)) >= _MAX_HUNG_RAILS)
 
     @property
     def _max_wait_seconds(self) -> float:

@@ -137,6 +137,12 @@ def test_a_slow_rail_is_named(tmp_path, fabric, speed, status):
         assert seen.summary.endswith("from GPU 2, the slowest of 4 rails")
 
 
+def test_a_dead_fabric_is_not_waited_for_on_every_rail(tmp_path, fabric):
+    fabric(dict.fromkeys("0123", HANG))
+    for seen in meet(tmp_path, FOUR, FOUR):
+        assert (seen.codes, seen.not_checked[0].subject) == (["network.hang"] * 3, "GPU 3")
+
+
 def test_gpus_far_from_a_shared_adapter_are_healthy(tmp_path, fabric):
     fabric({"3": 10}, layers=["IB"], adapter_of=lambda _: 0)
     assert [seen.status for seen in meet(tmp_path, FOUR, FOUR)] == ["pass", "pass"]
