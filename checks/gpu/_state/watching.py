@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from fleetcheck.checks.lib.hardware.gpu import Gpu
-from fleetcheck.checks.lib.hardware.nvml import NvmlError
+from fleetcheck.checks.lib.hardware.nvml import NvmlError, open_nvml
 
 Reading = TypeVar("Reading")
 
@@ -36,9 +36,12 @@ def watching(
                     return
 
     thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    with ExitStack() as stack:
+        # Starting NVML anew for each reading would take too long on a node with many GPUs.
+        if gpu.vendor == "nvidia":
+            with suppress(NvmlError):
+                stack.enter_context(open_nvml())
+        thread.start()
+        stack.callback(thread.join, _JOIN_SECONDS)
+        stack.callback(stop.set)
         yield readings
-    finally:
-        stop.set()
-        thread.join(_JOIN_SECONDS)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.gpu._state.clocks import Clocks, Ratings
-from fleetcheck.checks.gpu._workloads.peaks import MAX_PLAUSIBLE, Floors, architecture_of
+from fleetcheck.checks.gpu._workloads.peaks import MAX_PLAUSIBLE, Floors, Limits, architecture_of
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.observations import Finding, NotChecked, Observation
 from fleetcheck.checks.units import Unit, show
@@ -25,8 +25,7 @@ SLOW_HINT = "look for other work on this GPU; if there is none, reset it and run
 
 _MIN_READINGS = 3
 _CLOCK_FLOORS = Floors(0.55, 0.3)
-# At its power limit, a healthy 70 W card runs at a quarter to a third of its highest clock.
-_CAPPED_CLOCK_FLOORS = Floors(0.22, 0.18)
+_CAPPED_CLOCK_FAILS = 0.18
 _POWER_FLOORS = Floors(0.7, 0.4)
 _POWER_CAP = 0x4
 # NVML's other reasons for a low clock, the most exact first.
@@ -50,9 +49,15 @@ class Card:
         return self.device.gpu.arch if self.device.gpu else None
 
     @property
-    def floors(self) -> Floors:
+    def limits(self) -> Limits:
         row = architecture_of(self.arch)
-        return row.floors if row else Floors()
+        return row.limits if row else Limits()
+
+    @property
+    def power_share(self) -> float:
+        """Its power limit against the default. 1 if either is not known."""
+        limit, default = self.ratings.watts_limit, self.ratings.default_watts_limit
+        return limit / default if limit and default else 1.0
 
 
 def typical(readings: Sequence[Clocks]) -> Clocks:
@@ -80,9 +85,13 @@ def why_no_verdict(card: Card, hertz: float, *, has_peak: bool, is_large: bool) 
         return "its clock could not be read under load, or `duration` is too short for that"
     if not has_peak:
         return "this card's peak is not known"
-    if not card.floors.warn:
+    if not card.limits.products.warn:
         return "what healthy cards of this architecture reach is not known"
     return None if is_large else "the work is too small to reach the peak"
+
+
+def is_slow(judged: Iterable[Observation]) -> bool:
+    return any(isinstance(seen, Finding) and seen.code.endswith(".slow") for seen in judged)
 
 
 def no_verdict(card: Card, reason: str) -> NotChecked:
@@ -94,7 +103,11 @@ def judge_core_clock(card: Card, clocks: Clocks) -> Iterator[Observation]:
     cause = next((text for bits, text in _CAUSES.items() if (reasons or 0) & bits), "")
     # AMD's driver gives no reason here, so it may be the power limit.
     capped = reasons is None or (reasons & _POWER_CAP and cause in ("", _CAUSES[0x2]))
-    floors = _CAPPED_CLOCK_FLOORS if capped else _CLOCK_FLOORS
+    # A lowered power limit lowers the clock too, and has its own finding.
+    usual = card.limits.capped_clock * min(card.power_share, 1)
+    floors = (
+        Floors(max(usual, _CAPPED_CLOCK_FAILS), _CAPPED_CLOCK_FAILS) if capped else _CLOCK_FLOORS
+    )
     return _judge_clock(card, "core", clocks.core, card.ratings.highest.core, floors, cause)
 
 
@@ -108,7 +121,7 @@ def _judge_clock(
     if not hertz:
         return
     yield card.device.measurement("clock", hertz, Unit.HERTZ)
-    judged = highest and card.floors.warn and not card.shared
+    judged = highest and card.limits.products.warn and not card.shared
     if judged and (severity := floors.severity(hertz / highest)):
         yield Finding(
             "device.low_clock",
@@ -123,12 +136,12 @@ def _judge_clock(
 
 def judge_power_limit(card: Card) -> Iterator[Finding]:
     limit, default = card.ratings.watts_limit, card.ratings.default_watts_limit
-    if limit and default and (severity := _POWER_FLOORS.severity(limit / default)):
+    if severity := _POWER_FLOORS.severity(card.power_share):
         yield Finding(
             "device.power_limit",
             severity=severity,
             subject=card.device.subject,
-            message=f"its power limit is {limit:.0f} W, {limit / default:.0%} of the default "
+            message=f"its power limit is {limit:.0f} W, {card.power_share:.0%} of the default "
             f"{default:.0f} W; expected at least {_POWER_FLOORS.warn:.0%}",
             hint="raise it with `nvidia-smi -pl` or `amd-smi set`; if it is meant, add a waiver",
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 import threading
 import time
-from typing import Any
 
+from fleetcheck.checks.gpu._workloads.exact import ExactProduct
 from fleetcheck.checks.gpu._workloads.matmul import Matmul
 from fleetcheck.checks.lib.devices.timing import calls_to_fill, seconds_of
 from fleetcheck.checks.lib.devices.workload import using
@@ -29,23 +29,21 @@ class Load(threading.Thread):
         self.error: BaseException | None = None
         self.finished = False
         self.last_progress = time.monotonic()
-        self._expected: Any = None
-        self._differing: Any = None
+        self._repeated: Matmul | ExactProduct = matmul
 
     def prepare(self) -> None:
         """Verify the first result. Later results must equal it bit for bit."""
-        import torch
-
         matmul = self.matmul
-        matmul.run()
-        self.fault = matmul.fault()
+        self._exact = ExactProduct(matmul)
+        self._verify()
         self._expected = matmul.result.clone()
-        self._differing = torch.zeros_like(matmul.result[0, 0], dtype=torch.int64)
+        self._differing = self._expected.new_zeros(()).long()
         for _ in range(3):
             matmul.run()
-            # Some libraries add in an order that varies. Then use the error bound instead.
+            # Some libraries add in an order that varies. That cannot change the exact product.
             if not self.fault and not matmul.result.equal(self._expected):
-                self.fault, self._expected = matmul.fault(), None
+                self._verify()
+                self._repeated, self._expected = self._exact, self._exact.result.clone()
                 return
 
     def run(self) -> None:
@@ -64,21 +62,24 @@ class Load(threading.Thread):
             self.speeds.append(matmul.operations / seconds)
             self.last_progress = time.monotonic()
             elapsed = self.last_progress - started
-            if self._expected is not None and (count := int(self._differing)):
+            if count := int(self._differing):
                 self.fault = (
                     f"{count:,} differed from the verified first one within {elapsed:.0f} s"
                 )
-            elif self._expected is None or elapsed >= self._duration:
+            elif elapsed >= self._duration:
                 # Verify on the host, because a dead device also reports no differences.
-                self.fault = matmul.fault()
-            if elapsed >= self._duration:
+                self._verify()
                 return
             calls = calls_to_fill(window, seconds)
 
+    def _verify(self) -> None:
+        for product in (self._exact, self.matmul):
+            product.run_afresh()
+            self.fault = self.fault or product.fault()
+
     def _multiply_and_compare(self) -> None:
-        self.matmul.run_afresh()
-        if self._expected is not None:
-            self._differing += (self.matmul.result != self._expected).any()
+        self._repeated.run_afresh()
+        self._differing += (self._repeated.result != self._expected).any()
 
 
 def decay(speeds: list[float]) -> float | None:

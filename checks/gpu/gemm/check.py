@@ -17,9 +17,9 @@ from fleetcheck.checks.gpu._workloads.dtypes import (
     precision_of,
     unsupported,
 )
+from fleetcheck.checks.gpu._workloads.exact import ExactProduct
 from fleetcheck.checks.gpu._workloads.matmul import Matmul, require_matrix, sized_matmul
-from fleetcheck.checks.gpu._workloads.speed_rules import CLOCK_CODES, POWER_CODES, typical
-from fleetcheck.checks.gpu.gemm.exact import ExactProduct
+from fleetcheck.checks.gpu._workloads.speed_rules import CLOCK_CODES, POWER_CODES, is_slow, typical
 from fleetcheck.checks.gpu.gemm.repeats import (
     Repeats,
     Tally,
@@ -28,7 +28,7 @@ from fleetcheck.checks.gpu.gemm.repeats import (
     may_be_rounding,
 )
 from fleetcheck.checks.gpu.gemm.rules import Timing, judge_speeds
-from fleetcheck.checks.lib.devices.parallel import side_by_side
+from fleetcheck.checks.lib.devices.parallel import side_by_side, timed_side_by_side
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.workload import WORKLOAD_CODES, require_positive, wrong_result
 from fleetcheck.checks.observations import (
@@ -90,7 +90,7 @@ class Gemm(ComputingCheck):
         require_matrix(self.size)
 
     def default_timeout(self) -> float:
-        return super().default_timeout() + 40 * self.duration
+        return super().default_timeout() + 60 * self.duration
 
     def opt_in_label(self, measured: Measurement) -> str | None:
         return "dtype" if not self.dtypes and measured.labels.get("dtype") in QUANTIZED else None
@@ -103,6 +103,9 @@ class Gemm(ComputingCheck):
             working, timed = yield from self._measure(dtype, working)
             for device, timing in timed.items():
                 timings.setdefault(device, []).append(timing)
+                speed = timing.speed
+                yield device.measurement("throughput", speed, Unit.FLOPS, "higher", dtype=dtype)
+                yield device.measurement("size", timing.size, Unit.NUMBER, dtype=dtype)
             if timed:
                 speed = min(timing.speed for timing in timed.values())
                 slowest.append(f"{dtype} {show(speed, Unit.FLOPS)}")
@@ -119,9 +122,16 @@ class Gemm(ComputingCheck):
         with precision_of(dtype):
             prepared = yield from side_by_side(devices, partial(self._prepare, dtype))
             ready = {device: work for device, work in prepared.items() if work}
-            timed = yield from side_by_side(ready, lambda device: self._time(*ready[device]))
+            timed = yield from timed_side_by_side(
+                ready, lambda device: self._time(*ready[device]), self._seems_slow
+            )
         working = [device for device in prepared if device in timed or device not in ready]
         return working, {device: timing for device, timing in timed.items() if timing}
+
+    def _seems_slow(self, device: Device, timing: Timing | Literal[False]) -> bool:
+        if not (timing and device.is_gpu):
+            return False
+        return is_slow(judge_speeds(read_card(device, self.when_busy), [timing]))
 
     def _prepare(self, dtype: Dtype, device: Device) -> Generator[Observation, None, _Prepared]:
         optional = not self.dtypes and dtype in QUANTIZED
@@ -152,10 +162,7 @@ class Gemm(ComputingCheck):
                 return False
             reason = "the library's rounding varies, so only exact products were compared"
             yield NotChecked(device.subject, f"{dtype} repeats: {reason}")
-        timing = Timing(dtype, matmul.size, seconds, typical(readings))
-        yield device.measurement("throughput", timing.speed, Unit.FLOPS, "higher", dtype=dtype)
-        yield device.measurement("size", matmul.size, Unit.NUMBER, dtype=dtype)
-        return timing
+        return Timing(dtype, matmul.size, seconds, typical(readings))
 
     def _explain(self, matmul: Matmul, repeats: Repeats, first: Tally) -> str | None:
         """Describe the fault behind repeats that differ. None if it is the library's rounding."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fleetcheck.checks.gpu._workloads.exact import ExactProduct
 from fleetcheck.checks.gpu._workloads.matmul import Matmul
-from fleetcheck.checks.gpu.gemm.exact import ExactProduct
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.devices.timing import (
     SAMPLE_SECONDS,

@@ -22,8 +22,7 @@ from fleetcheck.checks.units import Unit, show
 
 # Every library is tuned for these.
 _MAIN_TYPES = ("fp16", "bf16")
-# Healthy cards reach less in these, so they only warn, and at half the share. int8 and fp4 get
-# no verdict: torch runs them on old, slow kernels on some new cards.
+# int8 and fp4 get no verdict: torch runs them on old, slow kernels on some new cards.
 _OTHER_TYPES = ("fp32", "tf32", "fp8")
 # Launches and unfilled tiles can explain a low speed, unless the product would take this long
 # even at the peak, or really took as long as the second.
@@ -45,6 +44,7 @@ class Timing:
 def judge_speeds(card: Card, timings: Sequence[Timing]) -> Iterator[Observation]:
     shares: dict[Timing, float] = {}
     reasons = []
+    judged = ("fp16",) if card.limits.only_fp16 else _MAIN_TYPES + _OTHER_TYPES
     for timing in timings:
         rates = operations_per_clock(card.arch, card.device.hardware, timing.dtype)
         share = efficiency(timing.speed, [card.units * timing.clocks.core * r for r in rates])
@@ -54,33 +54,42 @@ def judge_speeds(card: Card, timings: Sequence[Timing]) -> Iterator[Observation]
         is_large = at_peak >= _LONG_AT_PEAK_SECONDS or timing.seconds >= _LONG_SECONDS
         if why := why_no_verdict(card, timing.clocks.core, has_peak=bool(share), is_large=is_large):
             reasons.append(why)
-        elif share and timing.dtype in _MAIN_TYPES + _OTHER_TYPES:
+        elif share and timing.dtype in judged:
             shares[timing] = share
     if shares:
         yield from _judge_shares(card, shares)
     else:
-        yield no_verdict(card, reasons[0] if reasons else "int8 and fp4 are not judged")
+        yield no_verdict(
+            card, reasons[0] if reasons else f"only {', '.join(judged)} would be judged"
+        )
     yield from judge_core_clock(card, max((t.clocks for t in timings), key=lambda c: c.core))
     yield from judge_power_limit(card)
 
 
 def _judge_shares(card: Card, shares: dict[Timing, float]) -> Iterator[Finding]:
-    floors = {t: card.floors.warn / (1 if t.dtype in _MAIN_TYPES else 2) for t in shares}
-    low = [
-        f"{timing.dtype} runs at {show(timing.speed, Unit.FLOPS)}, {share:.0%} of its peak at "
-        f"{show(timing.clocks.core, Unit.HERTZ)}, expected at least {floors[timing]:.0%}"
-        for timing, share in shares.items()
-        if share < floors[timing]
-    ]
-    # A slow GPU is slow in both main types. If only one is, the library is the likely cause.
-    main = [share for timing, share in shares.items() if timing.dtype in _MAIN_TYPES]
-    severity = card.floors.severity(max(main)) if main else None
-    if low:
-        yield Finding(
-            "gemm.slow",
-            severity=severity or "warn",
-            subject=card.device.subject,
-            message="; ".join(low),
-            hint=SLOW_HINT if severity else "the BLAS library may be too old for this GPU",
-            action=None if severity else "fix_software",
-        )
+    """A slow GPU is slow in its best type. If only others are slow, the library is the cause."""
+    main = [timing for timing in shares if timing.dtype in _MAIN_TYPES]
+    best = max(main, key=lambda timing: shares[timing], default=None)
+    floors = {timing: _floor(card, timing) / (1 if timing is best else 2) for timing in shares}
+    low = [timing for timing, share in shares.items() if share < floors[timing]]
+    if not low:
+        return
+    fails = best is not None and shares[best] < card.limits.products.fail
+    yield Finding(
+        "gemm.slow",
+        severity="fail" if fails else "warn",
+        subject=card.device.subject,
+        message="; ".join(
+            f"{timing.dtype} runs at {show(timing.speed, Unit.FLOPS)}, {shares[timing]:.0%} of its "
+            f"peak at {show(timing.clocks.core, Unit.HERTZ)}, "
+            f"expected at least {floors[timing]:.0%}"
+            for timing in low
+        ),
+        hint=SLOW_HINT if best in low else "the BLAS library may be too old for this GPU",
+        action=None if best in low else "fix_software",
+    )
+
+
+def _floor(card: Card, timing: Timing) -> float:
+    limits, clock = card.limits, timing.clocks.core
+    return min(limits.products.warn, limits.enough * max(card.ratings.highest.core / clock, 1))

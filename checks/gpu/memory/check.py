@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleetcheck.checks.base import CodeInfo, Host
 from fleetcheck.checks.gpu._workloads.cards import read_card, watching_clocks
-from fleetcheck.checks.gpu._workloads.speed_rules import CLOCK_CODES, typical
+from fleetcheck.checks.gpu._workloads.speed_rules import CLOCK_CODES, is_slow, typical
 from fleetcheck.checks.gpu.memory.pattern import PatternTest
 from fleetcheck.checks.gpu.memory.rules import judge_bandwidth
-from fleetcheck.checks.lib.devices.parallel import computed_once, side_by_side
+from fleetcheck.checks.lib.devices.parallel import computed_once, side_by_side, timed_side_by_side
 from fleetcheck.checks.lib.devices.selection import ComputingCheck, Device, describe_devices
 from fleetcheck.checks.lib.devices.timing import median_seconds
 from fleetcheck.checks.lib.devices.workload import (
@@ -35,6 +35,11 @@ _SHARE_OF_OWN_MEMORY = 0.9
 # For memory that the host or other processes need too.
 _SHARE_OF_SHARED_MEMORY, _MAX_CPU_BYTES = 0.25, 512 << 20
 _ALLOCATE_SECONDS = 3.0
+
+
+class _Copy(NamedTuple):
+    speed: float
+    judged: list[Observation]
 
 
 @computed_once(keep=1)
@@ -78,7 +83,7 @@ class Memory(ComputingCheck):
         require_buffer(self.size)
 
     def default_timeout(self) -> float:
-        return super().default_timeout() + 8 * self.duration
+        return super().default_timeout() + 16 * self.duration
 
     def run(self, host: Host) -> Iterator[Observation]:
         devices = yield from self.devices(host)
@@ -96,7 +101,13 @@ class Memory(ComputingCheck):
     ) -> Generator[Observation, None, dict[Device, float]]:
         # All prepare first, so that the host's work for one GPU never delays another's launches.
         buffers = yield from side_by_side(devices, self._prepare_copy)
-        return (yield from side_by_side(buffers, lambda d: self._time_copy(d, *buffers.pop(d))))
+        timed = yield from timed_side_by_side(
+            buffers, lambda d: self._time_copy(d, *buffers[d]), lambda _, copy: is_slow(copy.judged)
+        )
+        for device, copy in timed.items():
+            yield device.measurement("bandwidth", copy.speed, Unit.BYTES_PER_SECOND, "higher")
+            yield from copy.judged
+        return {device: copy.speed for device, copy in timed.items()}
 
     def _prepare_copy(self, device: Device) -> Generator[Observation, None, tuple[Any, Any, Any]]:
         import torch
@@ -110,7 +121,7 @@ class Memory(ComputingCheck):
 
     def _time_copy(
         self, device: Device, words: Any, source: Any, target: Any
-    ) -> Generator[Observation, None, float | None]:
+    ) -> Generator[Observation, None, _Copy | None]:
         yield Step(f"copy memory on {device.subject}")
         with watching_clocks(device, self.duration) as readings:
             seconds = median_seconds(lambda: target.copy_(source), device, budget=self.duration)
@@ -119,11 +130,10 @@ class Memory(ComputingCheck):
             yield wrong_result("memory.wrong_result", device, message)
             return None
         speed: float = 2 * words.nbytes / seconds
-        yield device.measurement("bandwidth", speed, Unit.BYTES_PER_SECOND, "higher")
-        if device.is_gpu:
-            card = read_card(device, self.when_busy)
-            yield from judge_bandwidth(card, speed, words.nbytes, typical(readings))
-        return speed
+        if not device.is_gpu:
+            return _Copy(speed, [])
+        card = read_card(device, self.when_busy)
+        return _Copy(speed, list(judge_bandwidth(card, speed, words.nbytes, typical(readings))))
 
     def _test_patterns(
         self, allocate_seconds: float, device: Device

@@ -35,13 +35,13 @@ def judge_bandwidth(card: Card, speed: float, size: int, clocks: Clocks) -> Iter
         yield card.device.measurement("efficiency", share, Unit.RATIO)
     if why := why_no_verdict(card, clocks.memory, has_peak=bool(share), is_large=is_large):
         yield no_verdict(card, why)
-    elif share and (severity := card.floors.severity(share)):
+    elif share and (severity := card.limits.memory.severity(share)):
         yield Finding(
             "memory.slow",
             severity=severity,
             subject=card.device.subject,
             message=f"copies at {show(speed, Unit.BYTES_PER_SECOND)}, {share:.0%} of its peak of "
-            f"{show(peak, Unit.BYTES_PER_SECOND)}; expected at least {card.floors.warn:.0%}",
+            f"{show(peak, Unit.BYTES_PER_SECOND)}; expected at least {card.limits.memory.warn:.0%}",
             hint=SLOW_HINT,
         )
     yield from judge_memory_clock(card, clocks)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.gpu._workloads.peaks import Floors
 from fleetcheck.checks.gpu._workloads.speed_rules import efficiency
-from fleetcheck.checks.gpu.transfer.pcie_link import Link, LinkState
+from fleetcheck.checks.gpu.transfer.pcie_link import LinkState
 from fleetcheck.checks.lib.devices.selection import Device
+from fleetcheck.checks.lib.hardware.pcie import Link
 from fleetcheck.checks.observations import Finding, NotChecked, Observation
 from fleetcheck.checks.units import Unit, show
 
@@ -27,9 +29,11 @@ LINK_CODES = {
 _MAX_REPLAYS = 80
 # A link fails at this share of its possible bandwidth, or less. Above it, it only warns.
 _FAIL_SHARE = 1 / 8
-# Low, because a healthy GPU may sit behind a switch whose link to the host has a quarter of the
-# bandwidth, and a virtual machine does not show that.
-_COPY_FLOORS = Floors(0.15, 0.05)
+# A healthy GPU may sit behind a switch whose link to the host has a quarter of the bandwidth. So
+# the floors are low where the path to the CPU cannot be seen, as in a virtual machine.
+_COPY_FLOORS, _HIDDEN_PATH_FLOORS = Floors(0.45, 0.05), Floors(0.15, 0.05)
+# Their cards are made for 16 lanes. Of the others, many healthy ones use or are given 8.
+_SERVER_ARCHS = re.compile(r"sm_([789]0|10.)|gfx9(0[8a]|[45].)")
 _MIN_COPY_BYTES = 16 << 20
 _RESEAT_HINT = "reseat the card and its riser, and check the slot's settings in the firmware"
 
@@ -70,19 +74,23 @@ def judge_links(links: list[LoadedLink]) -> Iterator[Observation]:
 def _judge_copies(link: LoadedLink) -> Iterator[Observation]:
     device, peak, fastest = link.device, link.reached.bytes_per_second, max(link.speeds.values())
     # The data may have taken another path, such as NVLink to the CPU.
-    if (best := efficiency(fastest, [peak])) is None:
+    if efficiency(fastest, [peak]) is None:
         return
     for direction, speed in link.speeds.items():
         yield device.measurement("efficiency", speed / peak, Unit.RATIO, direction=direction)
+    path = link.readings[-1].path
+    narrowest = min(link.reached, path or link.reached, key=lambda each: each.bytes_per_second)
+    share = fastest / narrowest.bytes_per_second
+    floors = _COPY_FLOORS if path else _HIDDEN_PATH_FLOORS
     if link.shared:
         yield NotChecked(device.subject, f"speed against its link's peak: {link.shared}")
-    elif link.copy_bytes >= _MIN_COPY_BYTES and (severity := _COPY_FLOORS.severity(best)):
+    elif link.copy_bytes >= _MIN_COPY_BYTES and (severity := floors.severity(share)):
         yield Finding(
             "transfer.slow",
             severity=severity,
             subject=device.subject,
             message=f"copies with the host reach {show(fastest, Unit.BYTES_PER_SECOND)}, "
-            f"{best:.0%} of its {link.reached} link; expected at least {_COPY_FLOORS.warn:.0%}",
+            f"{share:.0%} of its {narrowest} link; expected at least {floors.warn:.0%}",
             hint="check the PCIe switches above it with `lspci -vv`, and the host's memory",
         )
 
@@ -92,7 +100,8 @@ def _judge_speed(link: LoadedLink, widest: int) -> Iterator[Finding]:
     # The data took another path, such as NVLink to the CPU, or a hypervisor emulates the link.
     if link.bytes_per_second > reached.bytes_per_second * 1.1:
         return
-    # Many healthy cards sit in slots with half their lanes.
+    if link.device.gpu and _SERVER_ARCHS.fullmatch(link.device.gpu.arch or ""):
+        widest = best.width
     narrow = reached.width * 2 < best.width or reached.width < min(widest, best.width)
     if narrow or reached.generation < best.generation:
         fails = reached.bytes_per_second <= best.bytes_per_second * _FAIL_SHARE

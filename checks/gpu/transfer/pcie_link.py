@@ -8,26 +8,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from fleetcheck.checks.lib.hardware.gpu import Gpu
+from fleetcheck.checks.lib.hardware.machine import is_virtual
 from fleetcheck.checks.lib.hardware.nvml import open_nvml
 from fleetcheck.checks.lib.hardware.pci import bridges_above, devices_below
+from fleetcheck.checks.lib.hardware.pcie import GENERATIONS, Link, best_link, port_link
 from fleetcheck.checks.lib.hardware.sysfs import read_int, read_text
 
-_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 _LEVEL = re.compile(r"\d+: *(\d+(?:\.\d+)?) ?GT/s, x(\d{1,2})[^*\n]*(\*?)")
-
-
-@dataclass(frozen=True, order=True)
-class Link:
-    generation: int
-    width: int
-
-    @property
-    def bytes_per_second(self) -> float:
-        """Approximate bandwidth each way: 250 MB/s a lane in Gen1, doubled in each generation."""
-        return 125e6 * 2.0**self.generation * self.width
-
-    def __str__(self) -> str:
-        return f"Gen{self.generation} x{self.width}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +23,8 @@ class LinkState:
     # The best that both the card and its slot support. Only the card's, if the slot is unknown.
     best: Link
     replays: int | None
+    # The best that all bridges up to the CPU support. None where they cannot be seen.
+    path: Link | None = None
 
 
 def read_link(gpu: Gpu) -> LinkState | None:
@@ -46,7 +35,7 @@ def read_link(gpu: Gpu) -> LinkState | None:
         return None
     current, best = _amd_links(gpu.folder)
     replays = read_int(gpu.folder / "pcie_replay_count")
-    return LinkState(current, best, replays) if current and best else None
+    return LinkState(current, best, replays, _path(gpu)) if current and best else None
 
 
 def _nvidia_link(gpu: Gpu) -> LinkState | None:
@@ -61,11 +50,18 @@ def _nvidia_link(gpu: Gpu) -> LinkState | None:
         replays = card.get("PcieReplayCounter")
     current, best = Link(*numbers[:2]), Link(*numbers[2:])
     # NVML gives the card's own lanes, whatever the slot has.
-    slot = _port_link(gpu.folder.resolve().parent, "max") if gpu.folder else None
+    slot = port_link(gpu.folder.resolve().parent, "max") if gpu.folder else None
     # A hypervisor's emulated port may report fewer lanes than are in use.
     if slot and current.width <= slot.width < best.width:
         best = Link(best.generation, slot.width)
-    return LinkState(current, best, replays)
+    return LinkState(current, best, replays, _path(gpu))
+
+
+def _path(gpu: Gpu) -> Link | None:
+    # Its folder is bus/pci/devices/ADDRESS, or class/drm/CARD/device.
+    if gpu.folder is None or is_virtual(gpu.folder.parents[3]):
+        return None
+    return best_link(*bridges_above(gpu.folder))
 
 
 def _card_edge(folder: Path) -> Path:
@@ -85,22 +81,13 @@ def _card_edge(folder: Path) -> Path:
 
 def _amd_links(folder: Path) -> tuple[Link | None, Link | None]:
     edge = _card_edge(folder)
-    card, slot = _port_link(edge, "max"), _port_link(edge.parent, "max")
-    if card and slot:
-        best = Link(min(card.generation, slot.generation), min(card.width, slot.width))
-        return _port_link(edge, "current"), best
+    if best := best_link(edge, edge.parent):
+        return port_link(edge, "current"), best
     levels = [
-        (Link(_GENERATIONS[float(speed)], int(width)), star)
+        (Link(GENERATIONS[float(speed)], int(width)), star)
         for speed, width, star in _LEVEL.findall(read_text(folder / "pp_dpm_pcie"))
-        if float(speed) in _GENERATIONS
+        if float(speed) in GENERATIONS
     ]
     if starred := [link for link, star in levels if star]:
         return max(starred), max(link for link, _ in levels)
     return None, None
-
-
-def _port_link(port: Path, which: str) -> Link | None:
-    speed = re.match(r"\d+(\.\d+)?", read_text(port / f"{which}_link_speed"))
-    generation = _GENERATIONS.get(float(speed[0])) if speed else None
-    width = read_int(port / f"{which}_link_width")
-    return Link(generation, width) if generation and width else None

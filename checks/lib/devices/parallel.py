@@ -38,6 +38,23 @@ def side_by_side(
     return {device: result for device, result in results.items() if result is not None}
 
 
+def timed_side_by_side(
+    devices: Iterable[Device],
+    time: Callable[[Device], Generator[Observation, None, Result | None]],
+    is_slow: Callable[[Device, Result], bool],
+) -> Generator[Observation, None, dict[Device, Result]]:
+    """As `side_by_side`, but a device that seems slow is timed again by itself.
+
+    Each thread spins while it waits for its GPU. With fewer cores than GPUs, they delay each other.
+    """
+    devices = list(devices)
+    results = yield from side_by_side(devices, time)
+    for device in [d for d in results if devices[1:] and is_slow(d, results[d])]:
+        del results[device]
+        results |= yield from side_by_side([device], time)
+    return {device: results[device] for device in devices if device in results}
+
+
 def _groups(devices: list[Device]) -> list[list[Device]]:
     """Devices that share their memory take turns, or they would slow each other down."""
     groups: dict[object, list[Device]] = {}

@@ -79,7 +79,22 @@ def notes(result):
 @pytest.mark.parametrize("kind", ["gemm", "memory", "transfer"])
 def test_speed_against_the_peak(inventory, tmp_path, kind):
     result = audit(tmp_path, kind)
+    # Only a card whose peak is not known, or a part of one, may go without a figure.
     assert measured(result, "efficiency") or result["not_checked"]
+    assert "clock could not be read" not in notes(result)
+
+
+def test_a_gpu_at_half_speed_is_found(inventory):
+    """Each product is computed twice. A new process leaves no context open in this one."""
+    script = (
+        "import torch; from fleetcheck.checks.gpu.gemm.check import Gemm\n"
+        "from tests.support.observing import observe\n"
+        "mm = torch.mm; torch.mm = lambda *a, **k: (mm(*a, **k), mm(*a, **k))[1]\n"
+        "seen = observe(Gemm(device='cuda', dtypes=('fp16',)))\n"
+        "print(*seen.findings, *seen.not_checked, sep='\\n')\n"
+        "assert 'gemm.slow' in seen.codes or seen.not_checked"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("kind", ["gemm", "memory", "compute"])
@@ -141,12 +156,22 @@ def test_burn(inventory):
     assert any(m.better and m.value > 0 and "gpu" in m.labels for m in seen.measurements)
 
 
+def flip(out, *_):
+    import torch
+
+    out.view(torch.int16)[9, 8] ^= 1
+
+
+def test_burn_shows_one_flipped_bit(inventory, sabotage):
+    import torch
+
+    sabotage(torch, "mm", flip)
+    assert set(on_gpus("burn", duration=1).codes) == {"burn.wrong_result"}
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_each_type_is_exact_and_shows_one_flipped_bit(inventory, sabotage, dtype):
     import torch
-
-    def flip(out, *_):
-        out.view(torch.int16)[9, 8] ^= 1
 
     healthy = on_gpus("gemm", dtypes=(dtype,), size=4096, duration=0.2)
     if "gemm.unsupported" in healthy.codes:

@@ -1,5 +1,6 @@
 """Speed against the card's own peak, in `gemm`, `memory` and `transfer`."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -9,16 +10,18 @@ from fleetcheck.checks.gpu._state.clocks import Clocks, Ratings, read_clocks, re
 from fleetcheck.checks.gpu._workloads import cards
 from fleetcheck.checks.gpu._workloads.peaks import operations_per_clock
 from fleetcheck.checks.gpu._workloads.speed_rules import Card, typical
+from fleetcheck.checks.gpu.gemm import check as gemm_check
 from fleetcheck.checks.gpu.gemm import repeats
 from fleetcheck.checks.gpu.gemm.check import Gemm
 from fleetcheck.checks.gpu.gemm.rules import Timing, judge_speeds
 from fleetcheck.checks.gpu.memory import check as memory
 from fleetcheck.checks.gpu.memory import rules as memory_rules
 from fleetcheck.checks.gpu.transfer.link_rules import LoadedLink, judge_links
-from fleetcheck.checks.gpu.transfer.pcie_link import Link, LinkState
+from fleetcheck.checks.gpu.transfer.pcie_link import LinkState
 from fleetcheck.checks.lib.devices.selection import Device
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import read_inventory
+from fleetcheck.checks.lib.hardware.pcie import Link
 from tests.support.observing import Observed, observe
 
 
@@ -70,21 +73,52 @@ def test_the_table_gives_the_data_sheets(name, arch, units, megahertz, sheet):
         (card("NVIDIA GeForce RTX 3090", "sm_86", 82, 2100), {"bf16": 76, "fp32": 24.5}),
         (card("NVIDIA GeForce RTX 4090", "sm_89", 128, 3105), {"bf16": 160, "fp32": 46}),
         (card("NVIDIA GeForce RTX 5090", "sm_120", 170, 3090), {"bf16": 236, "fp32": 69}),
+        (card("NVIDIA H100 PCIe", "sm_90", 114, 1755), {"fp16": 458, "bf16": 496}),
+        (card("NVIDIA RTX A4000", "sm_86", 48, 2100), {"fp16": 65.4, "bf16": 62.8}),
+        (card("NVIDIA RTX PRO 6000", "sm_120", 188, 3090), {"fp16": 313, "bf16": 409}),
+        (card("NVIDIA L20", "sm_89", 92, 2520), {"bf16": 114}),
+        (card("AMD Instinct MI250X", "gfx90a", 110, 1700), {"bf16": 147}),
         (card("AMD Instinct MI300X", "gfx942", 304, 2100), {"bf16": 450}),
+        (card("AMD Instinct MI300X", "gfx942", 304, 2100), {"bf16": 668}),
     ],
 )
 def test_a_healthy_card_passes_and_warns_at_half_its_speed(healthy, tflops):
     megahertz = healthy.ratings.highest.core / 1e6
-    for factor, status in ((1, "pass"), (0.5, "warn"), (0.2, "fail")):
+    for factor, status in ((1, "pass"), (0.5, "warn"), (0.18, "fail")):
         seen = products(healthy, megahertz, **{t: n * factor for t, n in tflops.items()})
         assert (seen.status, seen.not_checked) == (status, [])
+
+
+@pytest.mark.parametrize(
+    ("healthy", "megahertz", "tflops"),
+    [
+        (H100, 1500, {"bf16": 789}),
+        (card("AMD Instinct MI300X", "gfx942", 304, 2100), 1200, {"bf16": 708}),
+        (card("AMD Instinct MI325X", "gfx942", 304, 2100), 1400, {"bf16": 785}),
+        (card("AMD Instinct MI355X", "gfx950", 256, 2400), 1650, {"bf16": 1565}),
+        (card("NVIDIA B300", "sm_103", 148, 2032), 1500, {"bf16": 1750}),
+        (card("RX 6600 XT", "gfx1032", 16, 2600), 2500, {"fp16": 16, "bf16": 3.1}),
+        (card("RX 7900 XTX", "gfx1100", 48, 2500), 2400, {"fp16": 95}),
+        (card("RX 9070 XT", "gfx1201", 32, 2970), 2900, {"fp16": 113, "fp32": 1.25}),
+    ],
+)
+def test_half_the_speed_warns_whether_or_not_the_clock_is_the_cause(healthy, megahertz, tflops):
+    half = {dtype: speed / 2 for dtype, speed in tflops.items()}
+    reasons = None if healthy.arch.startswith("gfx") else 0x4
+    assert products(healthy, megahertz, reasons, **tflops).status == "pass"
+    assert products(healthy, megahertz, reasons, **half).codes == ["gemm.slow"]
+    assert products(healthy, megahertz / 2, reasons, **half).codes == ["device.low_clock"]
+
+
+def test_a_small_card_at_its_power_limit_may_run_at_a_third_of_its_clock():
+    assert products(card("Tesla T4", "sm_75", 40, 1590), 585, 0x4, fp16=20).status == "pass"
 
 
 def test_the_finding_gives_the_speed_the_share_and_the_floor():
     seen = products(H100, 1700, bf16=400)
     assert seen.value("efficiency", dtype="bf16") == pytest.approx(0.435, abs=0.001)
     assert seen.finding("gemm.slow").message == (
-        "bf16 runs at 400 TFLOPS, 44% of its peak at 1.7 GHz, expected at least 50%"
+        "bf16 runs at 400 TFLOPS, 44% of its peak at 1.7 GHz, expected at least 55%"
     )
 
 
@@ -95,7 +129,7 @@ def test_one_slow_type_blames_the_library_and_int8_nobody():
 
 
 def test_a_card_that_beats_the_halved_rate_has_the_full_one():
-    unlisted = card("NVIDIA RTX A5000", "sm_86", 64)
+    unlisted = card("NVIDIA A16", "sm_86", 64)
     assert products(unlisted, 1500, bf16=88).value("efficiency") == pytest.approx(0.895, abs=0.001)
     assert products(unlisted, 1500, bf16=46).status == "pass"
 
@@ -126,8 +160,9 @@ def test_a_gpu_so_slow_that_it_got_small_matrices_is_still_judged():
     ("megahertz", "reasons", "status"),
     [
         (1400, 0x4, "pass"),
-        (600, 0x4, "pass"),
-        (600, None, "pass"),
+        (1000, 0x4, "pass"),
+        (1000, None, "pass"),
+        (700, 0x4, "warn"),
         (990, 0x2, "warn"),
         (495, 0x8C, "fail"),
         (345, 0x4, "fail"),
@@ -169,9 +204,34 @@ def test_memory_against_its_bus(arch, bits, megahertz, sheet):
 
     own = card("GPU", arch, highest=megahertz, bus_bits=bits)
     assert copy(0.7).value("efficiency") == pytest.approx(0.7, rel=0.01)
-    assert [copy(share).status for share in (0.7, 0.28, 0.1)] == ["pass", "warn", "fail"]
+    assert [copy(share).status for share in (0.65, 0.44, 0.1)] == ["pass", "warn", "fail"]
     assert copy(0.1, size=1 << 20).status == "pass"
     assert copy(0.8, clock=megahertz / 8).codes == ["device.low_clock"]
+
+
+def test_a_radeons_memory_only_warns():
+    def copy(gigabytes):
+        judged = memory_rules.judge_bandwidth(own, gigabytes * 1e9, 512 << 20, Clocks(0, 1249e6))
+        return Observed(list(judged))
+
+    own = card("RX 7900 XTX", "gfx1100", highest=1249, bus_bits=384)
+    assert copy(720).value("efficiency") == pytest.approx(720 / 960, rel=0.01)
+    assert [copy(speed).status for speed in (720, 360, 50)] == ["pass", "warn", "warn"]
+
+
+@pytest.mark.parametrize(
+    ("width", "path", "gigabytes", "codes"),
+    [
+        (16, Link(5, 16), 48, []),
+        (16, Link(5, 16), 24, ["transfer.slow"]),
+        (16, Link(4, 16), 24, []),
+        (8, None, 24, ["transfer.link"]),
+    ],
+)
+def test_half_the_speed_of_pcie_warns(width, path, gigabytes, codes):
+    state = LinkState(Link(5, width), Link(5, 16), None, path)
+    link = LoadedLink(H100.device, [state], {"host_to_device": gigabytes * 1e9}, 128 << 20)
+    assert Observed(list(judge_links([link]))).codes == codes
 
 
 @pytest.mark.parametrize(
@@ -222,6 +282,25 @@ def test_a_lone_slow_gpu_fails_by_the_drivers_own_readings(lone_gpu):
     assert seen.finding("device.low_clock").message.endswith("The cause is the power brake")
     found = observe(memory.Memory(size=1 << 14, duration=0.01)).finding("memory.slow")
     assert "of its peak of 1.598 TB/s" in found.message
+
+
+@pytest.mark.parametrize(("alone", "status"), [(1e-12, "pass"), (0.02, "fail")])
+@pytest.mark.parametrize("module", [repeats, memory])
+def test_gpus_that_seem_slow_together_are_timed_alone(cuda, monkeypatch, module, alone, status):
+    def median_seconds(work, *_, after_sample=int, **__):
+        work()
+        after_sample()
+        return alone if threading.current_thread() is threading.main_thread() else 0.02
+
+    cuda.nvidia(2)
+    for index in (0, 1):
+        cuda.nvml.answer(index, {"MemoryBusWidth": 512})
+    monkeypatch.setattr(module, "median_seconds", median_seconds)
+    monkeypatch.setattr(memory_rules, "_MIN_COPY_BYTES", 0)
+    for check in (gemm_check, memory):
+        monkeypatch.setattr(check, "typical", lambda _: Clocks(2e9, 12e9))
+    seen = gemm() if module is repeats else observe(memory.Memory(size=1 << 14, duration=0.01))
+    assert (seen.status, sum(bool(m.better) for m in seen.measurements)) == (status, 2)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,10 @@ def under_load():
     return isinstance(threading.current_thread(), sustained.Load)
 
 
+def flip(result):
+    result.view(torch.int32)[3, 5] ^= 1
+
+
 def test_all_gpus_work_at_once(cuda, sabotage):
     def meet(*_):
         if under_load() and cuda.current not in met:
@@ -36,13 +40,13 @@ def test_all_gpus_work_at_once(cuda, sabotage):
 
 
 def test_one_flipped_bit_in_one_product(cuda, sabotage):
-    def flip(result, *_):
+    def flip_once(result, *_):
         if under_load() and cuda.current == 1 and next(calls) == 0:
-            result.view(torch.int32)[3, 5] ^= 1
+            flip(result)
 
     cuda.nvidia(2)
     calls = itertools.count()
-    sabotage(torch, "mm", flip)
+    sabotage(torch, "mm", flip_once)
     found = run().finding("burn.wrong_result")
     assert found.subject == "GPU 1 (0000:a2:00.0)"
     assert "1 differed" in found.message
@@ -53,9 +57,22 @@ def test_zeros_from_the_start(sabotage):
     assert "are zero" in run(device="cpu").finding("burn.wrong_result").message
 
 
-def test_a_library_that_rounds_differently_each_time_is_healthy(sabotage):
-    sabotage(torch, "mm", lambda result, *_: result.add_(torch.rand_like(result) * 1e-5))
-    assert run(device="cpu").status == "pass"
+def test_a_bit_that_is_flipped_in_every_product(sabotage):
+    sabotage(torch, "mm", lambda result, *_: flip(result))
+    assert "row 3 and column 5" in run(device="cpu").finding("burn.wrong_result").message
+
+
+@pytest.mark.parametrize(("flips", "status"), [(0, "pass"), (1, "fail")])
+def test_a_library_that_rounds_differently_each_time_hides_no_flip(sabotage, flips, status):
+    def vary(result, *_):
+        if not result.equal(result.round()):
+            result.add_(torch.rand_like(result) * 1e-5)
+        if under_load() and next(calls) < flips:
+            flip(result)
+
+    calls = itertools.count()
+    sabotage(torch, "mm", vary)
+    assert run(device="cpu").status == status
 
 
 def test_a_hang_is_pinned_on_its_gpu(cuda, sabotage):

@@ -4,8 +4,8 @@ import re
 import pytest
 import torch
 
-from fleetcheck.checks.gpu._workloads import dtypes, matmul
-from fleetcheck.checks.gpu.gemm import exact, repeats
+from fleetcheck.checks.gpu._workloads import dtypes, exact, matmul
+from fleetcheck.checks.gpu.gemm import repeats
 from fleetcheck.checks.gpu.gemm.check import Gemm
 from fleetcheck.checks.lib.devices.selection import CPU
 from tests.support.observing import observe

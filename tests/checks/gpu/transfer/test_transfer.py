@@ -6,6 +6,7 @@ import torch
 
 from fleetcheck.checks.gpu.transfer import check as transfer
 from fleetcheck.checks.gpu.transfer.check import Transfer
+from fleetcheck.checks.lib.hardware.inventory import read_inventory
 from tests.support.observing import observe
 
 
@@ -105,6 +106,19 @@ def test_a_card_is_held_to_the_lanes_of_its_slot(cuda, lanes, used, status):
     cuda.nvidia(1)
     cuda.nvml.answer(0, {"CurrPcieLinkWidth": used})
     assert run().status == status
+
+
+@pytest.mark.parametrize(("flags", "path"), [("fpu", "Gen4 x8"), ("hypervisor", "None")])
+def test_the_path_to_the_cpu_is_known_only_on_bare_metal(cuda, flags, path):
+    above = ""
+    for address, speed, lanes in (("0000:00:01.1", 16, 16), ("0000:a0:00.0", 32, 8)):
+        port = {"max_link_speed": f"{speed}.0 GT/s", "max_link_width": lanes}
+        cuda.tree.pci(address, "1000:c030", pci_class="0x060400", under=above, **port)
+        above += f"{address}/"
+    cuda.tree.pci("0000:a1:00.0", driver="nvidia", under=above)
+    cuda.tree.write(cuda.tree.root, {"proc/cpuinfo": f"flags : {flags}"})
+    cuda.nvidia(1)
+    assert str(transfer.read_link(*read_inventory(cuda.tree.path).gpus).path) == path
 
 
 def test_half_the_lanes_of_a_like_gpu_is_a_warning(cuda):
