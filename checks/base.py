@@ -49,6 +49,14 @@ class FactInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CountInfo(FactInfo):
+    """Describes a number of parts. A node that has fewer than most of its peers has lost some."""
+
+    # The option that says how many there must be. If it is set, a lower count is only drift.
+    option: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class FingerprintInfo(FactInfo):
     """Describes a fact made by `Fingerprint.as_fact`, which is compared within its own noise."""
 

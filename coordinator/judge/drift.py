@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fleetcheck.checks.base import FactInfo
+from fleetcheck.checks.base import CountInfo, FactInfo
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 from fleetcheck.coordinator.judge.facts import ABSENT, fact_text, flatten, shortened_to_difference
@@ -31,6 +31,7 @@ _PER_NODE_NAME = re.compile(
     r"(^|[^a-z])([ug]uid|serial|hostname|pid|ip|mac|address|free|uptime|timestamp)(e?s)?($|[^a-z])",
     re.IGNORECASE,
 )
+_LOST_HINT = "compare its `lspci` with a healthy node's; if it is meant, give it its own group"
 _CORRUPTION_HINT = (
     "unless it is intended, this is silent corruption: copy the files again, or test the GPU"
 )
@@ -42,14 +43,18 @@ def drift(entry: Entry, results: Mapping[str, Result], compare: Compare) -> Iter
     usable = {
         node: result
         for node, result in results.items()
-        if result.status not in ("error", "skip") and result.ran_on is None
+        if result.status != "error" and result.ran_on is None
     }
     if compare.drift == "off" or len(usable) < 2:
         return
     for name in sorted({name for result in usable.values() for name in result.facts}):
         if is_compared(entry, name, compare):
             info = entry.check.facts.get(name)
-            yield from _FactComparison(entry.name, name, info, compare).judge(usable)
+            # A node that has lost all its parts skips the check, but still counts them.
+            counts = isinstance(info, CountInfo) and not getattr(entry.check, info.option)
+            compared = {n: r for n, r in usable.items() if counts or r.status != "skip"}
+            if len(compared) > 1:
+                yield from _FactComparison(entry.name, name, info, compare, counts).judge(compared)
 
 
 def is_compared(entry: Entry, fact: str, compare: Compare, part: str = "") -> bool:
@@ -66,6 +71,7 @@ class _FactComparison:
     name: str
     info: FactInfo | None
     compare: Compare
+    fewer_fails: bool
 
     def judge(self, results: Mapping[str, Result]) -> Iterator[NodeNote]:
         among = self.info.among if self.info else ()
@@ -75,7 +81,7 @@ class _FactComparison:
                 key = tuple(fact_text(result.facts.get(other)) for other in among)
                 peer_sets.setdefault(key, {})[node] = result
         for peers in peer_sets.values():
-            if among and len(peers) == 1:
+            if among and [result.status != "skip" for result in peers.values()] == [True]:
                 reason = f"no other node has the same {' and '.join(among)}"
                 yield next(iter(peers)), NotChecked(f"drift of {self.name}", reason)
             yield from self._judge_peers(peers)
@@ -128,6 +134,10 @@ class _FactComparison:
                     else _minority_message(part, votes[0], vote)
                 )
                 finding = self._finding(part, message, tied)
+                if self.fewer_fails and _has_fewer(vote, votes):
+                    finding = replace(
+                        finding, severity="fail", hint=_LOST_HINT, action="inspect_hardware"
+                    )
                 yield from ((node, finding) for node in vote[1] if (node in passing) == passed)
 
     def _finding(self, part: str, message: str, tied: bool) -> Finding:
@@ -138,6 +148,13 @@ class _FactComparison:
         return Code.FLEET_DRIFT.finding(
             message, severity=severity, subject=part, hint=_CORRUPTION_HINT if corrupt else hint
         )
+
+
+def _has_fewer(own: tuple[str, list[str]], votes: Votes) -> bool:
+    """Whether more than half of the nodes agree on a higher count."""
+    usual, nodes = votes[0]
+    is_majority = 2 * len(nodes) > sum(len(others) for _, others in votes)
+    return is_majority and (usual + own[0]).isdecimal() and int(own[0]) < int(usual)
 
 
 def _is_per_node(texts: Sequence[str]) -> bool:

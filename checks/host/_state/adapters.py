@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fleetcheck.checks.lib.hardware.pci import is_address
-from fleetcheck.checks.lib.hardware.sysfs import children, read_int, read_text
+from fleetcheck.checks.lib.hardware.sysfs import children, read_bytes, read_int, read_text
 
 # The kernel's numbers for a port's logical and physical state.
 _WAITING_STATES = (2, 3)
 _ACTIVE_STATES = (4, 5)
 PHYSICAL_DISABLED = 3
+# An HGX B200 or B300 manages its NVSwitches through a card with four InfiniBand ports.
+_NVSWITCH_PORTS, _NVSWITCH_GIGABITS, _NVSWITCH_MARK = 4, 100, b"SMDL=SW_MNG"
+# Columns: interface, destination, gateway, flags, references, uses, metric, mask.
+_IPV4_DEFAULT = re.compile(r"^(\S+)\s+0{8}(?:\s+\S+){4}\s+([0-9]{1,10})\s+0{8}\b", re.MULTILINE)
+# Destination and source with their lengths, gateway, metric, references, uses, flags, interface.
+_IPV6_DEFAULT = re.compile(r"^0{32} 00(?: \S+){3} ([0-9a-f]{8})(?: \S+){3} +(\S+)", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +45,7 @@ class Port:
     was_used: bool
     # The folders of its network interfaces.
     interfaces: tuple[Path, ...]
+    # A virtual function, or software such as Soft-RoCE.
     virtual: bool
 
     @property
@@ -107,7 +115,7 @@ def _port(device: Path, folder: Path) -> Port:
         gigabits=_leading_number(folder / "rate") or 0.0,
         was_used=bool(read_int(folder / "counters/port_rcv_data")),
         interfaces=tuple(own or interfaces),
-        virtual=os.path.lexists(pci / "physfn"),
+        virtual=os.path.lexists(pci / "physfn") or os.path.exists(device / "parent"),
     )
 
 
@@ -115,6 +123,7 @@ def left_out(ports: Collection[Port], sysfs: Path) -> dict[Port, str]:
     """The ports that do not carry the GPUs' traffic, each with the reason."""
     routed = set(_default_route_interfaces(sysfs))
     reasons = {port: "a virtual function" for port in ports if port.virtual}
+    reasons |= dict.fromkeys(_nvswitch_ports(ports), "a management port of the NVSwitches")
     ethernet = [port for port in ports if port.link_layer == "Ethernet" and not port.virtual]
     for port in ethernet:
         if any(interface.name in routed for interface in port.interfaces):
@@ -127,13 +136,33 @@ def left_out(ports: Collection[Port], sysfs: Path) -> dict[Port, str]:
     return reasons
 
 
+def _nvswitch_ports(ports: Collection[Port]) -> list[Port]:
+    slow = [
+        port
+        for port in ports
+        if port.link_layer == "InfiniBand" and port.gigabits <= _NVSWITCH_GIGABITS
+        if not port.virtual
+    ]
+    counts = Counter(port.card for port in slow)
+    # Only root can read the mark, and only some ports of the card have it.
+    cards = {card for card, count in counts.items() if count == _NVSWITCH_PORTS}
+    cards |= {port.card for port in slow if _NVSWITCH_MARK in read_bytes(port.pci_folder / "vpd")}
+    return [port for port in slow if port.card in cards]
+
+
 def _default_route_interfaces(sysfs: Path) -> Iterator[str]:
     """The interface of the preferred default route, and those under it if it is a bond or VLAN."""
-    rows = map(str.split, read_text(sysfs.parent / "proc/net/route").splitlines())
-    # Columns: interface, destination, gateway, flags, references, uses, metric, mask.
-    defaults = [row for row in rows if row[1:2] == row[7:8] == ["00000000"] and row[6].isdecimal()]
-    names = [min(defaults, key=lambda row: int(row[6]))[0]] if defaults else []
+    names = [name for _, name in sorted(_default_routes(sysfs.parent / "proc/net"))[:1]]
     while names:
         yield (name := names.pop())
         lower = children(sysfs / "class/net" / name, "lower_.+")
         names += [link.name.removeprefix("lower_") for link in lower]
+
+
+def _default_routes(net: Path) -> list[tuple[int, str]]:
+    """Each one's metric and interface: those of IPv4, or else of IPv6."""
+    ipv4 = _IPV4_DEFAULT.findall(read_text(net / "route"))
+    ipv6 = _IPV6_DEFAULT.findall(read_text(net / "ipv6_route"))
+    return [(int(metric), name) for name, metric in ipv4] or [
+        (int(metric, 16), name) for metric, name in ipv6 if name != "lo"
+    ]

@@ -6,12 +6,14 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from fleetcheck.checks.host.host.node import Node
-from fleetcheck.checks.lib.hardware.pci import devices_of_class
+from fleetcheck.checks.lib.hardware.pci import devices_of_class, driver_of
 from fleetcheck.checks.lib.hardware.sysfs import children, read_pairs, read_text
+from fleetcheck.checks.lib.programs import run_program
 from fleetcheck.checks.observations import Finding, NotChecked, Observation
 
 HUNG_TASK_PATTERN = "blocked for more than"
@@ -38,26 +40,48 @@ def _read_process(folder: Path) -> Process:
 
 
 def read_processes(node: Node) -> list[Process]:
-    return [_read_process(folder) for folder in children(node.proc, r"\d+")]
+    """With the threads of those that cannot finish exiting, which a stuck thread causes."""
+    found = [_read_process(folder) for folder in children(node.proc, r"\d+")]
+    exiting = (process.folder / "task" for process in found if process.state == "Z")
+    return found + [_read_process(task) for tasks in exiting for task in children(tasks, r"\d+")]
 
 
 def judge_fabric_manager(node: Node, processes: Sequence[Process]) -> Iterator[Observation]:
     """Newer NVSwitches are not on the PCI bus. There, `gpu_health` reads the fabric's state."""
     bridges = devices_of_class(node.sysfs, _OTHER_BRIDGE_CLASS)
-    switches = [bridge for bridge in bridges if read_text(bridge / "vendor") == "0x10de"]
+    # Those that are passed to a virtual machine are managed there.
+    switches = [
+        bridge
+        for bridge in bridges
+        if read_text(bridge / "vendor") == "0x10de" and "vfio" not in driver_of(bridge)
+    ]
     running = any(p.name.startswith(_FABRIC_MANAGER) and p.state != "Z" for p in processes)
     if running or not (switches and node.gpus):
         return
     if not _sees_every_process(node, processes):
         yield NotChecked("Fabric Manager", "the host's processes cannot be seen from here")
         return
+    own, driver = _fabric_manager_version(node), read_text(node.sysfs / "module/nvidia/version")
+    message = "should run on a node with NVSwitches, but does not; CUDA cannot start (error 802)"
+    hint = "run `systemctl start nvidia-fabricmanager`; its version must equal the driver's"
+    if own and driver and own != driver:
+        message += f". Its version is {own}, and the driver's is {driver}"
+        hint = f"install its version {driver}; after a driver upgrade, reboot instead"
     yield Finding(
         "host.fabric_manager",
         severity="warn" if node.just_booted else "fail",
         subject="nvidia-fabricmanager",
-        message="should run on a node with NVSwitches, but does not; CUDA cannot start (error 802)",
-        hint="run `systemctl start nvidia-fabricmanager`; its version must equal the driver's",
+        message=message,
+        hint=hint,
     )
+
+
+def _fabric_manager_version(node: Node) -> str:
+    with suppress(OSError):
+        shown = run_program([node.root / "usr/bin/nv-fabricmanager", "--version"], timeout=5)
+        if version := re.search(r"version is\s*:\s*([0-9.]+)", shown.tail):
+            return version[1]
+    return ""
 
 
 def _sees_every_process(node: Node, processes: Sequence[Process]) -> bool:

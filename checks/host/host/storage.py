@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,7 @@ DISK_PATTERN = "|".join(_LOG_RULES)
 def judge_storage(node: Node, messages: Sequence[str]) -> Iterator[Finding]:
     """A fault often shows both in the present state and in the log. It is reported once."""
     findings: dict[tuple[str, str], Finding] = {}
-    for finding in (*_judge_mounts(node), *_judge_devices(node), *_judge_log(messages)):
+    for finding in (*_judge_mounts(node), *_judge_devices(node), *_judge_log(node, messages)):
         findings.setdefault((finding.code, finding.subject), finding)
     yield from findings.values()
 
@@ -88,7 +89,7 @@ def _judge_devices(node: Node) -> Iterator[Finding]:
             yield _finding("disk", "warn", filesystem.name, message)
 
 
-def _judge_log(messages: Sequence[str]) -> Iterator[Finding]:
+def _judge_log(node: Node, messages: Sequence[str]) -> Iterator[Finding]:
     for pattern, (code, severity, what) in _LOG_RULES.items():
         by_device: dict[str, list[str]] = {}
         for line in messages:
@@ -96,4 +97,12 @@ def _judge_log(messages: Sequence[str]) -> Iterator[Finding]:
                 by_device.setdefault(found[1], []).append(line)
         for device, lines in by_device.items():
             message = f"{counted(len(lines), what)} {WINDOW}, expected none: {shortened(lines[-1])}"
-            yield _finding(code, severity, device, message)
+            gone = code == "read_only" and _is_unmounted(node, device, lines[-1])
+            yield _finding(code, "warn" if gone else severity, device, message)
+
+
+def _is_unmounted(node: Node, device: str, line: str) -> bool:
+    """A cloud volume that is detached from another pod stops too, and then goes away."""
+    mounted = node.sysfs / "fs" / ("xfs" if "XFS" in line else "ext4")
+    listed = ("XFS" in line or "EXT4" in line) and os.path.isdir(mounted)
+    return listed and not os.path.exists(mounted / device)

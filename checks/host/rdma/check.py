@@ -12,11 +12,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
-from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
+from fleetcheck.checks.base import Check, CodeInfo, CountInfo, FactInfo, Host, Level
 from fleetcheck.checks.host._state.adapters import Port, left_out, read_ports
 from fleetcheck.checks.host._state.recent_log import recent_messages
 from fleetcheck.checks.host._state.rises import remembered
 from fleetcheck.checks.host.rdma.counters import judge_counters, read_counters
+from fleetcheck.checks.host.rdma.device_rules import judge_pcie, judge_verbs
 from fleetcheck.checks.host.rdma.log_rules import LOG_PATTERN, judge_log
 from fleetcheck.checks.host.rdma.port_rules import judge_ports
 from fleetcheck.checks.lib.hardware.machine import in_container
@@ -27,7 +28,7 @@ from fleetcheck.checks.lib.hardware.pci import (
     is_address,
     parse_address,
 )
-from fleetcheck.checks.lib.hardware.sysfs import NO_SYSFS, SYSFS, no_sysfs
+from fleetcheck.checks.lib.hardware.sysfs import NO_SYSFS, SYSFS, no_sysfs, read_text
 from fleetcheck.checks.lib.text import counted, some
 from fleetcheck.checks.observations import (
     Fact,
@@ -44,7 +45,7 @@ from fleetcheck.checks.units import Parsed, Unit
 _SAMPLE_SECONDS = 1.0
 _INFINIBAND_CLASS = 0x0207
 _RATE = re.compile(r"(\d{1,4}(?:\.\d+)?) ?(?:[Gg](?:b(?:it)?(?:/s|/sec|ps)?)?)?")
-_LIKE_NODES = ("gpus",)
+_LIKE_NODES = ("gpus", "machine")
 
 
 def _parse_gigabits(written: object) -> float:
@@ -63,10 +64,16 @@ class Rdma(Check):
     kind = "rdma"
     level = Level.QUICK
     facts = {
-        "active_ports": FactInfo("The number of active ports.", among=_LIKE_NODES),
+        "active_ports": CountInfo(
+            "The number of active ports. A node with fewer than most like nodes fails, "
+            "unless `ports` is set.",
+            among=_LIKE_NODES,
+            option="ports",
+        ),
         "rates": FactInfo("The rates of the active ports, in Gb/s.", among=_LIKE_NODES),
         "firmware": FactInfo("The firmware versions, by adapter model.", among=_LIKE_NODES),
         "gpus": FactInfo("The GPUs by PCI id. Only nodes with the same are compared.", "ignore"),
+        "machine": FactInfo("The server's model. Only nodes of one are compared.", "ignore"),
     }
     measurements = {
         "active_ports": "The ports that are active.",
@@ -76,7 +83,7 @@ class Rdma(Check):
     codes = {
         "rdma.none": CodeInfo("The node has no port to check.", "inspect_hardware"),
         "rdma.no_driver": CodeInfo(
-            "An InfiniBand adapter is on the PCI bus, but shows no port.", "fix_software"
+            "An adapter shows no port, or programs cannot open it.", "fix_software"
         ),
         "rdma.ports": CodeInfo("Fewer than `ports` are active at `min_rate`.", "inspect_hardware"),
         "rdma.down": CodeInfo("A port that should be in use has no link.", "inspect_hardware"),
@@ -84,7 +91,8 @@ class Rdma(Check):
             "A port has a link, but no subnet manager has set it up.", "fix_software"
         ),
         "rdma.slow": CodeInfo(
-            "A port is slower than `min_rate`, or than others of its model.", "inspect_hardware"
+            "A port is slower than `min_rate` or than others of its model, or its PCIe link is.",
+            "inspect_hardware",
         ),
         "rdma.flap": CodeInfo("A link has recently gone down.", "inspect_hardware"),
         "rdma.errors": CodeInfo("An error counter has recently risen.", "inspect_hardware"),
@@ -125,11 +133,16 @@ class Rdma(Check):
         yield from driverless
         verdicts = list(judge_ports(ports, self.ports, self.min_rate)) if ports else []
         if not any(p.active for p in ports) and not any(isinstance(v, Finding) for v in verdicts):
+            # Like nodes may show that it has lost its adapters.
+            if gpus_on_bus(self.sysfs):
+                yield from self._compared(active=0)
             if not driverless or self._required:
                 yield self._absent(every)
             return
         yield from self._describe(ports)
         yield from verdicts
+        yield from judge_pcie(ports, self.sysfs)
+        yield from judge_verbs(ports, self.sysfs)
         yield Step("read the error counters")
         yield from self._judge_counters(ports, every)
         yield Step("read the kernel log")
@@ -154,7 +167,11 @@ class Rdma(Check):
         reasons = left_out(listed, self.sysfs)
         # A node's only adapter may carry both the default route and the GPUs' traffic.
         if self._required and len({port.card for port in listed if not port.virtual}) == 1:
-            reasons = {port: reason for port, reason in reasons.items() if port.virtual}
+            reasons = {
+                port: reason
+                for port, reason in reasons.items()
+                if port.virtual or port.link_layer != "Ethernet"
+            }
         return [port for port in listed if port not in reasons], reasons
 
     def _without_driver(self, every: list[Port]) -> Iterator[Finding]:
@@ -186,15 +203,19 @@ class Rdma(Check):
             hint="check `lspci` and `ibstat`; a container must be given the adapters",
         )
 
+    def _compared(self, active: int) -> Iterator[Fact]:
+        yield Fact("active_ports", active)
+        yield Fact("gpus", dict(Counter(gpu.id for gpu in gpus_on_bus(self.sysfs))))
+        yield Fact("machine", read_text(self.sysfs / "class/dmi/id/product_name"))
+
     def _describe(self, ports: list[Port]) -> Iterator[Observation]:
         active = [port for port in ports if port.active]
         firmware: dict[str, set[str]] = {}
         for port in ports:
             firmware.setdefault(port.board or port.device, set()).add(port.firmware)
-        yield Fact("active_ports", len(active))
+        yield from self._compared(len(active))
         yield Fact("rates", sorted({port.gigabits for port in active}))
         yield Fact("firmware", {board: sorted(found) for board, found in firmware.items()})
-        yield Fact("gpus", dict(Counter(gpu.id for gpu in gpus_on_bus(self.sysfs))))
         yield Measurement("active_ports", len(active), Unit.NUMBER)
         for port in ports:
             rate = port.gigabits * 1e9 / 8 * port.active

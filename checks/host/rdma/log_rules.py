@@ -30,6 +30,9 @@ _RULES = {
         r"|timeout\. Will cause a leak"
     ): _Rule("adapter", "fail", "its firmware failed", "drain the node and power-cycle it"),
     r"High [Tt]emperature": _Rule("adapter", "warn", "overheated", "check the airflow"),
+    r"TX timeout detected|transmit queue \d+ timed out": _Rule(
+        "adapter", "warn", "stopped sending", "if this returns, update its firmware"
+    ),
 }
 LOG_PATTERN = "|".join(_RULES)
 

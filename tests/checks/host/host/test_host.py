@@ -99,6 +99,17 @@ def look(tree, monkeypatch):
             "read_only",
             "dm-0",
         ),
+        (
+            log("XFS (sdf): Log I/O Error (0x2) detected.  Shutting down filesystem.")
+            | {"sys/fs/xfs/sda1/stats": ""},
+            *("warn", "read_only", "sdf"),
+        ),
+        (
+            process("python", "Z")
+            | process("python", "D", "70/task/72")
+            | {"proc/70/task/72/wchan": "os_acquire_rwlock_write"},
+            *("warn", "stuck_process", "python (pid 72)"),
+        ),
         (process("nvidia-smi", "D"), "warn", "stuck_process", "nvidia-smi (pid 70)"),
         (
             process("a) b", "D")
@@ -164,6 +175,18 @@ def test_what_cannot_be_seen_is_listed(look, tree):
     seen = look(CONTAINER | NVSWITCH | {f"{BRIDGE}/config": bytes(64)})
     subjects = ["PCIe ACS", "earlier OOM kills and I/O errors", "Fabric Manager"]
     assert (seen.status, [note.subject for note in seen.not_checked]) == ("pass", subjects)
+
+
+def test_a_fabric_manager_of_another_version_is_named_as_the_cause(look, tree):
+    program = {"nv-fabricmanager": "#!/bin/sh\necho 'Fabric Manager version is : 570.86.15'"}
+    (tree.write(tree.root / "usr/bin", program) / "nv-fabricmanager").chmod(0o755)
+    found = look(NVSWITCH | {"sys/module/nvidia/version": "570.124.06"}).findings[0]
+    assert found.message.endswith("Its version is 570.86.15, and the driver's is 570.124.06")
+
+
+def test_nvswitches_that_a_virtual_machine_has_need_no_fabric_manager_here(look, tree):
+    tree.pci("0000:83:00.0", "10de:22a3", "vfio-pci", "0x068000")
+    assert look().status == "pass"
 
 
 def test_numa_balancing_matters_beside_an_mi300(look, tree):

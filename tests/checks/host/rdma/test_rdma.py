@@ -185,6 +185,7 @@ def test_a_single_run_sees_a_rise_while_it_waits(tree, look, tmp_path, monkeypat
         (["mlx5_core 0000:50:00.0 ib0: Link down", "mlx5_0: Port: 1 Link DOWN"] * 2, []),
         (["mlx5_core 0000:99:00.0 eth5: Link down"] * 9, []),
         (["mlx5_core 0000:50:00.0: device's health compromised"], ["rdma.adapter"]),
+        (["mlx5_core 0000:50:00.0 eth2: TX timeout detected"], ["rdma.adapter"]),
         (["mlx5_core 0000:50:00.0: mlx5_cmd_out_err: ACCESS_REG(0x805) failed"], []),
     ],
 )
@@ -194,22 +195,75 @@ def test_the_kernel_log(tree, look, lines, codes):
     assert look().codes == codes
 
 
-def test_a_node_with_fewer_ports_than_like_nodes_is_named(tmp_path):
-    seen = {}
-    for name, ports, gpu in (
-        ("a", 2, "2330"),
-        ("b", 2, "2330"),
-        ("c", 1, "2330"),
-        ("d", 1, "20b0"),
-    ):
+@pytest.mark.parametrize(
+    ("odd", "options", "status"),
+    [
+        ({"ports": 1}, {}, "fail"),
+        ({"ports": 0}, {}, "fail"),
+        ({"ports": 3}, {}, "warn"),
+        ({"ports": 1}, {"ports": 1}, "warn"),
+        ({"ports": 1, "gpu": "20b0"}, {}, "pass"),
+        ({"ports": 0, "model": "another"}, {}, "skip"),
+    ],
+)
+def test_a_node_with_fewer_ports_than_like_nodes_fails(tmp_path, odd, options, status):
+    def node(name, ports=2, gpu="2330", model="XE9680"):
         tree = Tree(tmp_path / name)
         tree.pci("0000:01:00.0", f"10de:{gpu}")
+        tree.write(tree.path, {"class/dmi/id/product_name": model})
         for number in range(ports):
             tree.adapter(number)
-        seen[name] = observe(Rdma(sysfs=tree.path)).observations
-    report = judge(group(), list(seen), lambda node, _: seen[node])
-    found = [(n.name, f.message) for n in report.nodes for f in n.results[0].findings]
-    assert found == [("c", "2 nodes have active_ports 2, c has 1")]
+        return observe(Rdma(sysfs=tree.path, **options)).observations
+
+    seen = {"a": node("a"), "b": node("b"), "c": node("c", **odd)}
+    results = [n.results[0] for n in judge(group(**options), [*seen], lambda n, _: seen[n]).nodes]
+    assert [result.status for result in results] == ["pass", "pass", status]
+    assert all(f.message.startswith("2 nodes have active_ports 2") for f in results[2].findings)
+
+
+@pytest.mark.parametrize(("functions", "vpd"), [(4, ""), (2, "SMDL=SW_MNG")])
+def test_the_ports_that_manage_a_b200s_nvswitches_are_left_out(tree, look, functions, vpd):
+    for number in range(functions):
+        state = {"state": "2: INIT"} if number else {}
+        tree.adapter(number, f"0000:05:00.{number}", rate="100 Gb/sec (2X HDR)", **state)
+    tree.write(tree.path, {"devices/0000:05:00.0/vpd": vpd})
+    assert (look().status, look(ports=1).codes) == ("skip", ["rdma.none"])
+    tree.adapter(9)
+    assert look(min_rate=400).summary == "1 of 1 port active: 1 x 400 Gb/s InfiniBand"
+
+
+def test_soft_roce_and_an_ipv6_default_route_are_left_out(tree, look):
+    tree.adapter(0, interface="eth0", **ROCE)
+    tree.write(tree.adapter(1, **ROCE).parents[1], {"parent": "eth1"})
+    routes = (
+        f"{0:032} 00 {0:032} 00 {0:032} {metric} 00000001 00000000 00000003 {name:>8}"
+        for metric, name in (("00000400", "eth0"), ("ffffffff", "lo"))
+    )
+    tree.write(tree.root, {"proc/net/ipv6_route": "\n".join(routes)})
+    assert look().status == "skip"
+
+
+@pytest.mark.parametrize(
+    ("slot", "port", "flags", "codes"),
+    [(16, {}, "", ["rdma.slow"]), (8, {}, "", []), (16, SLOW, "", []), (16, {}, "hypervisor", [])],
+)
+def test_a_pcie_link_that_cannot_carry_the_port(tree, look, slot, port, flags, codes):
+    def link(which, lanes):
+        return {f"{which}_link_speed": "32.0 GT/s PCIe", f"{which}_link_width": lanes}
+
+    tree.adapter(0, under="slot", **port)
+    tree.write(tree.path / "devices/slot", link("max", slot))
+    tree.write(tree.path / "devices/slot/0000:50:00.0", link("max", 16) | link("current", 8))
+    tree.write(tree.root, {"proc/cpuinfo": flags})
+    assert look().codes == codes
+
+
+def test_an_adapter_that_programs_cannot_open(tree, look):
+    tree.adapter(0)
+    tree.write(tree.root, {"proc/modules": "ib_core 1 0 - Live"})
+    assert look().finding("rdma.no_driver").subject == "mlx5_0"
+    tree.write(tree.path, {"class/infiniband_verbs/uverbs3/ibdev": "mlx5_0"})
+    assert look().status == "pass"
 
 
 @pytest.mark.parametrize("written", ["400Gb/s", "400 Gb/sec", "400Gbps", "400G", 400, 400.0])
