@@ -139,6 +139,10 @@ class Check(ABC):
         """Whether the node's GPUs should be reserved in Ray while this runs."""
         return False
 
+    def skips_by_default(self) -> bool:
+        """Whether it allows its own skip although no option asks for that. `limits` overrule it."""
+        return False
+
     def opt_in_label(self, measured: Measurement) -> str | None:
         """The label that a limit's `where` must name for the limit to cover this measurement.
 
@@ -155,7 +159,10 @@ def code_info(kind: Check | type[Check], code: str) -> CodeInfo:
 def run_check(check: Check, host: Host) -> Iterator[Observation]:
     """Run a check. The two exceptions that end it early become its last observation."""
     try:
-        yield from check.run(host)
+        returned = yield from check.run(host)  # type: ignore[func-returns-value]
+        # `return Finding(...)` in a generator is an easy slip, and must not become a pass.
+        if isinstance(returned, Observation):
+            yield returned
     except FindingError as error:
         yield error.finding
     except NotApplicableError as error:

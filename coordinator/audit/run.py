@@ -18,9 +18,10 @@ from fleetcheck.agent.protocol import Settings
 from fleetcheck.agent.secrets import redactor, secret_values
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.dispatch import Dispatcher
+from fleetcheck.coordinator.audit.inherited import inherited_variables
 from fleetcheck.coordinator.audit.rounds import Rounds, TicksOnly, Watcher
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
-from fleetcheck.coordinator.fleet.base import Fleet
+from fleetcheck.coordinator.fleet.base import EMBEDDED_VIA, Fleet
 from fleetcheck.coordinator.fleet.connect import connect
 from fleetcheck.coordinator.fleet.shipping import library_locations
 from fleetcheck.coordinator.judge.comparison import Comparison, Results
@@ -65,6 +66,8 @@ def audit(
     try:
         fleet = _connect(plan, target, stop)
         try:
+            if target.local or fleet.via == EMBEDDED_VIA:
+                report = replace(report, variables=inherited_variables(plan) | report.variables)
             report = run_on_fleet(
                 plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via)
             )
@@ -151,11 +154,12 @@ def run_on_fleet(
     today, redact = date.fromisoformat(report.started[:10]), _redactor(plan)
     rounds = Rounds(plan, roster, dispatcher, watcher, today, redact)
     rounds.run()
-    peers = Rounds(
-        plan, choose_peers(roster, rounds.results), dispatcher, TicksOnly(watcher), today, redact
-    )
-    peers.run()
-    comparison = Comparison(roster.groups, rounds.results, plan.baseline, peers.results)
+    peer_results: Results = {}
+    while (chosen := choose_peers(roster, rounds.results, peer_results)).groups:
+        peers = Rounds(plan, chosen, dispatcher, TicksOnly(watcher), today, redact)
+        peers.run()
+        peer_results |= peers.results
+    comparison = Comparison(roster.groups, rounds.results, plan.baseline, peer_results)
     results = comparison.judged(rounds.run_again(comparison.to_measure_again()), today)
     results = {
         node: {name: redact_result(result, redact) for name, result in own.items()}

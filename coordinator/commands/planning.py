@@ -47,7 +47,9 @@ def load_plan(
     else:
         spec = _load_spec(spec_file)
     hide_secrets(spec.secrets)
-    spec = replace(spec, max_parallel=max_parallel or spec.max_parallel)
+    if max_parallel:
+        arguments = (*spec.arguments, "--max-parallel", str(max_parallel))
+        spec = replace(spec, max_parallel=max_parallel, arguments=arguments)
     if for_monitor:
         groups = (replace(g, entries=tuple(map(_accepting_load, g.entries))) for g in spec.groups)
         spec = replace(spec, groups=tuple(groups))

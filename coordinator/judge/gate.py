@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fleetcheck.checks.lib.text import counted, some
@@ -28,10 +28,19 @@ _JOIN_HINT = (
 
 
 def judge_node(
-    name: str, group: str, results: Sequence[Result], lost: str | None, only: Sequence[str] = ()
+    name: str,
+    group: str,
+    results: Sequence[Result],
+    lost: str | None,
+    only: Sequence[str] = (),
+    ran_somewhere: Collection[str] = (),
 ) -> NodeReport:
+    """`ran_somewhere` has the names of the checks that ran on any node."""
     findings = []
     asked = [r for r in results if not only or r.name in only or r.check in only]
+    # As for `fit` on a head without GPUs: the skip is allowed, and other nodes gave the answer.
+    if any(result.name in ran_somewhere for result in asked):
+        asked = list(results)
     no_other_cause = all(result.status not in ("fail", "error") for result in results)
     if lost:
         hint = "check that it is up and reachable, then read its kernel and raylet logs"
@@ -39,7 +48,8 @@ def judge_node(
     elif no_other_cause and all(result.status == "skip" for result in asked):
         which = "every check that --only names" if only else "every check"
         message = f"{which} was skipped, so nothing is known about this node"
-        hint = "the report's summaries say why each was skipped"
+        hint = "the report says why each was skipped; if that is expected, leave the node out"
+        hint += " with --nodes '!NAME' or `select`"
         findings.append(Code.NODE_UNCHECKED.finding(message, hint=hint))
     status = status_of(findings, worst(result.status for result in results))
     return NodeReport(
@@ -71,9 +81,12 @@ def judge_members(
         (_unselectable_node if name in members.unselectable else missing_node)(name, group.name)
         for name in members.missing
     ]
+    ran = (
+        {r.name for own in results.values() for r in own.values() if r.ran} if members.only else ()
+    )
     for name in members.live:
         ordered = [results[name][e.name] for e in group.entries if e.name in results[name]]
-        nodes.append(judge_node(name, group.name, ordered, lost.get(name), members.only))
+        nodes.append(judge_node(name, group.name, ordered, lost.get(name), members.only, ran))
     return sorted(map(identities.add_to, nodes), key=lambda node: node.name)
 
 

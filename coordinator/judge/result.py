@@ -67,6 +67,11 @@ def _with_action(entry: Entry, finding: Finding) -> Finding:
     return finding if finding.action else replace(finding, action=declared)
 
 
+def _may_skip(entry: Entry, skip: Skipped) -> bool:
+    overruled = entry.limits and entry.check.skips_by_default()
+    return entry.allow_skip or (skip.allowed and not overruled)
+
+
 def judge_result(entry: Entry, observations: Sequence[Observation], seconds: float) -> Result:
     found = (_with_action(entry, each) for each in observations if isinstance(each, Finding))
     findings = apply_severity(entry, found)
@@ -80,7 +85,7 @@ def judge_result(entry: Entry, observations: Sequence[Observation], seconds: flo
             covered = [m for m in measurements if entry.check.opt_in_label(m) in named]
             findings += apply_severity(entry, violations(name, limit, covered))
             findings += unmatched(name, limit, covered) if complete else ()
-    if skip and not (skip.allowed or entry.allow_skip or status_of(findings) == "error"):
+    if skip and not _may_skip(entry, skip) and status_of(findings) != "error":
         hint = "make it apply to this node, leave it out, or set `allow_skip: true` on it in a spec"
         findings.append(Code.SKIP_NOT_ALLOWED.finding(f"did not run: {skip.reason}", hint=hint))
     status = status_of(findings, "skip" if skip else "pass")

@@ -39,7 +39,7 @@ class Members:
     unselectable: tuple[str, ...] = ()
     # Patterns of `select` that match no live node.
     unmatched: tuple[str, ...] = ()
-    # The words of `--only`. A node on which none of them ran does not pass.
+    # The words of `--only`.
     only: tuple[str, ...] = ()
 
 

@@ -49,4 +49,4 @@ checks:
   - {check: transfer, needs: [compute]}
   - {check: collective, needs: [compute]}
   - {check: burn, needs: [compute]}
-  - {check: network, needs: [compute]}
+  - {check: network, needs: [compute], allow_skip: true}  # a single server has no partner

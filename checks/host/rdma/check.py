@@ -157,6 +157,9 @@ class Rdma(Check):
     def _required(self) -> bool:
         return self.when_absent == "fail" if self.when_absent else bool(self.ports or self.min_rate)
 
+    def skips_by_default(self) -> bool:
+        return self.when_absent is None
+
     def _ignores(self, *names: str) -> bool:
         patterns = [parse_address(p) if is_address(p.lower()) else p for p in self.ignore]
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from fleetcheck.checks.lib.hardware.gpu import Gpu, Vendor
 
-_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def active_masks(env: Mapping[str, str] = os.environ) -> str:
     """Write `CUDA_VISIBLE_DEVICES='0,1'`, or "" if no such variable is set."""
-    return ", ".join(f"{name}={env[name]!r}" for name in _MASKS if name in env)
+    return ", ".join(f"{name}={env[name]!r}" for name in MASKS if name in env)
 
 
 def visible_gpus(

@@ -15,6 +15,7 @@ from fleetcheck.checks.base import Check, Host, code_info
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
 from fleetcheck.checks.lib.formats.layout import format_of
 from fleetcheck.checks.lib.formats.locate import locate, parse_hub_id
+from fleetcheck.checks.lib.mistyped_paths import path_mistake
 from fleetcheck.checks.observations import Finding, FindingError, Observation
 
 Result = TypeVar("Result")
@@ -32,7 +33,10 @@ def with_paths(
 
     def located(finding: Finding) -> Finding:
         file = None if finding.path else file_of(finding)
-        return replace(finding, path=str(file.absolute())) if file else finding
+        # A URL or a bare `$VAR` names no file on the node.
+        if not file or (path_mistake(str(file)) and not os.path.lexists(file)):
+            return finding
+        return replace(finding, path=str(file.absolute()))
 
     while True:
         try:

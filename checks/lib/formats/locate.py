@@ -15,6 +15,8 @@ from fleetcheck.checks.observations import FindingError
 
 # The environment of every check that calls transformers or huggingface_hub.
 HUB_OFFLINE_ENV = {"HF_HUB_OFFLINE": "1"}
+# The variables that name the folder of the hub's cache.
+CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 _HUB_ID = re.compile(
     r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<quant>[\w.-]+))?",

@@ -127,6 +127,9 @@ def test_what_was_asked_for_ran_or_is_named_as_not_run():
         for node in report.passing_nodes:
             asked = flags["only"] or world.names
             own = [world.entries[name] for n, name in ran if n == node]
+            # A node may be allowed to skip what was asked, if another node ran it.
+            skipped = {r.name for (n, _), r in results.items() if n == node and not r.ran}
+            own += [world.entries[name] for _, name in ran if name in skipped]
             assert any(entry.name in asked or entry.kind in asked for entry in own), seed
         excluded = [pattern[1:] for pattern in flags["nodes"] or () if pattern[0] == "!"]
         assert all(node not in excluded for node, _ in sent), seed
@@ -146,11 +149,58 @@ def test_narrowing_to_a_faulty_node_and_check_never_passes():
         for node, name, result in world.random.sample(bad, min(len(bad), 3)):
             seen.update(finding.code for finding in result.findings)
             others = [f"!{other}" for other in world.nodes if other != node]
-            for nodes in ([node], others or [node], [node, *world.some(world.nodes)]):
+            some_excluded = [node, *world.some(others)] if others else [node]
+            more_named = [node, *world.some(world.nodes)]
+            for nodes in ([node], others or [node], some_excluded, more_named):
                 only = world.random.choice([[name], [name, *world.some(world.names)], None])
                 report = world.run(nodes=nodes, only=only)
                 assert not report.passed, (seed, nodes, only)
     assert seen.keys() >= {"fleet.drift", "fleet.outlier", "fleet.no_peers", "network.broken"}
+
+
+class UnevenFleet:
+    """Several nodes share a relative fault, some are busy, and the hardware may be mixed."""
+
+    def __init__(self, seed, fault):
+        self.random = chance = random.Random(seed)
+        check = {"check": "digest", "path": "/m"} if fault == "differs" else {"check": "gemm"}
+        self.fault, self.spec = fault, spec_of(check, compare={"outliers": "fail"})
+        self.nodes = nodes = [f"n{number:02}" for number in range(chance.choice([3, 5, 9, 16]))]
+        # A fault that every peer shares stays hidden, as the manual says.
+        self.faulty = chance.sample(nodes, min(chance.randint(1, 3), len(nodes) // 2))
+        self.busy = chance.sample(nodes, chance.choice([0, 0, len(nodes) // 2]))
+        models = chance.choice(["A", "AB"]) if fault == "slow" else "A"
+        self.hardware = {node: chance.choice(models) for node in nodes}
+
+    def observe(self, node, _):
+        if node in self.busy:
+            return [Finding("device.busy", severity="error", message="it is busy")]
+        if self.fault == "differs":
+            return [Fact("fingerprint", node in self.faulty), Fact("has_reference", False)]
+        return [speed(50 if node in self.faulty else 100, hardware=self.hardware[node])]
+
+    def run(self, nodes=None):
+        fleet = MemoryFleet(self.spec.groups[0], self.nodes, self.observe)
+        return audited(self.spec, fleet, nodes=nodes)
+
+
+@pytest.mark.parametrize("fault", RELATIVE_FAULTS)
+def test_a_named_node_gets_the_verdict_of_the_full_run(fault):
+    seen = Counter()
+    for seed in SEEDS:
+        fleet = UnevenFleet(seed, fault)
+        statuses = {node.name: node.status for node in fleet.run().nodes}
+        for node in (fleet.faulty[0], fleet.random.choice(fleet.nodes)):
+            seen[statuses[node]] += 1
+            passes = statuses[node] in PASSING
+            # A few peers may show a fault that is too common to stand out in the whole fleet.
+            if not (passes and node in fleet.faulty):
+                assert fleet.run([node]).passed == passes, (seed, node)
+        node = fleet.faulty[0]
+        if fault == "differs" and statuses[node] == "fail":
+            others = [f"!{other}" for other in fleet.nodes if other != node]
+            assert not fleet.run([node, *fleet.random.sample(others, 2)]).passed, seed
+    assert min(seen["pass"], seen["fail"]) >= 50
 
 
 def test_a_recheck_passes_only_if_the_full_run_would():

@@ -173,6 +173,24 @@ def test_a_recheck_works_from_another_folder_and_shell_and_shows_no_secret(tmp_p
 
 
 @pytest.mark.slow
+def test_a_local_recheck_keeps_what_the_checks_inherited(tmp_path):
+    (tmp_path / "spec.yaml").write_text(
+        "checks:\n"
+        "  - {check: command, run: 'test -e $FILE -a -d $HOME'}\n"
+        "  - {check: checkpoint, path: org/model}\n"
+        "  - {check: checkpoint, name: url, path: 's3://bucket/model'}\n"
+    )
+    given = {"FILE": "private", "HF_HUB_CACHE": "/caches/hub"}
+    ran = fleetcheck("run", "spec.yaml", "--local", "--max-parallel", "2", env=given, cwd=tmp_path)
+    command = ran.stdout.partition("recheck: ")[2].partition("\n")[0]
+    assert 'FILE="${FILE?}"' in command
+    assert "HF_HUB_CACHE=/caches/hub" in command
+    assert " HOME=" not in command
+    assert "--max-parallel 2" in command
+    assert "s3:/bucket\n" not in ran.stdout
+
+
+@pytest.mark.slow
 def test_the_command_of_a_submitted_run_keeps_its_baseline_and_python(tmp_path):
     (tmp_path / "good.json").write_text(judged({"a": []}).to_json())
     flags = [

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from fleetcheck import UsageError
-from fleetcheck.checks.observations import Measurement, Skipped
+from fleetcheck import Check, UsageError
+from fleetcheck.checks.base import run_check
+from fleetcheck.checks.observations import Finding, Measurement, Skipped, Step
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.commands.planning import load_plan
 from fleetcheck.coordinator.spec.default_plan import Served
 from tests.support.fleets import COMMAND, MemoryFleet, audited, spec_of
 
 FIT = {"check": "fit", "path": "/m"}
+RATE = {"limits": {"rate": {"min": "400Gb/s"}}}
 AFTER = {**COMMAND, "name": "after", "needs": ["fit"]}
 
 
@@ -42,6 +44,35 @@ def test_the_spec_may_allow_a_skip(by_option):
 def test_a_node_does_not_pass_on_the_needs_of_what_was_named():
     spec = spec_of(COMMAND, {**FIT, "allow_skip": True, "needs": ["command"]})
     assert run(spec, seen={"fit": [Skipped("no GPU")]}, only="fit").verdict == "error"
+
+
+def test_a_head_may_skip_what_was_named_if_the_spec_allows_it_and_another_node_ran_it():
+    spec = spec_of(COMMAND, {**FIT, "allow_skip": True, "needs": ["command"]})
+
+    def observe(node, entry):
+        return [Skipped("no GPU")] * ((node, entry.name) == ("head", "fit"))
+
+    report = audited(spec, MemoryFleet(spec.groups[0], ["head", "a"], observe), only="fit")
+    assert report.passed
+    assert "skipped fit: no GPU [head]" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("keys", "status"),
+    [({}, "skip"), (RATE, "error"), (RATE | {"when_absent": "skip"}, "skip")],
+)
+def test_limits_overrule_a_skip_that_no_option_asked_for(keys, status):
+    seen = {"rdma": [Skipped("no adapter", allowed=True)]}
+    assert statuses(run(spec_of({"check": "rdma", **keys}), seen=seen)) == [status]
+
+
+def test_a_finding_that_a_kind_returns_is_not_lost():
+    class Returns(Check):
+        def run(self, host):
+            yield Step("look")
+            return Finding("own.bad", message="it is bad")
+
+    assert [type(seen) for seen in run_check(Returns(), None)] == [Step, Finding]
 
 
 def test_a_word_that_selects_nothing_is_named_in_the_verdict_and_the_report():
