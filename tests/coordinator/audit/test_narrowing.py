@@ -70,6 +70,15 @@ def test_the_gpus_of_other_nodes_are_used_only_if_the_spec_gates_on_them():
     assert run(gated, corrupt_n07, nodes="n07")[0].verdict == "fail"
 
 
+def test_an_exclusion_that_leaves_too_few_values_is_an_error_if_outliers_fail():
+    def verdict(outliers, nodes):
+        spec = spec_of({"check": "gemm"}, compare={"outliers": outliers})
+        return run(spec, lambda *_: [speed(100)], nodes, nodes="!c")[0].verdict
+
+    assert verdict("fail", "abc") == "error"
+    assert verdict("fail", "abcd") == verdict("warn", "abc") == "pass"
+
+
 def test_drift_fail_says_when_the_fleet_has_no_other_node():
     report = judged({"a": [Fact("driver", "580")]}, compare={"drift": "fail"})
     assert report.passed
