@@ -42,9 +42,19 @@ _NVIDIA = {
         r"|Cannot initialize (the device|GSP firmware)|WPR2 already up|Fatal GSP-FMC Error"
         r"|(failed to wait for|failed to halt with) GFW_BOOT|Failed to re-allocate BAR"
         r"|Fatal Error while attempting to resize|I/O region assigned to your NVIDIA device is inv"
-        r"|Failed to copy vbios to system memory|None of the NVIDIA devices were initialized"
-        r"|requires use of the NVIDIA open kernel modules|request_irq\(\) failed"
+        r"|Failed to copy vbios to system memory|request_irq\(\) failed"
     ): _INIT_FAILED,
+    r"requires use of the NVIDIA open kernel modules": Fault(
+        "init_failed", "fail", "needs the open kernel modules", "install them", "fix_software"
+    ),
+    # Also logged while nouveau or vfio holds the cards. A later load may succeed.
+    r"None of the NVIDIA devices were initialized": Fault(
+        "init_failed",
+        "warn",
+        "the driver took no GPU",
+        "if GPUs are missing, see which driver holds them with `lspci -k`",
+        "fix_software",
+    ),
     (
         r"NV_ERR_RESET_REQUIRED|(?i:GPU marked for reset)|PMU has halted|SEC_FAULT lockdown"
         r"|IRQSTAT_FATAL_ERROR|global fatal error|Triggering fatal recovery"
