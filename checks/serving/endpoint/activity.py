@@ -49,8 +49,9 @@ class ActivityWatch:
 
     def _read(self) -> Counters | None:
         # llama-server's metrics are off by default, and show only six digits of a large counter.
-        routes = ("/metrics", "/slots") if self._server == "llama.cpp" else ("/metrics",)
-        replies = {route: self._client.get(route, self._client.wait / 3) for route in routes}
+        client, is_llama_cpp = self._client, self._server == "llama.cpp"
+        routes = ("/metrics", "/slots") if is_llama_cpp else ("/metrics",)
+        replies = {each: client.get(each, client.wait / 3, insist=is_llama_cpp) for each in routes}
         if not all(reply.ended for reply in replies.values()):
             return None
         self._ever_answered = True

@@ -19,7 +19,8 @@ from urllib.parse import quote, urlsplit
 from fleetcheck.checks.lib.text import printable, shortened
 
 MAX_REPLY_BYTES = 4 << 20
-_MAX_TRIES = 10
+# How many tries are open in each equal part of the time.
+_OPEN_TRIES = (1, 2, 3, 4, 16, 64, 256, 256, 256, 256)
 # People paste the address of a route as often as that of the server.
 _ROUTE = re.compile(r"(/v1(/models|/completions|/chat/completions)?|/health)?/*$")
 
@@ -112,7 +113,7 @@ class Request:
                                 break
         except (OSError, ValueError, http.client.HTTPException) as error:
             self.error = error
-        self.ended = not self._cancelled
+        self.ended = not (self._cancelled or isinstance(self.error, TimeoutError))
 
 
 def parse_json(data: bytes | bytearray) -> Any:
@@ -161,15 +162,19 @@ class Client:
         connection = connect(parts.netloc, timeout=2 * self.wait)
         return Request(connection, parts.path + route, headers, body)
 
-    def get(self, route: str, seconds: float) -> Request:
-        """The first of a few tries to end within this time, or else one that has not `ended`.
+    def get(self, route: str, seconds: float, *, insist: bool = False) -> Request:
+        """The first try to end within this time, or else one that has not `ended`.
 
-        After a burst, llama-server leaves a connection without a thread until others arrive.
+        After a burst, llama-server leaves connections without a thread, and each new connection
+        gives one to the oldest. `insist` opens more, so use it only for a cheap route.
         """
         tries: list[Request] = []
-        while len(tries) < _MAX_TRIES and not any(request.ended for request in tries):
-            tries.append(self.send(route))
-            tries[0].wait(seconds / _MAX_TRIES)
+        steps = _OPEN_TRIES if insist else (1,)
+        for count in steps:
+            tries += [self.send(route) for _ in range(count - len(tries))]
+            tries[0].wait(seconds / len(steps))
+            if any(request.ended for request in tries):
+                break
         for request in tries:
             request.cancel()
         return next((request for request in tries if request.ended), tries[0])

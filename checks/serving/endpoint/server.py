@@ -35,7 +35,7 @@ class Question:
 
 
 def find_model(client: Client, wanted: str | None) -> ServedModel:
-    request = client.get(MODELS, client.wait)
+    request = client.get(MODELS, client.wait, insist=True)
     if not request.ended:
         silence = f"no reply in {show(client.wait, Unit.SECONDS)}"
         raise FindingError(

@@ -8,7 +8,9 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from fleetcheck.checks.serving.endpoint.check import Endpoint
+from fleetcheck.checks.serving.endpoint.client import Client
 from fleetcheck.checks.serving.endpoint.probe import Prompt
+from fleetcheck.checks.serving.endpoint.server import find_model
 from tests.support.fleets import blamed, judged
 from tests.support.llama_server import WRONG_ROPE, llama_server, write_smollm2
 from tests.support.observing import observe
@@ -75,3 +77,15 @@ def test_a_full_queue_is_no_fault_and_no_pass(spoiled, flags):
         observed = observe(Endpoint(url=server.url, wait=3))
     assert (observed.status, observed.codes) == ("error", ["endpoint.busy"])
     assert "1 running" in observed.findings[0].message
+
+
+def test_a_burst_that_leaves_connections_without_a_thread_is_no_hang(spoiled):
+    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with llama_server(spoiled, "-np", "1") as server:
+        # While it is stopped, the connections pile up, and it then takes them all at once.
+        server.process.send_signal(signal.SIGSTOP)
+        burst = [Client(server.url, "", 60).send("/v1/completions", body) for _ in range(60)]
+        while not all(request.connected or request.ended for request in burst):
+            time.sleep(0.01)
+        server.process.send_signal(signal.SIGCONT)
+        assert find_model(Client(server.url, "", 3), None).name == "nan.gguf"
