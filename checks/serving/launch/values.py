@@ -29,10 +29,15 @@ def whole(least: int, most: int = 1 << 20) -> Parse:
 
 def count(text: str) -> int:
     """vLLM's and SGLang's sizes."""
+    text = re.sub(r"^\+(?=[0-9]+$)", "", text)
     written = re.fullmatch(r"[0-9][0-9_]*|[0-9]+[KMGT]|[0-9]+(\.[0-9]+)?[kmgt]", text)
     if not (written and 0 < parse_count(text.replace("_", "")) < _LARGEST):
         raise ValueError("write a number above 0, such as 8192, 128k (128,000) or 128K (131,072)")
     return parse_count(text.replace("_", ""))
+
+
+def count_or_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
 
 
 def count_or_auto(text: str) -> int:

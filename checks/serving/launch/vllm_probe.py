@@ -72,7 +72,8 @@ def verdict(parser: Any, words: list[str]) -> dict[str, str]:
         details: list[Any] = getattr(error, "errors", list)()
         text = "; ".join(": ".join([*map(str, d["loc"]), d["msg"]]) for d in details) or str(error)
         text = text.replace("Value error, ", "")
-        refused = isinstance(error, _REFUSALS) and _NOT_INSPECTED not in text
+        is_own = any(kind.__name__ == "VLLMValidationError" for kind in type(error).__mro__)
+        refused = (is_own or isinstance(error, _REFUSALS)) and _NOT_INSPECTED not in text
         return {"refused" if refused else "failed": text or type(error).__name__}
     return {}
 

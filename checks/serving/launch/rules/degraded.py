@@ -12,6 +12,7 @@ from fleetcheck.checks.lib.formats.config import GENERATOR_SUFFIXES, architectur
 from fleetcheck.checks.lib.programs import run_program
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.lib.vendored import import_vendored
+from fleetcheck.checks.serving.launch.servers import VLLM
 from fleetcheck.checks.serving.launch.situation import Seen, Situation, finding, release, warning
 
 # These bring a template, or make the server use one of its own.
@@ -57,7 +58,10 @@ def chat_template(situation: Situation) -> Seen:
 
 def _template_file(situation: Situation, template: str) -> Seen:
     """It may also be a template's text, or the name of one that comes with the server."""
-    is_path = "/" in template and not re.search(r"[{}\n]", template)
+    installed = situation.installed if situation.command.server is VLLM else None
+    own = installed and installed.file("vllm/transformers_utils/chat_templates")
+    is_name = "/" not in template and (not own or os.path.exists(own / template))
+    is_path = not (is_name or re.search(r"[{}\n]", template))
     path = situation.command.path(template)
     if is_path and not situation.machine.is_assumed and not os.path.exists(path):
         message = f"{shortened(template)} does not exist"

@@ -25,6 +25,7 @@ RULES: dict[Server, tuple[Callable[[Situation], Seen], ...]] = {
         vllm.placement,
         vllm.context,
         vllm.batching,
+        vllm.removed_flags,
         vllm.model_comes_first,
         vllm.lora,
         vllm_types.data_type,

@@ -34,6 +34,14 @@ _BACKEND = "--distributed-executor-backend"
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEFAULT_LORA_RANK = 16
 _REFUSED_IN_ADAPTERS = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens")
+# Model cards still have these, or SGLang has.
+_REMOVED_FLAGS = {
+    **dict.fromkeys(("--swap-space", "--num-scheduler-steps", "--device"), "remove it"),
+    "--task": "use --runner or --convert",
+    "--enable-reasoning": "remove it; --reasoning-parser is enough",
+    "--guided-decoding-backend": "use --structured-outputs-config.backend",
+    "--tp": "write -tp",
+}
 # The message queues in /dev/shm: each worker's, the tensor-parallel group's, and the scheduler's.
 _WORKER_QUEUE, _GROUP_QUEUE, _SCHEDULER_QUEUE = 240 * MIB, 24 * MIB, 160 * MIB
 
@@ -147,6 +155,12 @@ def batching(situation: Situation) -> Seen:
         yield situation.refusal(
             "flags", "--enable-auto-tool-choice", "needs --tool-call-parser", hint
         )
+
+
+def removed_flags(situation: Situation) -> Seen:
+    for flag, hint in _REMOVED_FLAGS.items() if not situation.is_older else ():
+        if flag in situation.command.unknown:
+            yield situation.refusal("flags", flag, "is not a flag of vLLM", hint, drifts=True)
 
 
 def model_comes_first(situation: Situation) -> Seen:

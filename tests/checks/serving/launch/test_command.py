@@ -76,9 +76,20 @@ def test_vllm_takes_none_for_a_flag_that_is_not_set():
 
 
 def test_vllm_needs_the_model_before_a_served_name(model):
-    seen = judge_assumed(f"vllm serve --served-model-name a -tp 1 {model()} --tp 2")
+    seen = judge_assumed(f"vllm serve --served-model-name a -tp 1 {model()} --pp 2")
     assert seen.finding("launch.flags").subject == "--served-model-name"
-    assert "did you mean -tp?" in seen.not_checked[0].reason
+    assert "did you mean -pp?" in seen.not_checked[0].reason
+
+
+def test_odd_values_that_vllm_takes(model):
+    flags = "--max-model-len +4096 -q FP8 --kv-cache-memory-bytes 0"
+    assert judge_assumed(f"vllm serve {model()} {flags}").findings == []
+
+
+def test_a_flag_from_an_old_model_card_fails_only_where_it_is_gone(model):
+    command = f"vllm serve {model()} --swap-space 16"
+    assert judge_assumed(command).finding("launch.flags").severity == "fail"
+    assert judge_assumed(command, version="0.11.0").findings == []
 
 
 def test_json_flags_switches_and_unknown_flags():

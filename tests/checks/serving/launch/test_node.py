@@ -107,6 +107,12 @@ def test_missing_compilers_and_unmet_requirements_warn(judge):
     assert (seen.status, subjects) == ("warn", ["transformers", "nvcc", "flashinfer-cubin"])
 
 
+def test_a_chat_template_is_a_file_or_one_of_vllm_s_own(judge):
+    files = {"vllm/transformers_utils/chat_templates/own.jinja": ""}
+    assert judge("--chat-template own.jinja", files=files).codes == []
+    assert judge("--chat-template chatml", files=files).codes == ["launch.file"]
+
+
 def test_a_port_in_use_fails(judge, monkeypatch):
     monkeypatch.setattr(running, "_REPLY_SECONDS", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as taken:
