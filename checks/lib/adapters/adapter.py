@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +11,9 @@ from pathlib import Path
 
 from fleetcheck.checks.lib.formats.config import Settings
 from fleetcheck.checks.lib.formats.files import read_json
-from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.formats.model_faults import fault, grouped
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.lib.text import counted, shortened
+from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding, FindingError, Severity
 
 Shape = tuple[int, ...]
@@ -139,15 +138,6 @@ def adapter_faults(adapter: Adapter) -> Iterator[Finding]:
     untargeted = {p.module: ignored for p in adapter.pairs if not _is_target(adapter, p.module)}
     for name, message in grouped(untargeted):
         yield adapter.fault("servers_differ", name, message, _SAVE_AGAIN, "warn")
-
-
-def grouped(problems: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Report a problem once for all the layers that have it, under the first one's name."""
-    groups = defaultdict(list)
-    for name, message in problems.items():
-        groups[re.sub(r"\.[0-9]+(?=\.)", "", name), message].append(name)
-    for (_, message), (first, *others) in groups.items():
-        yield first, message + (f" ({counted(len(others), 'other layer')} too)" if others else "")
 
 
 def _partner(match: re.Match[str]) -> str:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
-from fleetcheck.checks.lib.adapters.adapter import Adapter, LoraPair, grouped
+from fleetcheck.checks.lib.adapters.adapter import Adapter, LoraPair
 from fleetcheck.checks.lib.adapters.base_model import BaseModel, Widths, is_in_decoder
-from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS
+from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS, grouped
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.observations import Finding, NotChecked, Severity
 

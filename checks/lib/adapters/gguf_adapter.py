@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fleetcheck.checks.lib.adapters.adapter import Shape, grouped
-from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.adapters.adapter import Shape
+from fleetcheck.checks.lib.formats.model_faults import fault, grouped
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding

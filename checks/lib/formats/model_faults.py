@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
 from fleetcheck.checks.base import CodeInfo
-from fleetcheck.checks.lib.text import shortened
+from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, Severity
 
 MODEL_CODES = {
@@ -64,6 +68,15 @@ def fault(
     return Finding(
         f"model.{code}", severity=severity, subject=shortened(subject), message=message, hint=hint
     )
+
+
+def grouped(problems: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Report a problem once for all the layers that have it, under the first one's name."""
+    groups = defaultdict(list)
+    for name, message in problems.items():
+        groups[re.sub(r"\.[0-9]+(?=\.)", "", name), message].append(name)
+    for (_, message), (first, *others) in groups.items():
+        yield first, message + (f" ({counted(len(others), 'other layer')} too)" if others else "")
 
 
 def needs_remote_code(subject: str) -> Finding:

@@ -18,7 +18,8 @@ KvDtype = Literal[
     "fp32", "f32", "float32",
     "fp16", "f16", "float16", "half", "bf16", "bfloat16",
     "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla",
-    "nvfp4",
+    "fp8_per_token_head", "int8_per_token_head", "int4_per_token_head",
+    "nvfp4", "nvfp4_4over6", "fp4_e2m1",
     "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl",
 ]  # fmt: skip
 # Block types keep a scale for each 32 values, and NVFP4 for each 16.
@@ -26,7 +27,9 @@ VALUE_BYTES: dict[str, float] = {
     **dict.fromkeys(("fp32", "f32", "float32"), 4),
     **dict.fromkeys(("fp16", "f16", "float16", "half", "bf16", "bfloat16"), 2),
     **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla"), 1),
-    "nvfp4": 9 / 16,
+    **dict.fromkeys(("fp8_per_token_head", "int8_per_token_head"), 1),
+    "int4_per_token_head": 1 / 2,
+    **dict.fromkeys(("nvfp4", "nvfp4_4over6", "fp4_e2m1"), 9 / 16),
     "q8_0": 34 / 32,
     "q5_1": 24 / 32,
     "q5_0": 22 / 32,

@@ -21,6 +21,7 @@ from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.model.adapter import judge_adapter, judge_gguf_adapters
 from fleetcheck.checks.model.model.assets import judge_assets, writes_text
 from fleetcheck.checks.model.model.native.formats import NativeModel, find_native, judge_native
+from fleetcheck.checks.model.model.native.tokenizer import TEKKEN, mistral_tokenizer_faults
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
 from fleetcheck.checks.model.model.settings import settings_faults, stored_head_faults
 from fleetcheck.checks.model.model.tokenizer import LoadedTokenizer, has_tokenizer, judge_tokenizer
@@ -161,7 +162,8 @@ class Model(Check):
     def _adapter(self, part: Part, sets: Sequence[WeightSet]) -> Iterator[Observation]:
         if self.model_type is not None:
             yield NotChecked("model_type", "an adapter has none of its own")
-        if self.base is not None and (ggufs := list(filter(is_gguf_adapter, sets))):
+        ggufs = list(filter(is_gguf_adapter, sets))
+        if self.base is not None and ggufs and all(weights.format == "gguf" for weights in sets):
             yield from judge_gguf_adapters(ggufs, self.base)
         else:
             yield from judge_adapter(part.folder, sets, self.base)
@@ -178,6 +180,9 @@ class Model(Check):
             if compared.method:
                 yield Fact("quantization", compared.method)
         if self.tokenizer is None and not model.part.has("tokenizer.json"):
+            # gpt-oss's own code brings its tokenizer along.
+            if form.model_type == "mistral":
+                yield from mistral_tokenizer_faults(model.part, rows)
             yield NotChecked("tokenizer", "this format's tokenizer is not loaded by transformers")
         elif loaded := (yield from self._tokenizer(model.part, ModelInfo(embedding_rows=rows))):
             yield Fact("vocabulary", loaded.tokens)
@@ -217,6 +222,9 @@ class Model(Check):
             part = replace(part, root=locate_folder(self.tokenizer))
         elif not (info.needs_tokenizer or has_tokenizer(part)):
             return None
+        if part.has(TEKKEN) and part.has("tokenizer.json"):
+            # transformers reads the one, and vLLM may read the other.
+            yield from mistral_tokenizer_faults(part, info.embedding_rows)
         yield Step("load the tokenizer and encode")
         observations = judge_tokenizer(part, info.embedding_rows, decodes)
         return (yield from with_paths(observations, ModelFiles(self, part.root).file_of))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -121,7 +122,7 @@ def _faults(
         yield found("leaves the user's message out of the prompt", "warn")
     elif crashes:
         # A template for ranking or translating reads fields that the samples do not have.
-        needs_fields = any(_lacks_field(error) for error in crashes)
+        needs_fields = any(_lacks_field(error, template) for error in crashes)
         problem = f"fails on every sample conversation: {describe_error(crashes[0])}"
         yield found(problem, "warn" if needs_fields else "fail")
     else:
@@ -149,5 +150,9 @@ def _try_conversations(template: Any, tokenizer: Any) -> tuple[list[str], list[E
     return texts, errors
 
 
-def _lacks_field(error: Exception) -> bool:
+def _lacks_field(error: Exception, template: str) -> bool:
+    """No request can supply a function that the template calls."""
+    name = re.fullmatch(r"'(\w+)' is undefined", str(error))
+    if name and re.search(rf"(?<![\w.]){name[1]}\(", template):
+        return False
     return type(error).__name__ == "UndefinedError" or "Undefined" in str(error)

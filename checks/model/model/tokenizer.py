@@ -73,7 +73,7 @@ def judge_tokenizer(
     return LoadedTokenizer(tokenizer, part.folder, len(vocabulary), file_limit)
 
 
-def _no_vocabulary(subject: str) -> FindingError:
+def no_vocabulary(subject: str) -> FindingError:
     message = "does not exist, and no other file holds a vocabulary"
     hint = f"{_FETCH}; if the server takes them from elsewhere, say so with `tokenizer`"
     return FindingError(fault("bad_tokenizer", subject, message, hint))
@@ -92,7 +92,7 @@ def _load(part: Part, files: list[str], subject: str, settings: Mapping[str, Any
         ):
             raise FindingError(needs_remote_code(part.prefix + _SETTINGS[0])) from error
         if not files:
-            raise _no_vocabulary(subject) from error
+            raise no_vocabulary(subject) from error
         # transformers' own message seldom says which file is at fault.
         paired = files[0] in _PAIR and "merges" in str(error)
         for name in _PAIR if paired else files:
@@ -125,9 +125,9 @@ def _encode_sample(
     except Exception as error:
         message = f"loads, but cannot encode: {describe_error(error)}"
         failure = FindingError(fault("bad_tokenizer", subject, message, _FETCH))
-        raise (failure if files else _no_vocabulary(subject)) from error
+        raise (failure if files else no_vocabulary(subject)) from error
     if not files:
-        raise _no_vocabulary(subject)
+        raise no_vocabulary(subject)
     message = (
         f"has {counted(len(vocabulary), 'token')} and encodes 'Hello' as {ids}, losing the text"
     )

@@ -78,6 +78,11 @@ def _vision(vision: Settings, text_width: int) -> dict[str, Shape]:
         "vision_language_adapter.w_in": (text_width, width),
         "vision_language_adapter.w_out": (text_width, text_width),
     }
+    if vision.get("add_pre_mm_projector_layer_norm"):
+        shapes["pre_mm_projector_norm"] = (width,)
+    if vision.get("mm_projector_id") == "patch_merge":
+        merged = width * _size(vision, "spatial_merge_size", 1) ** 2
+        shapes["patch_merger.merging_layer"] = (width, merged)
     block = _norms(width) | _attention(width, width, width)
     block |= _gated("feed_forward.", width, _size(vision, "intermediate_size"))
     for layer in range(_size(vision, "num_hidden_layers", limit=_MAX_LAYERS)):

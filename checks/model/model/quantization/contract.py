@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fleetcheck.checks.lib.formats.config import Settings
-from fleetcheck.checks.lib.formats.model_faults import fault
+from fleetcheck.checks.lib.formats.model_faults import fault, grouped
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.text import describe_error, shortened
 from fleetcheck.checks.model.model.loading import Shape
@@ -106,6 +106,8 @@ class _Contract:
         self._quantized = [layer for layer in layers if self._is_quantized(layer)]
         self._quantized_names = {layer.name for layer in self._quantized}
         self._parts = {part for layer in self._quantized for part in layer.parts}
+        # Scales that no loader has a place for, each with the reason.
+        self._unread: dict[str, str] = {}
         # Large models have tens of thousands of identical layers.
         self._fits: dict[object, Fit] = {}
 
@@ -116,11 +118,21 @@ class _Contract:
             if layer.name not in self._quantized_names:
                 if self._quantized and self._plain.method in SCHEMES:
                     self._hold_plain(layer)
+                self._note_leftover_scale(layer)
                 self._plain.shapes.update((t.name, t.shape) for t in layer.parts.values())
             else:
                 layer.drop_companions()
                 rest = (t for part, t in layer.parts.items() if part not in WEIGHTS)
                 self._plain.shapes.update((t.name, t.shape) for t in rest)
+        for name, reason in grouped(self._unread):
+            hint = "transformers drops such tensors, and vLLM may refuse them: remove them"
+            self._report(name, f"is stored, but {reason}", hint, "warn")
+
+    def _note_leftover_scale(self, layer: Layer) -> None:
+        expects_floats = self._scheme.promises_weights or not self._plain.method
+        if expects_floats and layer.weight and not self._architecture.is_spare(layer.weight.name):
+            for part in layer.parts.keys() & {"weight_scale", "weight_scale_inv"}:
+                self._unread[layer.name_of(part)] = "this layer is not quantized"
 
     def _is_quantized(self, layer: Layer) -> bool:
         weight, scheme = layer.weight, self._scheme
@@ -162,6 +174,8 @@ class _Contract:
             message = f"is stored quantized, but {why} this layer, so loaders read it as floats"
             self._report(layer.weight.name if layer.weight else name, message)
             return False
+        if layouts and "input_scale" in layer.parts and all(each.dynamic for each in layouts):
+            self._unread[layer.name_of("input_scale")] = "the config scales inputs at run time"
         for part, message in fit.problems:
             self._report(layer.name_of(part), message)
         return not fit.problems

@@ -43,6 +43,9 @@ class Layout:
     # A part, with its type, that only another layout has.
     conflicts: tuple[tuple[str, str], ...] = ()
 
+    # The scale of inputs is calculated at run time, so servers have no place for a stored one.
+    dynamic: bool = False
+
     def needing(self, *pieces: Piece) -> Layout:
         return replace(self, companions=(*self.companions, *pieces))
 

@@ -84,6 +84,7 @@ def _fp8(config: Settings) -> Scheme:
     per = [block] if block else [PER_TENSOR, PER_CHANNEL]
     inputs = [INPUT_SCALE] if config.get("activation_scheme") == "static" else []
     usual = eight_bit("FP8", FP8, scale(*names, per=per, types=FLOATS + EXPONENTS), *inputs)
+    usual = replace(usual, dynamic=config.get("activation_scheme") == "dynamic")
     any_scale = eight_bit("FP8", FP8, scale(*names, per=[], types=()))
     # DeepSeek V4 and others keep their experts in four bits, under this method's name.
     experts = [usual, four_bit("MXFP4", scale(*names, per=[(1, 32)], types=())), layouts.nvfp4()]
@@ -135,7 +136,8 @@ def _compressed_layouts(group: Settings, form: str) -> Layouts:
     elif inputs.get("dynamic") is False:
         more.append(replace(INPUT_SCALE, shapes=None))
         more += [layouts.Piece(("input_zero_point",))] if inputs.get("symmetric") is False else []
-    return [layout.needing(*more) for layout in found]
+    dynamic = inputs.get("dynamic") is True
+    return [replace(layout.needing(*more), dynamic=dynamic) for layout in found]
 
 
 def _compressed_tensors(config: Settings) -> Scheme:

@@ -97,6 +97,19 @@ def test_a_layer_that_only_some_loaders_leave_out_may_be_stored_either_way(schem
         assert faults(config | {key: [entry]}, layers) == []
 
 
+@pytest.mark.parametrize(
+    ("config", "layer", "part"),
+    [
+        (q.FP8_CONFIG, BLOCKS | {"input_scale": ("F32",)}, "input_scale"),
+        (COMPRESSED | {"ignore": [SECOND]}, ROWS | PLAIN, "weight_scale"),
+        ({}, BLOCKS | PLAIN, "weight_scale_inv"),
+    ],
+)
+def test_a_scale_that_the_config_has_no_place_for_warns(config, layer, part):
+    first = {"fp8": BLOCKS, "compressed-tensors": ROWS}.get(config.get("quant_method"), PLAIN)
+    assert faults(config, {FIRST: first, SECOND: layer}) == [("warn", f"{SECOND}.{part}")]
+
+
 def test_a_pattern_that_does_not_compile_is_named():
     (finding,) = held(COMPRESSED | {"ignore": ["re:*mlp"]}, {FIRST: ROWS}).findings
     assert (finding.subject, "'*mlp'" in finding.message) == ("config.json", True)

@@ -17,6 +17,8 @@ PARAMS = {
     "n_kv_heads": llama.KV_HEADS,
     "vocab_size": llama.VOCAB,
 }
+TEKKEN = "tekken.json"
+VISION = {"hidden_size": 8, "patch_size": 2, "intermediate_size": 8, "num_hidden_layers": 1}
 UP = "layers.1.feed_forward.w3"
 GPT_OSS = {
     "num_hidden_layers": 1,
@@ -38,7 +40,12 @@ def weights():
 
 def mistral(tensors=None, **changes):
     packed = llama.pack(tensors or weights())
-    return {"consolidated.safetensors": packed, "params.json": to_json(PARAMS | changes)}
+    files = {"consolidated.safetensors": packed, "params.json": to_json(PARAMS | changes)}
+    return files | tekken(llama.VOCAB)
+
+
+def tekken(tokens):
+    return {TEKKEN: to_json({"config": {"default_vocab_size": tokens}})}
 
 
 def subjects(seen):
@@ -62,6 +69,10 @@ def test_mistral_s_format_passes_whole(tmp_path):
         ({"n_layers": llama.LAYERS - 1}, "params.json has fewer layers"),
         ({"hidden_dim": 64}, f"{UP}.weight: is [512, 256], but params.json gives it [64, 256]"),
         ({"moe": {"num_experts": 2}}, "layers.0.feed_forward.experts.1.w1.weight: is absent"),
+        (
+            {"vision_encoder": VISION | {"mm_projector_id": "patch_merge"}},
+            "patch_merger.merging_layer.weight: is absent",
+        ),
         ({"dim": "wide"}, "params.json: dim must be a whole number"),
         ({"n_layers": 10**9}, "n_layers must be a whole number up to 4,096"),
         ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "but no tensor is quantized"),
@@ -70,6 +81,22 @@ def test_mistral_s_format_passes_whole(tmp_path):
 def test_params_that_do_not_match_fail(tmp_path, changes, words):
     seen = check_model(tmp_path, mistral(**changes))
     assert (seen.status, words in messages(seen)) == ("fail", True)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, "tekken.json: does not exist"),
+        ({TEKKEN: b'{"config": {'}, "tekken.json: is not valid JSON"),
+        (tekken(131_072), "has 131,072 tokens, but the embedding has 512 rows"),
+        (llama.tokenizer_files() | {TEKKEN: b"{"}, "tekken.json: is not valid JSON"),
+        ({"tokenizer.model.v3": b""}, "tokenizer.model.v3: is empty"),
+        ({"tokenizer.model.v3": b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02"}, ""),
+    ],
+)
+def test_mistral_s_format_needs_its_tokenizer(tmp_path, files, words):
+    seen = check_model(tmp_path, without(mistral(), TEKKEN) | files)
+    assert (seen.status, words in messages(seen)) == ("fail" if words else "pass", True)
 
 
 def test_mistral_s_fp8_needs_its_scales(tmp_path):

@@ -25,6 +25,7 @@ def for_each_message(body):
         ("{% if m.role %}{{ m.content | fromjson }}{% endif %}", "fail", "the filter 'fromjson'"),
         ("{{ m.content }}{% if tools %}{{ tools | dump }}{% endif %}", "warn", "the filter 'dump'"),
         ("{{ messages.append(m) }}", "fail", "fails on every sample conversation"),
+        ("{{ m.content }}{{ today() }}", "fail", "'today' is undefined"),
         ("{{ m.source.language }}", "warn", "fails on every sample conversation"),
         ("{{ m.role }}: {{ m.value }}", "warn", "leaves the user's message out"),
         ("{{ m.content[0].text }}", "pass", ""),
