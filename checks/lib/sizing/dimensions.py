@@ -44,7 +44,10 @@ class Dimensions:
 
     @property
     def layers(self) -> int:
-        return self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        stated = self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        # transformers saves Nemotron-H with only the list of its layers.
+        listed = self.text.get("layers_block_type")
+        return stated or (len(listed) if isinstance(listed, list) else 0)
 
     @property
     def hidden(self) -> int:

@@ -132,3 +132,9 @@ VALUES = [0, -1, 7, 2**80, "x", [1], [[]], {}, {"0": 1}, {"1": {"head_dim": "x"}
 def test_any_config_gives_a_size_or_a_reason(changes):
     cache = from_settings(GROUPED | changes)
     assert 0 <= cache.nbytes(1, 2) <= cache.nbytes(1000, 2)
+
+
+def test_a_list_of_layers_stands_for_their_number():
+    settings = {"layers_block_type": ["mamba", "attention", "moe", "attention"]}
+    cache = from_settings(settings | {"num_key_value_heads": 2, "head_dim": 8})
+    assert (cache.unknown, len(cache.layers)) == ("", 2)
