@@ -14,7 +14,8 @@ FROM python:${PYTHON_VERSION}-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini wget \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home --uid 1000 fleetcheck
+    && useradd --create-home --uid 1000 fleetcheck \
+    && install --directory --owner fleetcheck /var/lib/fleetcheck
 # PyPI's torch brings gigabytes of CUDA libraries, which a coordinator never loads.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch

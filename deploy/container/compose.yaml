@@ -17,7 +17,12 @@ services:
       context: ../..
       dockerfile: deploy/container/Dockerfile
       args: [PYTHON_VERSION, RAY_VERSION]
-    command: [serve, /etc/fleetcheck/spec.yaml, --listen, "127.0.0.1:9844", --every, 5m]
+    command:
+      - serve
+      - /etc/fleetcheck/spec.yaml
+      - --listen=127.0.0.1:9844
+      - --every=5m
+      - --state=/var/lib/fleetcheck/state.db
     environment:
       # Required: without it, the monitor would audit its own container.
       RAY_ADDRESS: ${RAY_ADDRESS:?set it to ray://HEAD:10001}
@@ -28,6 +33,7 @@ services:
         source: ${SPEC:?set it to the absolute path of your spec}
         target: /etc/fleetcheck/spec.yaml
         read_only: true
+      - state:/var/lib/fleetcheck
     stop_grace_period: 1m
     healthcheck:
       test: [CMD, wget, --quiet, --output-document=-, "http://127.0.0.1:9844/healthz"]
@@ -65,5 +71,6 @@ services:
       - grafana:/var/lib/grafana
 
 volumes:
+  state:
   prometheus:
   grafana:

@@ -230,6 +230,16 @@ def _history() -> statetimeline.Panel:
     )
 
 
+def _past() -> Iterator[timeseries.Panel]:
+    flaps = f"topk(10, max by (node) (fleetcheck_node_flaps{{{NODES}}}))"
+    yield _graph("Flaps in the last day", flaps, "short", "{{node}}")
+    ran = f"fleetcheck_check_last_run_timestamp_seconds{{{CHECKS}}}"
+    # A check that ran in the last audit has no time of its own.
+    latest = f"max by (check) (fleetcheck_check_success{{{CHECKS}}}) * 0 + scalar({AGE})"
+    ages = f"time() - min by (check) ({ran}) or {latest}"
+    yield _graph("Age of each check's oldest result", ages, "s", "{{check}}")
+
+
 def _replicas() -> Iterator[timeseries.Panel]:
     for title, unit, name in (
         ("Time to first token", Unit.SECONDS, "time_to_first_token"),
@@ -293,7 +303,7 @@ def render() -> str:
         .variables(list(_variables()))
     )
     sections: dict[str, list[Panel]] = {
-        "Verdict": [*_headline(), _findings(), _grid(), _history()],
+        "Verdict": [*_headline(), _findings(), _grid(), _history(), *_past()],
         "Replicas": list(_replicas()),
         "Durations": list(_durations()),
         "Measurements": list(_measurements()),

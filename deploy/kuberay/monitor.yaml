@@ -28,6 +28,7 @@ spec:
             - --address=ray://gpu-fleet-head-svc:10001
             - --listen=0.0.0.0:9844
             - --every=5m
+            - --state=/var/lib/fleetcheck/state.db
           env:
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
@@ -51,9 +52,14 @@ spec:
           volumeMounts:
             - {name: spec, mountPath: /etc/fleetcheck, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: state, mountPath: /var/lib/fleetcheck}
       volumes:
         - name: spec
           configMap: {name: fleetcheck-spec}
+        # Lasts as long as the pod. To keep the history longer, use a persistentVolumeClaim, and
+        # set the pod's securityContext.fsGroup to 1000.
+        - name: state
+          emptyDir: {}
         - name: tmp
           emptyDir: {}
 ---

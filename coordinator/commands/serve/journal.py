@@ -26,6 +26,8 @@ class StepTimer(LogProgress):
         super().__init__(show_failures=False)
         self._started = self._sampled = time.monotonic()
         self._slowest: tuple[float, str] | None = None
+        # Those on which it has run anything so far, peers included.
+        self.nodes_used: set[str] = set()
         # By node and check: how often each of its steps was seen running.
         self._steps: dict[tuple[str, str], Counter[str]] = {}
 
@@ -42,6 +44,7 @@ class StepTimer(LogProgress):
 
     def result(self, node: str, result: Result) -> None:
         super().result(node, result)
+        self.nodes_used.add(node)
         steps = self._steps.pop((node, result.name), None)
         if self._slowest and result.seconds > self._slowest[0] and not result.checked_at:
             step = f" (mostly: {steps.most_common(1)[0][0]})" if steps else ""
@@ -52,10 +55,10 @@ class StepTimer(LogProgress):
         if time.monotonic() - self._sampled >= _SAMPLE_SECONDS:
             self._sampled = time.monotonic()
             for job in running():
+                self.nodes_used.add(job.node)
                 if job.step:
-                    self._steps.setdefault((job.node, job.entry.name), Counter())[
-                        job.step.text
-                    ] += 1
+                    steps = self._steps.setdefault((job.node, job.entry.name), Counter())
+                    steps[job.step.text] += 1
 
 
 class Journal:

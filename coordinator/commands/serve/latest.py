@@ -6,7 +6,7 @@ A heavy check is one above the level of the regular rounds.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import lru_cache
@@ -32,8 +32,8 @@ _TIMES_UNTIL_OLD = 3
 # Errors that say that the check had no chance, and nothing about the node.
 _NO_CHANCE = (Code.NODE_LOST, Code.RUN_INTERRUPTED, Code.CHECK_LOCKED_OUT, "device.busy")
 _TOO_FEW_NODES = (Code.NODE_NO_PARTNER, Code.FLEET_NO_PEERS)
-# The monitor's own heavy checks cause this while they run.
-_OWN_LOAD = "gpus.in_use"
+# The monitor's own heavy checks cause these while they hold a GPU.
+_OWN_LOAD = {"gpus.in_use", "launch.memory"}
 
 
 @dataclass(frozen=True)
@@ -134,9 +134,10 @@ class Latest:
         for key in keys:
             del self._kept[key], self._saved[key]
 
-    def add_round(self, run: Run, under_own_load: bool) -> None:
-        if under_own_load and self._round:
-            run = replace(run, report=_without_own_load(run.report, self._round))
+    def add_round(self, run: Run, loaded: Collection[str]) -> None:
+        """`loaded` are the nodes on which an extra run was at work meanwhile."""
+        if loaded and self._round:
+            run = replace(run, report=_without_own_load(run.report, self._round, loaded))
         self._round = run
         if run.report.nodes:
             present = {node.name for node in run.report.nodes}
@@ -204,12 +205,12 @@ class Latest:
         return replace(kept.result, checked_at=kept.result.checked_at or when)
 
 
-def _without_own_load(report: Report, before: Run) -> Report:
+def _without_own_load(report: Report, before: Run, loaded: Collection[str]) -> Report:
     """Where our own load may have failed a check, the node keeps the round before."""
 
     def disturbed(node: NodeReport) -> bool:
         failed = {f.code for r in node.results for f in r.findings if f.severity == "fail"}
-        return failed == {_OWN_LOAD}
+        return node.name in loaded and bool(failed) and failed <= _OWN_LOAD
 
     def as_before(node: NodeReport) -> NodeReport:
         names = {r.name for r in node.results if r.status == "fail" or r.blocked_by}

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fleetcheck.checks.lib.text import some
 from fleetcheck.coordinator.audit.run import Target, audit, blank_report, failed
@@ -60,7 +61,7 @@ class Monitor:
         self._quarantiner.use(self.plan.spec.quarantine)
         self._background = Background()
         self._slots_running: list[Slot] = []
-        self._plan_running = self.plan
+        self._plan_running, self._timer_running = self.plan, StepTimer()
         self._journal = Journal()
 
     def run(self, stop: threading.Event) -> None:
@@ -83,10 +84,11 @@ class Monitor:
     def round(self, stop: threading.Event) -> None:
         self._return_to_folder()
         plan = replace(self.plan, remembered=self._memory.expected(time.time()))
-        run = self._audit(None, lambda: plan, stop)
+        run = self._audit(None, lambda: plan, StepTimer(), stop)
         if not stop.is_set():
             self._memory.update(run.report, run.ended)
-            self._latest.add_round(run, under_own_load=self._background.request is not None)
+            loaded = self._timer_running.nodes_used if self._background.request else ()
+            self._latest.add_round(run, loaded)
             self._conclude(run)
 
     def tend(self, stop: threading.Event) -> None:
@@ -99,10 +101,9 @@ class Monitor:
             log.info("%s starts: %s", request.reason, _describe(request))
             self._return_to_folder()
             plan = self._plan_running = self.plan
-            report = self.report
-            self._background.start(
-                request, lambda: self._audit(request, lambda: plan_for(request, plan, report), stop)
-            )
+            timer = self._timer_running = StepTimer()
+            make_plan = partial(plan_for, request, plan, self.report)
+            self._background.start(request, partial(self._audit, request, make_plan, timer, stop))
 
     def _next_request(self) -> Request | None:
         self._slots_running = slots = self._timetable.take_due(time.time())
@@ -126,9 +127,13 @@ class Monitor:
         self._conclude(run)
 
     def _audit(
-        self, request: Request | None, make_plan: Callable[[], Plan], stop: threading.Event
+        self,
+        request: Request | None,
+        make_plan: Callable[[], Plan],
+        timer: StepTimer,
+        stop: threading.Event,
     ) -> Run:
-        started, timer = time.time(), StepTimer()
+        started = time.time()
         try:
             report = audit(make_plan(), self._target, timer, stop)
         except UsageError as error:

@@ -150,12 +150,19 @@ def test_a_run_that_finds_no_head_keeps_the_results_and_says_so(failing):
     assert failing.monitor.history.flaps(0) == {"b": 1}
 
 
-def test_the_monitors_own_load_fails_no_round(fleet):
+@pytest.mark.parametrize("code", ["gpus.in_use", "launch.memory"])
+def test_the_monitors_own_load_fails_no_round(fleet, code):
     fleet.start_round(3 * HOUR)
-    fleet.seen["a", "quick"] = [Finding("gpus.in_use", message="python holds it")]
+    fleet.seen["a", "quick"] = [Finding(code, message="python holds it")]
     fleet.seen["b", "quick"] = [FAULT]
     assert fleet.round() == B_FAILS
     assert fleet.round()["a"] == "fail"
+
+
+def test_a_retry_on_one_node_excuses_no_other(failing):
+    failing.start_round()
+    failing.seen["a", "quick"] = [Finding("gpus.in_use", message="python holds it")]
+    assert failing.round(1)["a"] == "fail"
 
 
 def test_a_restarted_monitor_misses_a_node_that_left_meanwhile(fleet):
