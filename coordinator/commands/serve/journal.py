@@ -20,12 +20,13 @@ _SAMPLE_SECONDS = 0.25
 
 
 class StepTimer(LogProgress):
-    """Also finds the slowest step of a run: connecting, or one check on one node."""
+    """Also finds the slowest step of a run: connecting, or on one node the start or a check."""
 
     def __init__(self) -> None:
         super().__init__(show_failures=False)
-        self._started = self._sampled = time.monotonic()
+        self._started = self._connected = self._sampled = time.monotonic()
         self._slowest: tuple[float, str] | None = None
+        self._answered: set[str] = set()
         # Those on which it has run anything so far, peers included.
         self.nodes_used: set[str] = set()
         # By node and check: how often each of its steps was seen running.
@@ -40,15 +41,24 @@ class StepTimer(LogProgress):
 
     def begin(self, nodes: int, checks: int) -> None:
         super().begin(nodes, checks)
-        self._slowest = self._connecting()
+        self._slowest, self._connected = self._connecting(), time.monotonic()
 
     def result(self, node: str, result: Result) -> None:
         super().result(node, result)
         self.nodes_used.add(node)
         steps = self._steps.pop((node, result.name), None)
-        if self._slowest and result.seconds > self._slowest[0] and not result.checked_at:
-            step = f" (mostly: {steps.most_common(1)[0][0]})" if steps else ""
-            self._slowest = result.seconds, f"{result.name} on {node}{step}"
+        if not result.ran:
+            return
+        seconds = 0.0 if result.checked_at else result.seconds
+        step = f" (mostly: {steps.most_common(1)[0][0]})" if steps else ""
+        self._note(seconds, f"{result.name} on {node}{step}")
+        if node not in self._answered:
+            self._answered.add(node)
+            self._note(time.monotonic() - self._connected - seconds, f"waiting to start on {node}")
+
+    def _note(self, seconds: float, what: str) -> None:
+        if self._slowest and seconds > self._slowest[0]:
+            self._slowest = seconds, what
 
     def tick(self, running: Callable[[], Sequence[Job]]) -> None:
         super().tick(running)

@@ -1,6 +1,7 @@
 import logging
 import time
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,10 +9,11 @@ from fleetcheck import Finding, UsageError
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.lib.devices.busy import BUSY_PREFIX
 from fleetcheck.checks.observations import NotChecked, Skipped
+from fleetcheck.coordinator.commands.serve import journal
 from fleetcheck.coordinator.commands.serve.runs import Request, plan_for
 from fleetcheck.coordinator.log import log
 from fleetcheck.coordinator.plan import make_filters, make_plan
-from fleetcheck.coordinator.report.model import time_text
+from fleetcheck.coordinator.report.model import Result, time_text
 from tests.support.fleets import COMMAND, spec_of
 from tests.support.monitors import EVERY, FAULT, MIDNIGHT, SimulatedMonitor
 
@@ -183,7 +185,26 @@ def test_each_change_and_the_slowest_step_are_logged(fleet, caplog, monkeypatch)
     fleet.round()
     changes = [line for line in caplog.messages if " -> " in line]
     assert changes[1:] == ["quick on b: pass -> fail (command.failed)", "b: pass -> fail"]
-    assert sum("slowest step: quick on a, 0.5 s" in line for line in caplog.messages) == 3
+    assert sum("slowest step: " in line for line in caplog.messages) == 3
+
+
+@pytest.mark.parametrize(
+    ("connected", "ended", "slowest"),
+    [
+        (9, 14, "connecting to the nodes, 9.0 s"),
+        (1, 14, "waiting to start on a, 9.0 s"),
+        (1, 6, "quick on a, 4.0 s"),
+    ],
+)
+def test_the_slowest_step_is_named(monkeypatch, connected, ended, slowest):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(journal, "time", clock)
+    timer = journal.StepTimer()
+    clock.monotonic = lambda: connected
+    timer.begin(1, 1)
+    clock.monotonic = lambda: ended
+    timer.result("a", Result(name="quick", check="command", status="pass", seconds=4))
+    assert timer.slowest() == slowest
 
 
 def test_extra_runs_leave_busy_gpus_alone_unless_told_to_share():
