@@ -1,4 +1,4 @@
-"""The lock that lets a benchmark run alone on its machine, across all audits and users."""
+"""Locks across all audits and users of a machine. The main one lets a benchmark run alone."""
 
 from __future__ import annotations
 
@@ -42,3 +42,14 @@ def machine_lock(alone: bool, wait: Callable[[], None]) -> Iterator[int]:
         finally:
             os.close(gate)
         yield lock
+
+
+@contextlib.contextmanager
+def named_lock(name: str, wait: Callable[[], None]) -> Iterator[None]:
+    """Hold another lock of this machine alone."""
+    lock = _open(name)
+    try:
+        _take(lock, fcntl.LOCK_EX, wait)
+        yield
+    finally:
+        os.close(lock)

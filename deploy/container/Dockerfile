@@ -21,7 +21,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch
 ARG RAY_VERSION=2.61.0
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" /wheel/*.whl
+RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" "$(echo /wheel/*.whl)[kubernetes]"
 USER 1000
 WORKDIR /home/fleetcheck
 EXPOSE 9844

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from fleetcheck.agent.lock import named_lock
 from fleetcheck.coordinator.commands.quarantine.decisions import Decision
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import (
     Scheduler,
@@ -23,16 +26,35 @@ _WORDS = {
     "error": ("cannot act on", "could not act on"),
 }
 PROBLEMS = ("brake", "error")
+_LOCK_WAIT_SECONDS = 120.0
 
 
 def describe(decision: Decision, applied: bool) -> str:
     return f"{_WORDS[decision.what][applied]} {decision.name}: {decision.why}"
 
 
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Two that surveyed at the same moment could together take out more than the brake allows."""
+    give_up = time.monotonic() + _LOCK_WAIT_SECONDS
+
+    def wait() -> None:
+        if time.monotonic() > give_up:
+            raise SchedulerError("another fleetcheck on this machine is still acting on nodes")
+        time.sleep(0.05)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(named_lock("fleetcheck.quarantine", wait))
+        except OSError as error:
+            raise SchedulerError(f"cannot take the lock: {error}") from None
+        yield
+
+
 def resume(scheduler: Scheduler, apply: bool) -> tuple[Survey, list[Decision]]:
     """Survey the nodes, after finishing what a killed run began. Also returns what that took."""
     survey = scheduler.survey()
-    why = "an earlier action was not complete"
+    why = "an earlier action was cut short, or the node has changed since"
     unfinished = [Decision("resume", name, why) for name in survey.unfinished]
     done = list(carry_out(unfinished, scheduler, apply))
     return scheduler.survey() if done and apply else survey, done

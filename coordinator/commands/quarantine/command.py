@@ -89,7 +89,8 @@ def _act(report: Report | None, flags: Flags, decide: Decide, if_nothing: str) -
         log_error(f"the run {how}, so its report is not acted on; run the checks again")
         return EXIT_CODES["error"]
     try:
-        done = {decision.what for decision in _decide_and_do(via, flags, decide)}
+        with acting.one_at_a_time():
+            done = {decision.what for decision in _decide_and_do(via, flags, decide)}
     except SchedulerError as error:
         log_error(f"{via if isinstance(via, str) else 'your commands'}: {error}")
         return EXIT_CODES["error"]

@@ -73,7 +73,8 @@ class Quarantiner:
             self._streaks = {}
             return
         try:
-            self._act(run, report, plan, self._settings)
+            with acting.one_at_a_time():
+                self._act(run, report, plan, self._settings)
         except (SchedulerError, StateError) as error:
             self.close()
             self.standing = replace(self.standing, errors=(redact(str(error)),))

@@ -25,6 +25,8 @@ from fleetcheck.coordinator.fleet.cluster.driver import exit_when_orphaned
 from fleetcheck.coordinator.fleet.cluster.nodes import name_nodes
 
 _STORE = {"namespace": b"fleetcheck-quarantine"}
+# The record of a node whose groups are being removed.
+_FREED = "freed"
 
 
 def _records() -> dict[str, str]:
@@ -57,10 +59,12 @@ def _present_groups() -> dict[str, set[str]]:
 
 def survey() -> tuple[list[str], dict[str, str], list[str]]:
     """The nodes that can be held, each held node's record, and those whose groups are wrong."""
-    records, possible, present = _records(), _possible_groups(), _present_groups()
-    wanted = {node: possible.get(node, set()) for node in records}
-    unfinished = [n for n in sorted({*records, *present}) if wanted.get(n, set()) != present[n]]
-    return list(possible), records, unfinished
+    records, possible = _records(), _possible_groups()
+    # Over ray://, listing the groups runs a task. A fleet with no node out is spared that.
+    present = _present_groups() if records else {}
+    held = {node: record for node, record in records.items() if record != _FREED}
+    wrong = [n for n in records if n not in held or possible.get(n, set()) != present[n]]
+    return list(possible), held, wrong
 
 
 def hold(node: str, record: str) -> None:
@@ -69,13 +73,13 @@ def hold(node: str, record: str) -> None:
 
 
 def free(node: str) -> None:
-    internal_kv._internal_kv_del(node.encode(), **_STORE)
-    finish(node)
+    hold(node, _FREED)
 
 
 def finish(node: str) -> None:
     """Also moves the hold to a node that has restarted, and so has a new id."""
-    wanted = _possible_groups().get(node, set()) if node in _records() else set()
+    freed = _records().get(node, _FREED) == _FREED
+    wanted = set() if freed else _possible_groups().get(node, set())
     present = _present_groups()[node]
     for name in sorted(wanted - present):
         pinned = {"ray.io/node-id": _parts(name)[0]}
@@ -84,6 +88,8 @@ def finish(node: str) -> None:
         )
     for name in present - wanted:
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
+    if freed:
+        internal_kv._internal_kv_del(node.encode(), **_STORE)
 
 
 def main() -> None:

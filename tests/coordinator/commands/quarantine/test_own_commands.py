@@ -1,11 +1,15 @@
 """Quarantine through the user's own commands, and the command line itself."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from fleetcheck.coordinator.commands.quarantine.command import Flags, quarantine_nodes
 from fleetcheck.coordinator.commands.quarantine.schedulers import commands
+from fleetcheck.coordinator.spec.quarantine import parse_brake
 from tests.support.cli import Running
 from tests.support.cluster import wait_until
 from tests.support.quarantine import Operator, command, report_of, saved
@@ -102,6 +106,24 @@ def test_a_kill_during_a_command_neither_loses_nor_doubles_it(tmp_path):
         (tmp_path / "go").touch()
         assert getattr(operator, verb)(report).code == 0
     assert logged(tmp_path) == ["out n1", "out n2", "back n1", "back n2"]
+
+
+def test_two_at_the_same_moment_do_not_get_round_the_brake(tmp_path, monkeypatch):
+    real = commands.UserCommands.survey
+
+    def slow_survey(self):
+        survey = real(self)
+        time.sleep(0.1)
+        return survey
+
+    def quarantine(node):
+        flags = Flags(via()[1], apply=True, label="", address=None, state=None)
+        return quarantine_nodes(report_of(NODES, [node]), flags, parse_brake(1))
+
+    monkeypatch.setattr(commands.UserCommands, "survey", slow_survey)
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(quarantine, ["n1", "n2"])) == [0, 3]
+    assert len(logged(tmp_path)) == 1
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,15 @@ assert (ran.code, ran.stdout) == (0, "released gpu-1: it passed command\\n"), ra
 ray.get(new, timeout=60)
 holds_become()
 assert gpu_holder.survey()[1:] == ({}, [])
+
+# As a kill leaves it at the start of a release.
+gpu_holder.hold("gpu-1", "record")
+finish, gpu_holder.finish = gpu_holder.finish, lambda node: None
+gpu_holder.free("gpu-1")
+assert gpu_holder.survey()[1:] == ({}, ["gpu-1"])
+finish("gpu-1")
+holds_become()
+assert gpu_holder.survey()[1:] == ({}, [])
 """
 
 
