@@ -62,6 +62,8 @@ class Finding:
     path: str = ""
     # Set by the coordinator: a waiver or `severity: warn` turned this failure into a warning.
     excused: bool = False
+    # Set by the coordinator: for an outlier, the median of all comparable nodes or GPUs.
+    median: float | None = None
 
     def __post_init__(self) -> None:
         _require_word("a finding's code", self.code)

@@ -113,3 +113,12 @@ def namespace():
         if not holder.stdout.readline():
             lacking("making a network namespace takes root")
         yield (nsenter, f"--net=/proc/{holder.pid}/ns/net")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the session, because playwright keeps an event loop running on this thread."""
+    from tests.support.browser import chromium
+
+    with chromium() as running:
+        yield running

@@ -46,7 +46,7 @@ def _judge_pool(pool: Pool, tolerance: float) -> Iterator[Suspect | tuple[str, s
         references = [fleet, *_within_node(own)]
         for measured in own.values():
             if missed := next((r for r in references if not r.accepts(measured, tolerance)), None):
-                yield Suspect(Code.FLEET_OUTLIER, node, measured, missed)
+                yield Suspect(Code.FLEET_OUTLIER, node, measured, missed, fleet.value)
             elif not fleet.within_tolerance(measured, tolerance):
                 yield node, _TOO_NOISY
 

@@ -107,3 +107,5 @@ class Suspect:
     node: str
     measured: Measurement
     reference: Reference
+    # For an outlier. A second run may replace values, so the report cannot compute it again.
+    fleet_median: float | None = None

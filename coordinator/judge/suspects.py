@@ -81,10 +81,11 @@ def _why_once(again: Result | None) -> str:
 
 def _finding(suspect: Suspect, best: Measurement, severity: Severity, note: str) -> Finding:
     reference, unit = suspect.reference, best.unit
-    return suspect.code.finding(
+    finding = suspect.code.finding(
         f"is {show(best.value, unit)}, {reference.gap(best.value)} {reference.origin} "
         f"({show(reference.value, unit)}){note}",
         subject=describe(best.name, best.labels),
         severity=severity,
         hint=_HINTS[suspect.code],
     )
+    return replace(finding, median=suspect.fleet_median)

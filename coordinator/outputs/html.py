@@ -18,7 +18,10 @@ from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.facts import fact_text
 from fleetcheck.coordinator.judge.fingerprints import exact_facts
 from fleetcheck.coordinator.judge.series import describe
-from fleetcheck.coordinator.outputs.plots import choose_plots
+from fleetcheck.coordinator.garbage import gc_paused
+from fleetcheck.coordinator.outputs.live import Live
+from fleetcheck.coordinator.outputs.page_data import page_data
+from fleetcheck.coordinator.outputs.plots import all_plots, choose_plots
 from fleetcheck.coordinator.report.causes import (
     causes,
     group_count,
@@ -33,15 +36,24 @@ from fleetcheck.coordinator.report.model import (
     Status,
     headline,
     severity_rank,
+    start_time,
+    time_text,
 )
 from fleetcheck.coordinator.report.recheck import recheck
 
 # Not every reader can tell the colours apart.
 _SYMBOLS = {"pass": "✓", "warn": "!", "fail": "✗", "error": "?", "skip": "-"}
+# Joined into one script, in this order.
+_SCRIPTS = ("dom.js", "filter.js", "details.js", "page.js")
 
 
-def render(report: Report) -> str:
+@gc_paused()
+def render(report: Report, live: Live | None = None) -> str:
+    """With `live`, it is the monitor's page, which keeps itself up to date."""
     counts = Counter(node.status for node in report.nodes)
+    plots = all_plots(report)
+    chosen = choose_plots(plots.values())
+    scripts = (*_SCRIPTS, "live.js") if live else _SCRIPTS
     return (
         _template()
         .render(
@@ -52,11 +64,13 @@ def render(report: Report) -> str:
                 (status, counts[status]) for status in sorted(counts, key=severity_rank)
             ],
             grids=list(_grids(report)),
-            plots=choose_plots(report),
-            details=_Details().of(report),
+            plots=chosen,
+            live=live,
+            ended=time_text(start_time(report).timestamp() + report.seconds),
+            details=page_data(report, plots, chosen, live),
             symbols=_SYMBOLS,
             style=_read("page.css"),
-            script=_read("page.js"),
+            script="".join(map(_read, scripts)),
         )
         .lstrip()
     )
@@ -77,7 +91,7 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    for function in (counted, group_count, passing_count, recheck, scope, show, some):
+    for function in (counted, group_count, passing_count, recheck, scope, show, some, time_text):
         environment.filters[function.__name__] = function
     environment.filters.update(csp_hash=_csp_hash, thousands="{:,}".format)
     return environment.get_template("page.html")
@@ -105,36 +119,3 @@ def _grids(report: Report) -> Iterator[_Grid]:
             statuses = {result.name: result.status for result in node.results}
             rows.append((position, node, [statuses.get(check) for check in checks]))
         yield _Grid(group, checks, rows)
-
-
-class _Details:
-    """The data that page.js shows on a click. Nodes share most texts, so each is stored once."""
-
-    def __init__(self) -> None:
-        self._texts: dict[str, int] = {}
-
-    def of(self, report: Report) -> dict[str, object]:
-        nodes = [self._node(node) for node in report.nodes]
-        return {"texts": [printable_lines(text) for text in self._texts], "nodes": nodes}
-
-    def _ids(self, *texts: str) -> list[int]:
-        return [self._texts.setdefault(text, len(self._texts)) for text in texts]
-
-    def _findings(self, findings: Iterable[Finding]) -> list[list[int]]:
-        return [self._ids(f.severity, f.code, headline(f), f.hint) for f in findings]
-
-    def _node(self, node: NodeReport) -> list[object]:
-        results = [self._result(result) for result in node.results]
-        return [*self._ids(node.name, node.status), self._findings(node.findings), results]
-
-    def _result(self, result: Result) -> list[object]:
-        pairs = ["ran on", result.ran_on] if result.ran_on else []
-        pairs += ["measured", "twice"] if result.measured_again else []
-        for part in result.not_checked:
-            pairs += ["not checked", f"{part.subject}: {part.reason}"]
-        for name, value in exact_facts(result.facts).items():
-            pairs += [name, fact_text(value)]
-        for measured in result.measurements:
-            pairs += [describe(measured.name, measured.labels), show(measured.value, measured.unit)]
-        heading = self._ids(result.name, result.status, result.summary)
-        return [*heading, result.seconds, self._findings(result.findings), self._ids(*pairs)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -41,6 +41,7 @@ HELP = {
     "check_duration_seconds": "How long the check ran.",
     "check_last_run_timestamp_seconds": "When the check ran, if that was before the last audit.",
     "findings": "How many findings of this code and severity there are.",
+    "finding_actions": "How many findings of this code and severity ask for this action.",
 }
 _NODE_STATUSES = tuple(status for status in STATUSES_WORST_FIRST if status != "skip")
 _BATCH_SIZE = 2000
@@ -145,7 +146,11 @@ def _status(name: str, labels: _Labels, current: str, statuses: Iterable[str]) -
         yield name, {**labels, "status": status}, status == current
 
 
-def _findings(labels: _Labels, findings: Iterable[Finding]) -> Iterator[_Sample]:
+def _findings(labels: _Labels, findings: Sequence[Finding]) -> Iterator[_Sample]:
     for (code, severity), count in Counter((f.code, f.severity) for f in findings).items():
-        place = {"node": "", "group": "", "check": "", **labels}
-        yield "findings", {**place, "code": code, "severity": severity}, count
+        own = {"node": "", "group": "", "check": "", **labels, "code": code, "severity": severity}
+        yield "findings", own, count
+        # A gauge of its own, because one more label would split the series of `findings`.
+        actions = Counter(f.action for f in findings if (f.code, f.severity) == (code, severity))
+        for action, asking in actions.items():
+            yield "finding_actions", {**own, "action": action or "none"}, asking

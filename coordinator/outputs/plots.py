@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from fleetcheck.checks.observations import Finding, Measurement
 from fleetcheck.checks.units import show
 from fleetcheck.coordinator.judge.series import Series, describe, series_and_gpu
 from fleetcheck.coordinator.report.codes import BAD_MEASUREMENT
-from fleetcheck.coordinator.report.model import Report
+from fleetcheck.coordinator.report.model import Report, Result, severity_rank
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 118, 372, 12, 118
 _LABEL_HEIGHT = 11
@@ -22,6 +25,9 @@ _MAX_PLOTS = 400
 _MAX_POINTS_WITH_TOOLTIP = 64
 # Larger values would overflow when the axis is computed.
 _MAX_VALUE = 1e300
+
+# The group, the check and the series: what outliers are judged within.
+PlotKey = tuple[str, str, Series]
 
 
 class Line(NamedTuple):
@@ -49,31 +55,51 @@ class Chart(NamedTuple):
 
 @dataclass
 class Plot:
-    # Empty if the report has only one group.
+    number: int
     group: str
     check: str
     series: Series
     values: list[float] = field(default_factory=list)
     # The node or GPU of each value.
     names: list[str] = field(default_factory=list)
+    # The position in the report of each value's node.
+    nodes: list[int] = field(default_factory=list)
     # For each value that has a finding, by index: the finding's severity.
     marked: dict[int, str] = field(default_factory=dict)
+    # The median that its outliers were judged by.
+    judged_median: float | None = None
+
+    @cached_property
+    def median(self) -> float:
+        judged = self.judged_median
+        return statistics.median(self.values) if judged is None else _clamped(judged)
+
+    @cached_property
+    def _axis(self) -> tuple[float, float]:
+        margin = abs(self.median) * _MIN_AXIS_SHARE
+        return min(*self.values, self.median - margin), max(*self.values, self.median + margin)
+
+    @property
+    def is_flat(self) -> bool:
+        return not self.marked and min(self.values) == max(self.values)
+
+    def x(self, index: int) -> int:
+        return round(_LEFT + (index + 0.5) / len(self.values) * (_RIGHT - _LEFT))
+
+    def y(self, value: float) -> int:
+        low, high = self._axis
+        return round(_BOTTOM - (value - low) / ((high - low) or 1) * (_BOTTOM - _TOP))
 
     @property
     def marked_names(self) -> list[str]:
         return [self.names[index] for index in self.marked]
 
     def chart(self) -> Chart:
-        values, unit = self.values, self.series.unit
-        median = statistics.median_low(values)
-        margin = abs(median) * _MIN_AXIS_SHARE
-        low, high = min(*values, median - margin), max(*values, median + margin)
-
-        def y(value: float) -> int:
-            return round(_BOTTOM - (value - low) / ((high - low) or 1) * (_BOTTOM - _TOP))
+        values, unit, median, y = self.values, self.series.unit, self.median, self.y
+        low, high = self._axis
 
         def position(index: int) -> tuple[int, int]:
-            return round(_LEFT + (index + 0.5) / len(values) * (_RIGHT - _LEFT)), y(values[index])
+            return self.x(index), y(values[index])
 
         def point(index: int) -> Point:
             label = f"{self.names[index]}: {show(values[index], unit)}"
@@ -98,33 +124,49 @@ class Plots(NamedTuple):
     omitted: int
 
 
-def choose_plots(report: Report) -> Plots:
-    all_plots = sorted(_all_plots(report), key=lambda plot: not plot.marked)
+def choose_plots(plots: Iterable[Plot]) -> Plots:
+    ranked = sorted(plots, key=lambda plot: not plot.marked)
     per_name: Counter[tuple[str, str, str]] = Counter()
     main: list[Plot] = []
     folded: list[Plot] = []
-    for plot in all_plots:
+    for plot in ranked:
         per_name[key := (plot.group, plot.check, plot.series.name)] += 1
         has_room = len(main) + len(folded) < _MAX_PLOTS
         if has_room and (plot.marked or per_name[key] <= _MAX_PLOTS_PER_NAME):
             (main if plot.marked or plot.series.better else folded).append(plot)
-    return Plots(main, folded, len(all_plots) - len(main) - len(folded))
+    return Plots(main, folded, len(ranked) - len(main) - len(folded))
 
 
-def _all_plots(report: Report) -> list[Plot]:
-    plots: dict[tuple[str, str, Series], Plot] = {}
-    for node in report.nodes:
-        group = node.group if len(report.groups) > 1 else ""
+def findings_by_measurement(result: Result) -> dict[str, Finding]:
+    """The worst finding about each measurement, by what `describe` calls that."""
+    about = (finding for finding in result.findings if finding.code in BAD_MEASUREMENT)
+    return {f.subject: f for f in sorted(about, key=lambda f: -severity_rank(f.severity))}
+
+
+def plot_key(group: str, result: Result, measured: Measurement) -> PlotKey:
+    return group, result.name, series_and_gpu(measured)[0]
+
+
+def all_plots(report: Report) -> dict[PlotKey, Plot]:
+    plots: dict[PlotKey, Plot] = {}
+    for position, node in enumerate(report.nodes):
         for result in node.results:
-            if result.ran_on not in (None, node.name):
+            if not result.measurements or result.ran_on not in (None, node.name):
                 continue
-            bad = {f.subject: f.severity for f in result.findings if f.code in BAD_MEASUREMENT}
+            bad = findings_by_measurement(result)
+            medians = {f.subject: f.median for f in result.findings if f.median is not None}
             for measured in result.measurements:
-                key = group, result.name, series_and_gpu(measured)[0]
-                plot = plots.get(key) or plots.setdefault(key, Plot(*key))
-                if bad and (severity := bad.get(describe(measured.name, measured.labels))):
-                    plot.marked[len(plot.values)] = severity
+                key = plot_key(node.group, result, measured)
+                plot = plots.get(key) or plots.setdefault(key, Plot(len(plots), *key))
+                if bad and (subject := describe(measured.name, measured.labels)) in bad:
+                    plot.marked[len(plot.values)] = bad[subject].severity
+                    plot.judged_median = medians.get(subject, plot.judged_median)
                 gpu = measured.labels.get("gpu")
                 plot.names.append(node.name if gpu is None else f"{node.name} GPU {gpu}")
-                plot.values.append(min(max(measured.value, -_MAX_VALUE), _MAX_VALUE))
-    return list(plots.values())
+                plot.nodes.append(position)
+                plot.values.append(_clamped(measured.value))
+    return plots
+
+
+def _clamped(value: float) -> float:
+    return min(max(value, -_MAX_VALUE), _MAX_VALUE)

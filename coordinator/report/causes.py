@@ -22,6 +22,11 @@ from fleetcheck.coordinator.report.model import (
 )
 
 
+def action_text(finding: Finding) -> str:
+    """Empty if the finding asks for no action."""
+    return "" if finding.action in (None, "none") else str(finding.action)
+
+
 @dataclass
 class Cause:
     """Every finding of one code and severity. The dictionaries are ordered sets."""
@@ -32,9 +37,10 @@ class Cause:
     checks: dict[str, None] = field(default_factory=dict)
     # Each message, and the nodes that have it.
     messages: dict[str, dict[str, None]] = field(default_factory=dict)
-    # Likewise each fix, and each folder that holds a file with this finding.
+    # Likewise each fix, each folder that holds a file with this finding, and each action.
     hints: dict[str, dict[str, None]] = field(default_factory=dict)
     folders: dict[str, dict[str, None]] = field(default_factory=dict)
+    actions: dict[str, dict[str, None]] = field(default_factory=dict)
     # With a history: each time at which one of its results took its status, and on which nodes.
     since: dict[str, dict[str, None]] = field(default_factory=dict)
 
@@ -49,6 +55,7 @@ class Cause:
             (self.messages, text),
             (self.hints, finding.hint),
             (self.folders, folder),
+            (self.actions, action_text(finding)),
             (self.since, since),
         ):
             if key or texts is self.messages:

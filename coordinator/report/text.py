@@ -47,6 +47,7 @@ def cause_lines(report: Report, cause: Cause) -> Iterator[Line]:
         ("folder: ", cause.folders, _MAX_MESSAGES, ""),
         ("since: ", cause.since, _MAX_MESSAGES, ""),
         ("fix: ", cause.hints, _MAX_FIXES, "cyan"),
+        ("action: ", cause.actions, _MAX_FIXES, "cyan"),
     ):
         for text, nodes in list(texts.items())[:limit]:
             prefix = f"[{some(list(nodes), 3)}] " if nodes and nodes != cause.nodes else ""

@@ -1,62 +1,106 @@
-"use strict";
-// Text from the report is added only as text nodes, never as HTML.
-const byId = (id) => document.getElementById(id);
-const rows = [...document.querySelectorAll("tr[data-node]")];
-const panel = byId("details");
-let data;
+// Connects the mouse, the keyboard and the address to the view.
 
-function element(tag, className, ...children) {
-  const created = document.createElement(tag);
-  created.className = className;
-  created.append(...children);
-  return created;
+// What had the focus before the panel opened.
+let returnTo;
+
+function show() {
+  applyFilter();
+  showDetails();
 }
 
-const text = (id) => data.texts[id];
-const badge = (id) => element("span", `badge ${text(id)}`, text(id));
-
-function finding([severity, code, message, hint]) {
-  const parts = [element("code", "", text(code)), element("p", "", text(message))];
-  if (text(hint)) parts.push(element("p", "", element("b", "", "Fix: "), text(hint)));
-  return element("div", `cause ${text(severity)}`, ...parts);
+function readAddress() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  for (const key in view) view[key] = saved.get(key) ?? "";
+  show();
+  if (view.node) byId("results").focus();
 }
 
-function result([name, status, summary, seconds, findings, pairs]) {
-  const list = element("dl", "");
-  pairs.forEach((id, at) => list.append(element(at % 2 ? "dd" : "dt", "", text(id))));
-  const took = element("span", "quiet", ` ${seconds} s`);
-  const title = element("h3", "", badge(status), ` ${text(name)}`, took);
-  return element("section", "", title, element("p", "", text(summary)), ...findings.map(finding), list);
+function writeAddress() {
+  const saved = new URLSearchParams(Object.entries(view).filter(([, value]) => value));
+  history.replaceState(null, "", `#${saved}`);
 }
 
-function showDetails(cell) {
-  data ??= JSON.parse(byId("data").textContent);
-  const [name, status, findings, results] = data.nodes[cell.parentElement.dataset.node];
-  const check = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].textContent;
-  const shown = results.filter(([id]) => cell.cellIndex < 2 || text(id) === check);
-  const title = element("h2", "", `${text(name)} `, badge(status));
-  panel.lastChild.replaceChildren(title, ...findings.map(finding), ...shown.map(result));
-  panel.hidden = false;
-  panel.scrollTop = 0;
+function openDetails(node, check, source) {
+  Object.assign(view, { node, check });
+  if (!panel.contains(source)) returnTo = source;
+  showDetails();
+  byId("results").scrollTop = 0;
+  byId("results").focus();
+  writeAddress();
 }
 
-function filter() {
-  const wanted = byId("search").value.trim().toLowerCase();
-  const statuses = [...document.querySelectorAll("#controls :checked")].map((box) => box.value);
-  for (const row of rows) {
-    const named = row.cells[0].textContent.toLowerCase().includes(wanted);
-    row.hidden = !named || !statuses.includes(row.dataset.status);
-  }
-  byId("shown").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length} shown`;
+function closeDetails() {
+  const back = returnTo?.isConnected ? returnTo : rowOf(view.node)?.querySelector("button");
+  Object.assign(view, { node: "", check: "" });
+  showDetails();
+  back?.focus();
+  writeAddress();
 }
 
-if (rows.length) {
-  byId("controls").hidden = false;
-  byId("controls").addEventListener("input", filter);
-  byId("grid").addEventListener("click", (event) => {
-    const cell = event.target.closest("tbody td, tbody th");
-    if (cell) showDetails(cell);
-  });
-  byId("close").addEventListener("click", () => (panel.hidden = true));
-  document.addEventListener("keydown", (event) => (panel.hidden ||= event.key === "Escape"));
+// Tab stops only at names. The arrow keys reach the other cells.
+function focusable(cell) {
+  if (cell.cellIndex) cell.tabIndex = -1;
+  return cell.querySelector("button") ?? cell;
 }
+
+function openCell(cell) {
+  const check = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].dataset.check;
+  openDetails(cell.parentElement.dataset.key, check ?? "", focusable(cell));
+}
+
+function neighbour(cell, key) {
+  const row = cell.parentElement;
+  const rows = [...row.parentElement.rows].filter((each) => !each.hidden);
+  const inRow = (step) => rows[rows.indexOf(row) + step]?.cells[cell.cellIndex];
+  return {
+    ArrowLeft: cell.previousElementSibling,
+    ArrowRight: cell.nextElementSibling,
+    ArrowUp: inRow(-1),
+    ArrowDown: inRow(1),
+    Home: row.firstElementChild,
+    End: row.lastElementChild,
+  }[key];
+}
+
+function copy(button) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
+  // navigator.clipboard does not exist on a page that is served over plain HTTP.
+  button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
+const CELL = "tr[data-node] > *";
+
+document.addEventListener("click", ({ target }) => {
+  if (target.matches(".copy")) copy(target);
+  else if (target.matches("#close")) closeDetails();
+  else if (target.matches("[data-open]")) openDetails(target.dataset.open, "", target);
+  else if (target.closest(CELL)) openCell(target.closest(CELL));
+});
+
+document.addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (event.ctrlKey || event.altKey || event.metaKey) return;
+  const cell = target.closest(CELL);
+  const next = cell && neighbour(cell, key);
+  if (key === "Escape" && view.node) closeDetails();
+  else if (key === "/" && !target.matches("#search") && byId("search")) byId("search").focus();
+  else if (cell === target && (key === "Enter" || key === " ")) openCell(cell);
+  else if (next) focusable(next).focus();
+  else return;
+  event.preventDefault();
+});
+
+document.addEventListener("input", (event) => {
+  readFilter(event);
+  applyFilter();
+  writeAddress();
+});
+
+document.documentElement.classList.add("has-script");
+addEventListener("hashchange", readAddress);
+showAges(document);
+setInterval(() => document.hidden || showAges(document), 1000);
+readAddress();
+

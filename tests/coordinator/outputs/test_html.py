@@ -1,34 +1,19 @@
 """The page, in headless Chromium."""
 
+import random
+from dataclasses import replace
+
 import pytest
 
 from fleetcheck.checks.lib.text import printable_lines
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.run import failed
 from fleetcheck.coordinator.outputs.html import render
+from fleetcheck.coordinator.spec.node_patterns import matches
+from tests.support.browser import PHONE, focused, shown
 from tests.support.fleets import HOSTILE, LargeFleet, blank, hostile_report, judged, numbered, speed
-from tests.support.needs import lacking, program
-
-# No name resolves, so the browser reaches nothing.
-_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 pytestmark = [pytest.mark.xdist_group("chromium"), pytest.mark.slow]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        lacking("playwright is not installed")
-    path = program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
 @pytest.fixture
@@ -42,7 +27,7 @@ def opened(browser, tmp_path):
         page.set_default_timeout(120_000)
         page.on("pageerror", trouble.append)
         page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda sent: sent.url == file.as_uri() or trouble.append(sent.url))
+        page.on("request", lambda sent: sent.url.startswith(tmp_path.as_uri()) or trouble.append(sent.url))
         page.goto(file.as_uri())
         return page
 
@@ -50,12 +35,6 @@ def opened(browser, tmp_path):
     for page in pages:
         page.close()
     assert trouble == []
-
-
-def shown(page):
-    return page.eval_on_selector_all(
-        "tbody tr:not([hidden]) th", "all => all.map(e => e.textContent)"
-    )
 
 
 def test_a_thousand_nodes_can_be_searched_filtered_and_opened(opened):
@@ -95,8 +74,9 @@ def test_hostile_text_stays_text(opened):
 
 def test_it_reads_without_scripts_and_fits_a_phone(opened):
     report = judged(numbered([speed(value)] for value in (100, 100, 50)))
-    page = opened(report, java_script_enabled=False, viewport={"width": 380, "height": 700})
+    page = opened(report, java_script_enabled=False, viewport=PHONE)
     assert page.locator("tbody tr").count() == 3
+    assert page.is_hidden(".copy")
     assert (
         page.locator(".outlier").bounding_box()["y"]
         > page.locator(".point").first.bounding_box()["y"]
@@ -115,3 +95,123 @@ def test_a_run_that_checked_nothing_says_why(opened):
 )
 def test_extreme_values_are_plotted(values):
     assert render(judged(numbered([speed(value)] for value in values))).count("<circle") == 3
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    return LargeFleet(72).report()
+
+
+def test_the_keyboard_reaches_and_scrolls_the_details(opened, fleet):
+    page = opened(fleet)
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return focused(page)
+
+    assert press("/") == "search"
+    page.keyboard.type("!0017")
+    assert press(*["Tab"] * 4) == ["gpu-0071", 0]
+    assert press("Enter", "End") == "results"
+    page.wait_for_function("() => document.getElementById('results').scrollTop > 1000")
+    assert press("Escape") == ["gpu-0071", 0]
+    assert press("ArrowDown", "ArrowRight", "ArrowRight") == ["gpu-0042", 2]
+    press("Enter")
+    assert page.locator("#results h3").all_inner_texts() == ["warn bench_0"]
+    press("Tab", "Enter")
+    assert page.locator("#results h3").count() == 25
+    assert press("Shift+Tab", "Enter") == ["gpu-0042", 2]
+    assert page.is_hidden("#details")
+
+
+def test_the_details_start_with_the_fault_its_action_and_its_median(opened, fleet):
+    page = opened(fleet)
+    page.click("#findings [data-open=gpu-0071]")
+    assert page.inner_text("#results h3") == "fail check_1"
+    page.click("#findings [data-open=gpu-0042]")
+    _, first, *others = (
+        row.split("\t")
+        for row in page.locator("#results section").first.locator("tr").all_inner_texts()
+    )
+    name, value, median, gap = first
+    assert (
+        f"{name}: is {value}, {gap[1:]} below the median of 576 comparable GPUs ({median})"
+        in page.inner_text("#results .cause")
+    )
+    assert [row[2] for row in others] == [median] * 7
+    for place in ("#results", "#findings"):
+        assert "Action: inspect_hardware" in page.inner_text(place)
+
+
+@pytest.mark.parametrize("second_run", [None, 130])
+def test_the_plots_median_is_the_findings(opened, second_run):
+    """With an even count it lies between two values, and a second run can move it."""
+    seen = numbered([speed(value)] for value in (50, 60, 100, 102, 104, 106, 108, 110))
+    page = opened(judged(seen, again=second_run and {"gpu-1": [speed(second_run)]}))
+    assert "8 comparable nodes (103)" in page.inner_text("#findings")
+    assert page.text_content(".median + text") == "103"
+
+
+def test_copy_keeps_every_space(opened):
+    seen = {"a": [Finding("command.failed", message="no")]}
+    page = opened(replace(judged(seen), command=("fleetcheck", "run", "my  spec .yaml")))
+    page.click(".copy")
+    assert page.inner_text(".copy") == "Copied"
+    page.press("#search", "ControlOrMeta+v")
+    expected = "fleetcheck run 'my  spec .yaml' --nodes a --only command"
+    assert page.input_value("#search") == expected
+
+
+def test_the_filter_reads_globs_as_the_nodes_flag_does(opened):
+    names = ["a", "ab", "a.b", "a-b", "a+b", "b1", "b2", "b12", "(a)", "a[1]", "é-1", "a" * 60]
+    page = opened(judged({name: [] for name in names}))
+    parts = ["a", "b", "1", ".", "-", "+", "(", "é", "*", "*", "?", "[12]", "[!a]", "[a-b]"]
+    chance = random.Random(0)
+
+    def glob():
+        return "".join(chance.sample(["*", *chance.choices(parts, k=2)], 3))
+
+    cases = [[glob(), glob(), f"!{glob()}"] for _ in range(300)]
+    cases += [["*a" * 30 + "b"], ["a[1]"], ["[z-a]"], ["a[*"], ["!b?"]]
+    found = page.evaluate(
+        "([cases, names]) => cases.map((each) => names.filter(nameFilter(each.join(', '))))",
+        [cases, names],
+    )
+    for patterns, chosen in zip(cases, found, strict=True):
+        assert chosen == [name for name in names if matches(name, patterns)], patterns
+
+
+def test_the_filter_marks_the_plots_and_survives_back(opened, tmp_path):
+    page = opened(judged(numbered([speed(value)] for value in (100, 101, 50, 99, 102))))
+    page.uncheck("#controls [value=warn]")
+    page.fill("#search", "*[23]")
+    page.click("tr[data-key=gpu-3] button")
+    (other := tmp_path / "other.html").write_text("elsewhere")
+    page.goto(other.as_uri())
+    page.go_back()
+    assert (page.input_value("#search"), shown(page)) == ("*[23]", ["gpu-3"])
+    assert page.inner_text("#node") == "gpu-3 pass"
+
+    def centre(selector):
+        box = page.locator(selector).bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    assert centre(".chosen") == pytest.approx(centre("circle:has-text('gpu-3')"), abs=0.5)
+    page.fill("#search", "")
+    page.check("#controls [value=warn]")
+    assert not page.get_attribute(".chosen", "d")
+
+
+def test_a_phone_shows_whole_names_and_always_close(opened):
+    figures = [speed(100, name=f"figure_{number}") for number in range(40)]
+    names = [f"raycluster-h100-gpu-workers-worker-{end}" for end in ("4xk2p", "9qz7m")]
+    page = opened(judged(dict.fromkeys(names, figures)), viewport=PHONE)
+    assert page.eval_on_selector_all(
+        "tbody button", "all => all.map(e => e.scrollWidth <= e.clientWidth && e.clientWidth < 190)"
+    ) == [True, True]
+    page.click("tbody button")
+    page.locator(".figures tr").last.scroll_into_view_if_needed()
+    assert page.evaluate("document.getElementById('results').scrollTop") > 0
+    assert 0 <= page.locator("#close").bounding_box()["y"] < 50
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetcheck.checks.lib.text import printable
-from fleetcheck.checks.observations import Measurement, Skipped
+from fleetcheck.checks.observations import Finding, Measurement, Skipped
 from fleetcheck.checks.units import Unit
 from fleetcheck.coordinator.outputs.metrics import render
 from tests.support.fleets import LargeFleet, blank, group_of, hostile_report, judge, judged, speed
@@ -56,3 +56,14 @@ def test_a_skip_has_a_status_and_no_success():
 def test_a_measurement_given_twice_is_one_series():
     report = judged({"a": [speed(1), speed(2, mode="")]})
     assert [sample.value for sample in samples(report, "measurement_number")] == [2]
+
+
+def test_actions_are_counted_without_splitting_the_findings():
+    actions = ["reboot", "reset_gpu", "reboot", None]
+    report = judged({"a": [Finding("x.y", message=str(n), action=a) for n, a in enumerate(actions)]})
+    (findings,) = samples(report, "findings")
+    assert findings.value == 4
+    assert [(s.labels, s.value) for s in samples(report, "finding_actions")] == [
+        ({**findings.labels, "action": action}, count)
+        for action, count in (("reboot", 2), ("reset_gpu", 1), ("none", 1))
+    ]

@@ -37,6 +37,15 @@ def test_the_verdict_comes_first_and_one_cause_is_shown_once():
     ]
 
 
+def test_an_action_names_its_nodes_and_none_is_left_out():
+    actions = ("reboot", "none", "reset_gpu", "reboot")
+    lines = str(judged(numbered([replace(FAILED, action=each)] for each in actions))).split("\n")
+    assert [line for line in lines if "action" in line] == [
+        "  action: [gpu-0, gpu-3] reboot",
+        "  action: [gpu-2] reset_gpu",
+    ]
+
+
 def test_a_check_named_after_its_subject_is_named_once():
     slow = Finding("limit.below", subject="command", message="too slow")
     assert "\n  command: too slow\n" in str(judged(numbered([[slow]])))
