@@ -20,6 +20,8 @@ FLAP_WINDOW_SECONDS = DAY
 # Bounds the file when a whole fleet flaps for weeks.
 _MAX_PERIODS = 2_000_000
 _MAX_DETAIL = 2000
+# Keeps an overview quick when a whole fleet flaps.
+_MAX_OVERVIEW = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +101,21 @@ class History:
             rows = connection.execute(f"{query} ORDER BY id", {"node": node, "start": start})
             return [Action(*row) for row in rows]
 
+    def timelines(self, node: str | None = None, start: float = 0) -> dict[str, Timeline]:
+        """What lasted until `start` or later."""
+        return self._timelines(node, start, "1")
+
+    def overview(self, start: float) -> dict[str, Timeline]:
+        """Every node, without its checks' passes and skips, and with only the newest changes."""
+        which = (
+            "(check_name = '' OR status NOT IN ('pass', 'skip')) AND id IN ("
+            "SELECT id FROM periods WHERE ended IS NULL UNION ALL SELECT id FROM periods "
+            f"WHERE id > (SELECT max(id) FROM periods) - {_MAX_OVERVIEW})"
+        )
+        return self._timelines(None, start, which)
+
     @gc_paused()
-    def timelines(
-        self, node: str | None = None, start: float = 0, checks: bool = True
-    ) -> dict[str, Timeline]:
-        """What lasted until `start` or later. Without `checks`, only whole nodes' periods."""
-        which = "1" if checks else "check_name = ''"
+    def _timelines(self, node: str | None, start: float, which: str) -> dict[str, Timeline]:
         query = (
             f"SELECT {COLUMNS} FROM periods WHERE {_of(node)} AND {which} "
             "AND coalesce(ended, :start) >= :start ORDER BY began, id"

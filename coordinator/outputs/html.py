@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -13,11 +13,7 @@ from typing import NamedTuple
 from jinja2 import Environment, FunctionLoader, Template
 
 from fleetcheck.checks.lib.text import counted, printable_lines, some
-from fleetcheck.checks.observations import Finding
 from fleetcheck.checks.units import show
-from fleetcheck.coordinator.judge.facts import fact_text
-from fleetcheck.coordinator.judge.fingerprints import exact_facts
-from fleetcheck.coordinator.judge.series import describe
 from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.outputs.live import Live
 from fleetcheck.coordinator.outputs.page_data import page_data
@@ -32,9 +28,7 @@ from fleetcheck.coordinator.report.causes import (
 from fleetcheck.coordinator.report.model import (
     NodeReport,
     Report,
-    Result,
     Status,
-    headline,
     severity_rank,
     start_time,
     time_text,

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from fleetcheck.coordinator.report.model import PASSING, STATUSES_WORST_FIRST
+from fleetcheck.coordinator.report.model import STATUSES_WORST_FIRST
 
 TIMELINE_SECONDS = 7 * 86400.0
+_DRAWN: Sequence[str] = STATUSES_WORST_FIRST[::-1]
 _STRIP_WIDTH = 300
 # A fault of one round must still be visible in a strip of days.
 _MIN_FAULT_WIDTH = 5
 
 
 class Notice(NamedTuple):
-    """A problem of the monitor itself."""
+    """A problem of the monitor itself. Without a text, there is none."""
 
     title: str
     text: str
@@ -25,11 +26,13 @@ class Notice(NamedTuple):
 class Quarantined(NamedTuple):
     since: str
     reason: str
+    # Why it has not been released, if that is known.
+    waiting: str = ""
 
 
 class Event(NamedTuple):
     at: float
-    # The status that the node took, or what was done to it.
+    # The status that the node or one of its checks took, or what was done to it.
     what: str
     detail: str = ""
     # When that status ended. None while it lasts.
@@ -47,7 +50,6 @@ class Live:
     # Differs for each page that the monitor renders.
     version: str = ""
     now: float = 0.0
-    every: float = 0.0
     notices: Sequence[Notice] = ()
     quarantined: Mapping[str, Quarantined] = field(default_factory=dict)
     # By node, oldest first.
@@ -62,15 +64,14 @@ class Live:
         return min(max(first, self.now - TIMELINE_SECONDS), self.now - 1)
 
     def strip(self, node: str) -> list[Bar]:
-        """The node's statuses over time. Faults are last, so that they are drawn on top."""
+        """The node's statuses over time. The worst are last, so that they are drawn on top."""
         bars = []
         for event in self.timelines.get(node, ()):
-            if event.what in STATUSES_WORST_FIRST:
+            if event.what in _DRAWN:
                 left, right = self._x(event.at), self._x(event.ended or self.now)
-                must_show = event.what != "pass" or event.ended is None
-                width = max(right - left, _MIN_FAULT_WIDTH if must_show else 0)
+                width = max(right - left, 0 if event.what == "pass" else _MIN_FAULT_WIDTH)
                 bars.append(Bar(event.what, min(left, _STRIP_WIDTH - width), width))
-        return sorted(dict.fromkeys(bars), key=lambda bar: bar.status not in PASSING)
+        return sorted(dict.fromkeys(bars), key=lambda bar: _DRAWN.index(bar.status))
 
     def _x(self, at: float) -> int:
         share = (at - self.strip_start) / (self.now - self.strip_start)

@@ -37,7 +37,7 @@ def focused(page):
     """The row and column that have the focus, or else the element's id."""
     return page.evaluate(
         """() => {
-            const cell = document.activeElement.closest("tr[data-node] > *");
-            return cell ? [cell.parentElement.dataset.key, cell.cellIndex] : document.activeElement.id;
+            const active = document.activeElement, cell = active.closest("tr[data-node] > *");
+            return cell ? [cell.parentElement.dataset.key, cell.cellIndex] : active.id;
         }"""
     )

@@ -44,10 +44,10 @@ class Monitor:
         remember: float,
         history: History | None = None,
     ) -> None:
-        self.pages = Pages(every)
         self.reload_wanted = False
         self.plan = load()
         self.history = history or History()
+        self.pages = Pages(every, self.history)
         # The latest result of every check. None until the first round has ended.
         self.report: Report | None = None
         self._load, self._target, self._every = load, target, every

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import time
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +14,11 @@ from prometheus_client import Metric, generate_latest
 
 from fleetcheck.coordinator.audit.run import failed
 from fleetcheck.coordinator.commands.serve.standing import Standing, gauges
+from fleetcheck.coordinator.commands.serve.timelines import recent_events
+from fleetcheck.coordinator.history.database import StateError
+from fleetcheck.coordinator.history.store import History
 from fleetcheck.coordinator.outputs import html, metrics, passing_nodes
+from fleetcheck.coordinator.outputs.live import Live, Notice
 from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import NodeReport, Report
 
@@ -43,6 +49,8 @@ class Rendered:
     metrics: Body
     json: Body
     html: Body
+    # An open page fetches `html` again when this changes.
+    version: str
     # None if the round did not reach the nodes.
     passing_nodes: Body | None
     nodes: Mapping[str, NodeReport]
@@ -58,13 +66,14 @@ def _gauge(name: str, text: str, *samples: tuple[dict[str, str], float]) -> Metr
 class Pages:
     """Written by the monitor's loop and read by the server's threads."""
 
-    def __init__(self, every: float) -> None:
+    def __init__(self, every: float, history: History | None = None) -> None:
         # Why the last reload was refused, and why the history could not be saved. Else empty.
         self.reload_error = self.state_error = ""
         # By node: how often it has stopped passing in the last day.
         self.flaps: Mapping[str, int] = {}
         self.quarantine: Standing | None = None
         self._every, self._started = every, time.time()
+        self._history = history
         self._report: Report | None = None
         # Replaced as a whole, so a reader never mixes two rounds.
         self._latest: tuple[Rendered, Rendered, float] | None = None
@@ -85,7 +94,8 @@ class Pages:
         ttl = max(_STALE_AFTER_ROUNDS * max(self._every, report.seconds), _MIN_STALE_SECONDS)
         expires = self._latest[2] if self._latest and not renew else time.monotonic() + ttl
         self._report = report
-        self._latest = self._render(report), self._render(withdrawn), expires
+        live = self._live()
+        self._latest = self._render(report, live), self._render(withdrawn, live), expires
 
     def current(self) -> Rendered | None:
         """None until the first round has ended."""
@@ -98,11 +108,29 @@ class Pages:
         current = self.current()
         return current.metrics if current else Body.of(self._own_metrics(()))
 
-    def _render(self, report: Report) -> Rendered:
+    def _live(self) -> Live:
+        now, timelines = time.time(), {}
+        if self._history:
+            # The page can do without them, and a failed save has its own notice.
+            with contextlib.suppress(StateError):
+                timelines = recent_events(self._history, now)
+        notices = [notice for notice in self._notices() if notice.text]
+        out = self.quarantine.quarantined() if self.quarantine else {}
+        return Live(now=now, notices=notices, quarantined=out, timelines=timelines)
+
+    def _notices(self) -> Iterator[Notice]:
+        yield Notice("The new spec was refused, so the old one is still in use", self.reload_error)
+        yield Notice("The history is not being saved", self.state_error)
+        if self.quarantine:
+            yield from self.quarantine.notices()
+
+    def _render(self, report: Report, live: Live) -> Rendered:
+        live = replace(live, version=uuid.uuid4().hex)
         return Rendered(
             metrics=Body.of(self._own_metrics(report.nodes) + metrics.render(report)),
             json=Body.of(report.to_json()),
-            html=Body.of(html.render(report)),
+            html=Body.of(html.render(report, live)),
+            version=live.version,
             passing_nodes=Body.of(passing_nodes.render(report)) if report.groups else None,
             nodes={node.name: node for node in report.nodes},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -24,14 +25,19 @@ class Reply(NamedTuple):
     status: HTTPStatus
     content_type: str
     body: Body
+    headers: tuple[tuple[str, str], ...] = ()
 
 
-def respond(pages: Pages, path: str) -> Reply:
+def respond(pages: Pages, path: str, query: str = "") -> Reply:
     if path == "/metrics":
         return Reply(HTTPStatus.OK, _METRICS, pages.metrics())
     if path == "/healthz":
         return Reply(HTTPStatus.OK, _TEXT, Body(b"ok\n"))
     current = pages.current()
+    # A query, so that the page finds it behind any proxy.
+    if (path, query) == ("/", "poll"):
+        state = {"version": current and current.version, "now": time.time()}
+        return Reply(HTTPStatus.OK, _JSON, Body.of(json.dumps(state)))
     if path.startswith(_NODES):
         return _node(current, unquote(path.removeprefix(_NODES)))
     if path == "/passing-nodes":
@@ -43,7 +49,7 @@ def respond(pages: Pages, path: str) -> Reply:
         return Reply(HTTPStatus.NOT_FOUND, _TEXT, Body.of(f"try {_PATHS}\n"))
     if current is None:
         waiting = Body(b"the first round has not ended yet\n")
-        return Reply(HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, waiting)
+        return Reply(HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, waiting, (("Refresh", "2"),))
     if path == "/":
         return Reply(HTTPStatus.OK, "text/html; charset=utf-8", current.html)
     return Reply(HTTPStatus.OK, _JSON, current.json)

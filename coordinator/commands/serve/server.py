@@ -97,11 +97,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         try:
-            path = urlsplit(self.path).path
+            url = urlsplit(self.path)
         except ValueError:
             return self.send_error(HTTPStatus.BAD_REQUEST)
-        status, content_type, body = respond(self.server.pages, path)
+        status, content_type, body, headers = respond(self.server.pages, url.path, url.query)
         self.send_response(status)
+        for name, value in headers:
+            self.send_header(name, value)
         content = body.plain
         if content and _accepts_gzip(self.headers.get("Accept-Encoding", "")):
             content = body.gzipped

@@ -1,4 +1,4 @@
-"""Where the monitor's quarantine stands, and its metrics."""
+"""Where the monitor's quarantine stands, and how the metrics and the page show that."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fleetcheck.coordinator.commands.quarantine.hold import Hold
+from fleetcheck.coordinator.outputs.live import Notice, Quarantined
 from fleetcheck.coordinator.report.model import NodeReport
 
 Samples = list[tuple[dict[str, str], float]]
@@ -30,6 +31,18 @@ class Standing:
     # By group: why its brake is on. Empty if it is off.
     brakes: Mapping[str, str] = field(default_factory=dict)
     errors: tuple[str, ...] = ()
+
+    def quarantined(self) -> dict[str, Quarantined]:
+        """By the node's name in the report."""
+        return {
+            hold.node: Quarantined(hold.since, hold.reason, self.waiting.get(hold.name, ""))
+            for hold in self.holds
+        }
+
+    def notices(self) -> Iterator[Notice]:
+        for group, why in self.brakes.items():
+            yield Notice(f"The brake is on: no more nodes of group {group} are quarantined", why)
+        yield Notice("Quarantine could not act", "\n".join(self.errors))
 
 
 def gauges(

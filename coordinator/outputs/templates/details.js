@@ -62,8 +62,9 @@ function nodeDetails(row) {
   const chosen = results.filter(([name]) => !view.check || text(name) === view.check);
   const isFirst = ([, each]) => view.check || !["pass", "skip"].includes(text(each));
   const about = joined(lasting(text(status), text(since)), text(machine));
-  const [heldSince, reason] = hold.map(text);
-  const held = hold.length && [badge("quarantined"), " for ", age(heldSince), element("p", {}, reason)];
+  const [heldSince, reason, waiting] = hold.map(text);
+  const why = [element("p", {}, reason), labelled("Still out", waiting)];
+  const held = hold.length && [badge("quarantined"), " for ", age(heldSince), ...why];
   return [
     about.length && quiet(...about),
     held && element("div", { class: "cause quarantined", id: "hold" }, ...held),

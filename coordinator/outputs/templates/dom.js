@@ -35,7 +35,8 @@ function showAges(root) {
   const now = Date.now() + clockOffset;
   for (const time of all("time", root)) {
     const seconds = (now - Date.parse(time.dateTime)) / 1000;
-    setText(time, duration(seconds, "exact" in time.dataset) + (time.dataset.suffix ?? ""));
+    const age = duration(seconds, "exact" in time.dataset) + (time.dataset.suffix ?? "");
+    setText(time, Number.isNaN(seconds) ? time.dateTime : age);
     time.title ||= time.dateTime;
   }
 }

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.xdist_group("chromium"), pytest.mark.slow]
 def opened(browser, tmp_path):
     """Opens a report's page, which must raise no error and fetch nothing."""
     pages, trouble, file = [], [], tmp_path / "report.html"
+    folder = tmp_path.as_uri()
 
     def open_page(report, **options):
         file.write_text(render(report), encoding="utf-8")
@@ -27,7 +28,10 @@ def opened(browser, tmp_path):
         page.set_default_timeout(120_000)
         page.on("pageerror", trouble.append)
         page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda sent: sent.url.startswith(tmp_path.as_uri()) or trouble.append(sent.url))
+        page.on(
+            "request",
+            lambda sent: sent.url.startswith(folder) or trouble.append(sent.url),
+        )
         page.goto(file.as_uri())
         return page
 

@@ -60,7 +60,9 @@ def test_a_measurement_given_twice_is_one_series():
 
 def test_actions_are_counted_without_splitting_the_findings():
     actions = ["reboot", "reset_gpu", "reboot", None]
-    report = judged({"a": [Finding("x.y", message=str(n), action=a) for n, a in enumerate(actions)]})
+    report = judged(
+        {"a": [Finding("x.y", message=str(n), action=a) for n, a in enumerate(actions)]}
+    )
     (findings,) = samples(report, "findings")
     assert findings.value == 4
     assert [(s.labels, s.value) for s in samples(report, "finding_actions")] == [

@@ -1,18 +1,12 @@
-import contextlib
 import gc
 import json
-import re
-import signal
 import socket
 import threading
 import tracemalloc
-import urllib.error
-import urllib.request
 from dataclasses import replace
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from fleetcheck import Finding, load_spec
 from fleetcheck.coordinator.audit.run import Target
@@ -24,54 +18,12 @@ from fleetcheck.coordinator.judge.gate import judge_node
 from fleetcheck.coordinator.judge.identity import Identities
 from fleetcheck.coordinator.plan import make_plan
 from fleetcheck.coordinator.report.model import Filters, GroupReport, Result
-from tests.support.cli import Running, fleetcheck, write_spec
+from tests.support.cli import fleetcheck, write_spec
 from tests.support.cluster import FIRST, STALLS, stalled, start_audit, wait_until, wait_until_ended
 from tests.support.fleets import blank
+from tests.support.served import serve
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 GOOD = {"check": "command", "run": "true"}
-
-
-class Served:
-    def __init__(self, running):
-        self.running = running
-        self.url = wait_until(lambda: re.search(r"serving on (\S+)", running.stderr))[1]
-
-    def get(self, path, method="GET"):
-        try:
-            with DIRECT.open(
-                urllib.request.Request(self.url + path, method=method), timeout=30
-            ) as reply:
-                return reply.status, reply.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, ""
-
-    def values(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics")[1])
-        return [
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == f"fleetcheck_{name}" and labels.items() <= sample.labels.items()
-        ]
-
-    def reload(self):
-        """This also starts a round."""
-        self.running.process.send_signal(signal.SIGHUP)
-
-    def until(self, name, values, **labels):
-        what = f"{name} {labels} {values}"
-        wait_until(lambda: self.values(name, **labels) == values, 120, what, pause=0.25)
-
-
-@contextlib.contextmanager
-def serve(spec, *flags, every="200ms", env=None):
-    with Running(
-        "serve", spec, "--listen", "0", "--every", every, *flags, env=env, cwd=spec.parent
-    ) as running:
-        yield Served(running)
-        running.process.terminate()
-        assert running.finish().code == 0
 
 
 @pytest.mark.slow
