@@ -16,6 +16,7 @@ from fleetcheck import __version__
 from fleetcheck.agent.os_text import from_os
 from fleetcheck.agent.protocol import Settings
 from fleetcheck.agent.secrets import redactor, secret_values
+from fleetcheck.checks.base import Level
 from fleetcheck.checks.observations import Finding
 from fleetcheck.coordinator.audit.dispatch import Dispatcher
 from fleetcheck.coordinator.audit.inherited import inherited_variables
@@ -93,6 +94,18 @@ def _redactor(plan: Plan) -> Redact:
     return lambda text: redact(text).encode(errors="backslashreplace").decode()
 
 
+def start_report(name: str, level: Level) -> Report:
+    return Report(
+        name=name,
+        verdict="error",
+        level=level,
+        started=time_text(time.time()),
+        seconds=0.0,
+        version=__version__,
+        hostname=socket.gethostname(),
+    )
+
+
 def blank_report(
     plan: Plan, target: Target, command: str = "run", flags: Sequence[str] = ()
 ) -> Report:
@@ -104,14 +117,8 @@ def blank_report(
     variables = dict(plan.spec.variables)
     if not (target.arguments or flags) and (address := os.environ.get("RAY_ADDRESS")):
         variables["RAY_ADDRESS"] = address
-    report = Report(
-        name=plan.spec.name,
-        verdict="error",
-        level=plan.level,
-        started=time_text(time.time()),
-        seconds=0.0,
-        version=__version__,
-        hostname=socket.gethostname(),
+    report = replace(
+        start_report(plan.spec.name, plan.level),
         command=tuple(words) if repeatable else (),
         folder=_working_folder(),
         variables=dict(variables),

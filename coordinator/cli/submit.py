@@ -8,7 +8,12 @@ import typer
 
 from fleetcheck.coordinator.cli import options
 from fleetcheck.coordinator.commands.planning import load_plan
-from fleetcheck.coordinator.commands.submit.submission import submit_audit
+from fleetcheck.coordinator.commands.submit.submission import (
+    fetch_report,
+    submit_audit,
+    submit_detached,
+)
+from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.outputs.delivery import Delivery
 from fleetcheck.coordinator.spec.default_plan import Served
 
@@ -21,6 +26,13 @@ Url = Annotated[
     ),
 ]
 Python = Annotated[str, typer.Option(metavar="PATH", help="The Python that runs Ray on the head.")]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Print the job's id and exit 0, without its verdict.")
+]
+Job = Annotated[
+    str | None,
+    typer.Option(metavar="ID", help="Submit nothing; wait for this job, and fetch its report."),
+]
 
 
 @options.with_outputs
@@ -36,9 +48,20 @@ def submit(
     nodes: options.Nodes = None,
     max_parallel: options.MaxParallel = None,
     baseline: options.Baseline = None,
+    detach: Detach = False,
+    job: Job = None,
     **outputs: str | None,
 ) -> None:
     """Run the audit as a Ray job, write its outputs here, and exit with the audit's code."""
     served = Served(model=model, launch=launch, endpoint=endpoint)
+    if job is not None:
+        if any((spec, served.flags, level, only, nodes, max_parallel, baseline, detach)):
+            raise UsageError("--job fetches an earlier job, so it takes only --address and outputs")
+        raise typer.Exit(fetch_report(job, address, Delivery(outputs)))
+    if detach and any(path is not None for path in outputs.values()):
+        raise UsageError("--detach writes no outputs; ask for them later, with --job")
     plan = load_plan(spec, served, level, only, nodes, max_parallel, baseline)
+    if detach:
+        print(submit_detached(plan, address, python))
+        return
     raise typer.Exit(submit_audit(plan, address, python, Delivery(outputs, [spec, baseline])))

@@ -8,7 +8,7 @@ import re
 import zlib
 from typing import Literal
 
-Outcome = Literal["report", "usage-error"]
+Outcome = Literal["report", "usage-error", "blank"]
 
 
 def to_line(outcome: Outcome, text: str) -> str:

@@ -28,6 +28,8 @@ class JobState:
     # `ray job submit` hides this one: it exits 1 for any failure, and 0 for a stopped job.
     exit_code: int | None
     message: str
+    entrypoint: str
+    metadata: dict[str, str]
 
 
 class JobClient:
@@ -43,10 +45,10 @@ class JobClient:
         self._url = url
         self._client = self._call(lambda: JobSubmissionClient(url))
 
-    def submit(self, entrypoint: str, folder: Path) -> str:
+    def submit(self, entrypoint: str, folder: Path, metadata: dict[str, str]) -> str:
         job = self._call(
             lambda: self._client.submit_job(
-                entrypoint=entrypoint, runtime_env={"working_dir": str(folder)}
+                entrypoint=entrypoint, runtime_env={"working_dir": str(folder)}, metadata=metadata
             ),
             _UPLOAD_SECONDS,
         )
@@ -56,8 +58,18 @@ class JobClient:
         info = self._call(lambda: self._client.get_job_info(job))
         status = info.status
         return JobState(
-            status.value, status.is_terminal(), info.driver_exit_code, info.message or ""
+            status.value,
+            status.is_terminal(),
+            info.driver_exit_code,
+            info.message or "",
+            info.entrypoint,
+            info.metadata or {},
         )
+
+    def job_ids(self) -> list[str]:
+        return [
+            job.submission_id for job in self._call(self._client.list_jobs) if job.submission_id
+        ]
 
     def log(self, job: str) -> str:
         return str(self._call(lambda: self._client.get_job_logs(job)))

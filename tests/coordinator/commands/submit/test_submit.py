@@ -45,6 +45,41 @@ def test_it_brings_back_the_report_and_the_audits_own_code(cluster, tmp_path):
     assert "typed-here" not in ran.stdout + ran.stderr
 
 
+def test_a_detached_job_survives_a_wait_that_ends_and_is_fetched_elsewhere(cluster, tmp_path):
+    waits = {"check": "command", "run": f"until [ -e {tmp_path}/go ]; do sleep 0.1; done; false"}
+    spec, at = write_spec(tmp_path, waits), ("--address", cluster.url)
+    detached = cluster.fleetcheck("submit", spec, *at, "--nodes", "gpu-1", "--detach", cwd=tmp_path)
+    assert detached.code == 0
+    job = detached.stdout.strip()
+    fetch = ("submit", "--job", job, *at, "--json", "-")
+    with Running(*fetch, "-v", env=cluster.env) as waiting:
+        wait_until(lambda: "connecting" in waiting.stderr)
+        waiting.process.terminate()
+        ran = waiting.finish()
+    assert (ran.code, ran.report["name"], codes(ran.report)) == (3, "spec", ["run.interrupted"])
+    (tmp_path / "go").touch()
+    ran = cluster.fleetcheck(*fetch, cwd="/")
+    assert (ran.code, codes(ran.result())) == (1, ["command.failed"])
+    assert f"recheck: cd {tmp_path} && fleetcheck submit {spec} --address" in ran.stderr
+    mistyped = cluster.fleetcheck("submit", "--job", job[:-1], *at)
+    assert mistyped.code == 2
+    assert f"did you mean `{job}`" in mistyped.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--detach", "--json", "-"], "--detach writes no outputs"),
+        (["--job", "raysubmit_1", "--level", "deep"], "takes only --address and outputs"),
+        (["--job", ""], "--job takes the id"),
+    ],
+)
+def test_flags_that_would_be_ignored_are_refused(flags, complaint):
+    ran = fleetcheck("submit", "--address", f"http://{HOST}:{free_port()}", *flags)
+    assert (ran.code, ran.stdout) == (2, "")
+    assert complaint in ran.stderr
+
+
 def test_a_plan_that_the_cluster_refuses_is_exit_2(cluster, tmp_path):
     ran = submit(cluster, write_spec(tmp_path, GOOD, groups={"a": {}, "b": {}}))
     assert (ran.code, ran.stdout) == (2, "")
