@@ -1,5 +1,6 @@
-# Audits the running cluster once, before a rollout. Go ahead only if .status.jobStatus is
-# SUCCEEDED: KubeRay also calls a job "Complete" when someone stopped it.
+# The gate as a RayJob. Prefer gate-job.yaml: KubeRay holds a RayJob back until the cluster is ready,
+# so this one gives no report if a worker has never come up.
+# Go ahead only if .status.jobStatus is SUCCEEDED: KubeRay also calls a stopped job "Complete".
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -9,4 +10,5 @@ spec:
   clusterSelector: {ray.io/cluster: gpu-fleet}
   # Runs on the head, which mounts the spec.
   entrypoint: fleetcheck run /etc/fleetcheck/spec.yaml --level standard
+  preRunningDeadlineSeconds: 120
   activeDeadlineSeconds: 3600

@@ -1,5 +1,5 @@
 # kubectl apply -k deploy/kuberay
-# gate.yaml is not listed here: create it for each rollout.
+# The gates are not listed here: create one for each rollout.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [cluster.yaml, monitor.yaml]

@@ -1,11 +1,7 @@
-"""The manifests against KubeRay's and Kubernetes' schemas, and against each other."""
+"""The manifests on a real API server with KubeRay's definitions, and against each other."""
 
-import copy
 import shlex
-from functools import cache
 
-import jsonschema
-import pytest
 import yaml
 
 from fleetcheck.coordinator.spec.loading import load_spec
@@ -14,41 +10,17 @@ from tests.support.needs import ROOT, shared
 
 FOLDER = ROOT / "deploy" / "kuberay"
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
+GATES = ("gate.yaml", "gate-job.yaml")
 RESOURCES = {
     resource["kind"]: resource
-    for name in (*KUSTOMIZATION["resources"], "gate.yaml")
+    for name in (*KUSTOMIZATION["resources"], *GATES)
     for resource in yaml.safe_load_all((FOLDER / name).read_text())
 }
 CLUSTER = RESOURCES["RayCluster"]
 HEAD = CLUSTER["spec"]["headGroupSpec"]["template"]["spec"]
 WORKERS = {group["groupName"]: group for group in CLUSTER["spec"]["workerGroupSpecs"]}
 MONITOR = RESOURCES["Deployment"]["spec"]["template"]
-
-
-def closed(schema):
-    """Refuse unknown keys, as `kubectl apply` does."""
-    if not isinstance(schema, dict):
-        return schema
-    inner = {key: closed(value) for key, value in schema.items()}
-    has_fields = schema.get("type") == "object" and "properties" in schema
-    return {"additionalProperties": False, **inner} if has_fields else inner
-
-
-@cache
-def kuberay_validator(kind):
-    text = shared(f"kuberay/ray.io_{kind.lower()}s.yaml").read_text()
-    definition = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["spec"]
-    (version,) = [v for v in definition["versions"] if v["name"] == "v1"]
-    return jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
-
-
-def validate(resource):
-    if resource["apiVersion"] == "ray.io/v1":
-        kuberay_validator(resource["kind"]).validate(resource)
-    else:
-        kubernetes = pytest.importorskip("kubernetes_validate")
-        for version in ("1.30", kubernetes.utils.latest_version()):
-            kubernetes.validate(resource, version, strict=True)
+GATE = RESOURCES["Job"]["spec"]["template"]["spec"]
 
 
 def spec_path_in(pod):
@@ -58,14 +30,42 @@ def spec_path_in(pod):
     return f"{mount['mountPath']}/{generated['files'][0]}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["RayCluster", "RayJob", "Deployment", "Service"])
-def test_the_manifest_is_valid_and_a_misspelt_key_would_not_be(kind):
-    validate(RESOURCES[kind])
-    misspelt = copy.deepcopy(RESOURCES[kind])
-    misspelt["spec"]["replicaz"] = 1
-    with pytest.raises(jsonschema.ValidationError, match="replicaz"):
-        validate(misspelt)
+def head_service(port_name):
+    ports = {port["name"]: port["containerPort"] for port in HEAD["containers"][0]["ports"]}
+    return f"{CLUSTER['metadata']['name']}-head-svc:{ports[port_name]}"
+
+
+def manifest(resource, name, **spec):
+    changed = {"metadata": {"name": name}, "spec": {**resource["spec"], **spec}}
+    return yaml.safe_dump({**resource, **changed})
+
+
+def test_the_api_server_takes_the_manifests_and_refuses_a_misspelt_key(kubernetes):
+    for plural in ("rayclusters", "rayjobs"):
+        kubernetes.kubectl("create", "-f", shared(f"kuberay/ray.io_{plural}.yaml"))
+    kubernetes.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=120s")
+    kubernetes.kubectl("create", "namespace", "manifests")
+    policy = "pod-security.kubernetes.io/warn=restricted"
+    kubernetes.kubectl("label", "namespace", "manifests", policy)
+    strictly = ("--namespace=manifests", "--validate=strict", "--warnings-as-errors")
+    kubernetes.kubectl("apply", *strictly, "-k", FOLDER)
+    kubernetes.kubectl("create", *strictly, *(f"--filename={FOLDER / name}" for name in GATES))
+    stored = kubernetes.get("--namespace=manifests", "configmap", "fleetcheck-spec")
+    assert stored["data"] == {"spec.yaml": (FOLDER / "spec.yaml").read_text()}
+    misspelt = "---\n".join(manifest(each, "misspelt", replicaz=1) for each in RESOURCES.values())
+    refused = kubernetes.kubectl("create", *strictly, "-f", "-", input=misspelt, check=False)
+    assert refused.stderr.count('unknown field "spec.replicaz"') == len(RESOURCES)
+
+
+def test_the_gate_reports_workers_that_never_came_up(cluster):
+    (container,) = GATE["containers"]
+    here = {
+        spec_path_in(GATE): FOLDER / "spec.yaml",
+        container["args"][2]: f"--address={cluster.url}",
+    }
+    ran = cluster.fleetcheck(*(here.get(word, word) for word in container["args"]))
+    assert ran.code == 3
+    assert "group blackwell: has no nodes" in ran.stdout
 
 
 def test_the_spec_describes_the_worker_groups():
@@ -80,7 +80,14 @@ def test_the_spec_describes_the_worker_groups():
         assert entry.check.count == gpus
 
 
-def test_the_gate_runs_the_spec_that_the_head_mounts():
+def test_the_gate_reaches_the_dashboard_as_the_monitor_reaches_the_head():
+    (container,) = GATE["containers"]
+    assert parsed(container["args"])["address"] == f"http://{head_service('dashboard')}"
+    assert container["env"][:2] == MONITOR["spec"]["containers"][0]["env"][:2]
+    assert container["image"] == "{newName}:{newTag}".format(**KUSTOMIZATION["images"][0])
+
+
+def test_the_ray_job_runs_the_spec_that_the_head_mounts():
     job = RESOURCES["RayJob"]["spec"]
     assert job["clusterSelector"] == {"ray.io/cluster": CLUSTER["metadata"]["name"]}
     program, *arguments = shlex.split(job["entrypoint"])
@@ -91,9 +98,7 @@ def test_the_monitor_reaches_the_head_and_the_service_reaches_the_monitor():
     (container,) = MONITOR["spec"]["containers"]
     options = parsed(container["args"])
     assert options["spec"] == spec_path_in(MONITOR["spec"])
-    head_ports = {port["name"]: port["containerPort"] for port in HEAD["containers"][0]["ports"]}
-    name = CLUSTER["metadata"]["name"]
-    assert options["address"] == f"ray://{name}-head-svc:{head_ports['client']}"
+    assert options["address"] == f"ray://{head_service('client')}"
     service = RESOURCES["Service"]["spec"]
     assert service["selector"] == MONITOR["metadata"]["labels"]
     (port,) = [p for p in container["ports"] if p["name"] == service["ports"][0]["targetPort"]]
