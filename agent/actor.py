@@ -6,6 +6,7 @@ standard library and Ray at module level.
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import io
 import os
@@ -75,21 +76,33 @@ class AgentActor:
         self._reservation, self._gpus = reservation, gpus
         self._node_id = ray.get_runtime_context().get_node_id()
         folder = Path(tempfile.mkdtemp(prefix="fleetcheck-run-"))
-        # A check's name cannot start with a dot, so this is never a check's scratch folder.
-        unpacked = folder / ".code"
+        self._unpacked = unpacked = folder / "code"
         zipfile.ZipFile(io.BytesIO(code)).extractall(unpacked)
         _import_fleetcheck(unpacked / "fleetcheck")
+        from fleetcheck.agent.fork_servers import ForkServers
         from fleetcheck.agent.runner import Agent
         from fleetcheck.agent.workspace import Workspace
 
         given = pickle.loads(settings)
+        self._home = Workspace(folder)
+        if given.lasting:
+            # Under PYTHONDONTWRITEBYTECODE, every check would compile its modules in every round.
+            compileall.compile_dir(unpacked, quiet=2)
         here = replace(
             given,
             libraries={name: str(unpacked / at) for name, at in given.libraries.items()},
             user_modules={name: str(unpacked / at) for name, at in given.user_modules.items()},
             environment=given.environment or _node_environment(),
+            saved_results=str(self._home.subfolder("results")),
         )
-        self._agent = Agent(here, Workspace(folder), self._reserve_gpus)
+
+        self._fork_servers = servers = ForkServers(given.reuse_seconds)
+
+        def new_agent(node: str) -> Agent:
+            return Agent(replace(here, node=node), Workspace(), self._reserve_gpus, servers)
+
+        self._new_agent = new_agent
+        self._agent = self._new_agent(here.node)
         self._last_polled = time.monotonic()
         threading.Thread(target=self._watch_lease, daemon=True).start()
 
@@ -98,16 +111,29 @@ class AgentActor:
 
     def poll(self) -> bytes:
         """The next events. An empty reply is the heartbeat."""
-        self._last_polled = time.monotonic()
+        self.renew_lease()
         return pickle.dumps(self._agent.drain(_HEARTBEAT_SECONDS))
+
+    def renew_lease(self) -> None:
+        self._last_polled = time.monotonic()
+
+    def begin_round(self, node: str) -> None:
+        """For an agent that stays. Raises if its code is gone, as after a cleaning of /tmp."""
+        (self._unpacked / "fleetcheck/agent/main.py").stat()
+        self._agent = self._new_agent(node)
+
+    def end_round(self) -> None:
+        self._agent.close()
 
     def close(self) -> None:
         self._agent.close()
+        self._fork_servers.close()
+        self._home.remove()
 
     def _watch_lease(self) -> None:
         while time.monotonic() - self._last_polled < _LEASE_SECONDS:
             time.sleep(1)
-        self._agent.close()
+        self.close()
         os._exit(1)
 
     @contextlib.contextmanager

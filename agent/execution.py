@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from fleetcheck.agent import wire
+from fleetcheck.agent.fork_servers import ForkServers
 from fleetcheck.agent.guarded import GuardedProcess
 from fleetcheck.agent.lock import machine_lock
 from fleetcheck.agent.os_text import from_os, variables_from_os
@@ -61,12 +62,17 @@ class Execution:
         workspace: Path,
         reserve_gpus: ReserveGpus,
         emit: Callable[[Observation], None],
+        fork_servers: ForkServers | None = None,
     ) -> None:
         self.task = task
+        self.reused_age: float | None = None
         self._settings = settings
         self._workspace = workspace
         self._reserve_gpus = reserve_gpus
         self._emit = emit
+        # Other checks are worth a new interpreter, and a user's kind may do anything on import.
+        may_fork = settings.reuse_seconds and task.light and not task.users_kind
+        self._fork_servers = fork_servers if may_fork else None
         self._cancelled = threading.Event()
         self._process: GuardedProcess | None = None
         self._waiting_since: float | None = None
@@ -89,10 +95,14 @@ class Execution:
                 # After the lock, or another audit's reservation would look like a user's job.
                 gpus_taken = task.uses_gpu and stack.enter_context(self._reserve_gpus())
                 started = time.monotonic()
-                process, redact = self._spawn(held, gpus_taken)
+                python = self._python()
+                # UTF-8 mode, so that an ASCII locale changes nothing.
+                command, env = [python, "-X", "utf8", "-u", str(_MAIN)], self._environment(python)
+                process, redact = self._spawn(command, env, held, gpus_taken)
                 # The guard now holds the lock, and releases it even if this agent freezes.
                 lock.close()
-                self._supervise(process, redact)
+                if self._supervise(process, redact) and self._fork_servers:
+                    self._fork_servers.keep(command, env, self._settings.cwd)
                 return time.monotonic() - started
         except FindingError as error:
             self._emit(error.finding)
@@ -138,7 +148,7 @@ class Execution:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         settings = self._settings
-        job = {
+        job: dict[str, object] = {
             "check": self.task.check,
             "libraries": dict(settings.libraries),
             "user_modules": dict(settings.user_modules) if self.task.users_kind else {},
@@ -152,35 +162,42 @@ class Execution:
                 "role": dict(self.task.role),
             },
         }
+        # A user's kind may extend a built-in one, and read more than that one does.
+        if settings.reuse_seconds and not self.task.users_kind:
+            job["reuse"] = (
+                os.path.join(settings.saved_results, scratch.name),
+                settings.reuse_seconds,
+            )
         path = self._workspace / f".job-{self.task.id}"
         path.write_bytes(pickle.dumps(job, protocol=4))
         return path
 
     def _spawn(
-        self, held: list[int], gpus_taken: bool
+        self, command: list[str], env: dict[str, str], held: list[int], gpus_taken: bool
     ) -> tuple[GuardedProcess, Callable[[str], str]]:
-        python = self._python()
-        env = self._environment(python)
         secrets = secret_values(os.environ) | secret_values(env)
         redact = redactor(secrets.union(self._settings.secrets))
         self._process = process = GuardedProcess(
-            # UTF-8 mode, so that an ASCII locale changes nothing.
-            [python, "-X", "utf8", "-u", str(_MAIN), str(self._write_job(gpus_taken))],
+            [*command, str(self._write_job(gpus_taken))],
             env=env,
             cwd=self._settings.cwd,
             timeout=self.task.timeout,
             held=held,
+            fork_server=self._fork_servers.channel(command, env) if self._fork_servers else None,
         )
         if self._cancelled.is_set():
             process.stop()
         return process, redact
 
-    def _supervise(self, process: GuardedProcess, redact: Callable[[str], str]) -> None:
+    def _supervise(self, process: GuardedProcess, redact: Callable[[str], str]) -> bool:
+        """Returns whether the check ran to its end."""
         step, done = "start", False
         for line in process.lines():
             if line == wire.DONE:
                 done = True
                 process.stop()
+            elif line.startswith(wire.REUSED):
+                self.reused_age = float(line.removeprefix(wire.REUSED))
             elif not done:
                 observed = wire.decode(line, redact)
                 if isinstance(observed, Step):
@@ -203,6 +220,7 @@ class Execution:
                     hint="it is stuck in the kernel, on a mount or a GPU driver; see `dmesg`",
                 )
             )
+        return done
 
     def _explain(self, process: GuardedProcess, step: str) -> Finding:
         tail = last_lines(process.output_tail)

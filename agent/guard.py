@@ -14,6 +14,14 @@ import signal
 import sys
 import time
 
+# Importing `typing` would add a third to this script's start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Start = Callable[[list[bytes], dict[bytes, bytes]], None]
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process that still runs this long after SIGKILL is stuck in the kernel.
@@ -24,16 +32,21 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _exec_command(argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, output: int) -> None:
+def _exec(argv: list[bytes], env: dict[bytes, bytes]) -> None:
+    os.execvpe(argv[0], argv, env)
+
+
+def _start_command(request: "dict[str, Any]", start: "Start") -> None:
+    argv, output = request["argv"], request["output"]
     os.setpgid(0, 0)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output, 1)
     os.dup2(output, 2)
     with contextlib.suppress(OSError):
-        os.chdir(cwd)
+        os.chdir(request["cwd"])
     try:
-        os.execvpe(argv[0], argv, env)
+        start(argv, request["env"])
     except OSError as error:
         os.write(2, b"cannot start %s: %s\n" % (argv[0], str(error.strerror).encode()))
 
@@ -76,12 +89,11 @@ def _kill_descendants(codes: dict[int, int]) -> list[int]:
     return []
 
 
-def main() -> None:
+def run(request: "dict[str, Any]", start: "Start" = _exec) -> None:
     # Ray kills a dead actor's direct children, so the guard must be a grandchild.
     if os.fork():
         os.wait()
         os._exit(0)
-    request = marshal.load(sys.stdin.buffer)
     for descriptor in (request["output"], *request["held"]):
         os.set_inheritable(descriptor, False)
     # Adopt orphaned processes, even those that left the session to become daemons.
@@ -93,7 +105,7 @@ def main() -> None:
 
     if not (command := os.fork()):
         try:
-            _exec_command(request["argv"], request["env"], request["cwd"], request["output"])
+            _start_command(request, start)
         finally:
             os._exit(127)
 
@@ -112,4 +124,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(marshal.load(sys.stdin.buffer))

@@ -6,6 +6,7 @@ import contextlib
 import marshal
 import os
 import selectors
+import socket
 import subprocess
 import sys
 import time
@@ -30,8 +31,16 @@ class ExitStatus:
     stuck: Sequence[int] = ()
 
 
-def _encoded(text: str) -> bytes:
+def encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def _send(fork_server: socket.socket, job_file: bytes, descriptors: Sequence[int]) -> bool:
+    try:
+        socket.send_fds(fork_server, [job_file], descriptors)
+    except OSError:
+        return False
+    return True
 
 
 class GuardedProcess:
@@ -45,6 +54,7 @@ class GuardedProcess:
         cwd: str,
         timeout: float,
         held: Sequence[int] = (),
+        fork_server: socket.socket | None = None,
     ) -> None:
         """The guard keeps the descriptors in `held` open for as long as any process lives."""
         self.exit_status = ExitStatus()
@@ -53,32 +63,34 @@ class GuardedProcess:
         self._lines, lines_end = os.pipe()
         self._output, output_end = os.pipe()
         request = {
-            "argv": [_encoded(word) for word in (*argv, str(lines_end))],
-            "env": {_encoded(name): _encoded(value) for name, value in env.items()},
-            "cwd": _encoded(cwd),
+            "argv": [encoded(word) for word in (*argv, str(lines_end))],
+            "env": {encoded(name): encoded(value) for name, value in env.items()},
+            "cwd": encoded(cwd),
             "timeout": timeout,
             "output": output_end,
             "held": list(held),
         }
+        stdin_end, stdin = os.pipe()
+        report, report_end = os.pipe()
+        self._stdin, self._report = open(stdin, "wb"), open(report, "rb")  # noqa: SIM115
+        ends = (stdin_end, report_end, output_end, lines_end)
+        self._guard = None
         try:
-            self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", _GUARD],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output_end,
-                pass_fds=(lines_end, output_end, *held),
-                start_new_session=True,
-            )
+            if not (fork_server and _send(fork_server, encoded(argv[-1]), [*ends, *held])):
+                self._guard = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _GUARD],
+                    stdin=stdin_end,
+                    stdout=report_end,
+                    stderr=output_end,
+                    pass_fds=(lines_end, output_end, *held),
+                    start_new_session=True,
+                )
         except OSError:
-            os.close(self._lines)
-            os.close(self._output)
+            self._close()
             raise
         finally:
-            os.close(lines_end)
-            os.close(output_end)
-        assert self._guard.stdin
-        assert self._guard.stdout
-        self._stdin, self._report = self._guard.stdin, self._guard.stdout
+            for end in ends:
+                os.close(end)
         with contextlib.suppress(BrokenPipeError):
             self._stdin.write(marshal.dumps(request))
             self._stdin.flush()
@@ -93,12 +105,16 @@ class GuardedProcess:
         try:
             yield from self._read()
         finally:
-            self.stop()
-            os.close(self._lines)
-            os.close(self._output)
-            self._report.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.wait(1)
+            self._close()
+            if self._guard:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._guard.wait(1)
+
+    def _close(self) -> None:
+        self.stop()
+        os.close(self._lines)
+        os.close(self._output)
+        self._report.close()
 
     def _read(self) -> Iterator[bytes]:
         partial, guard_done = b"", False

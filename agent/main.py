@@ -1,5 +1,7 @@
 """The script that a check's interpreter starts: `python main.py JOB_FILE DESCRIPTOR`.
 
+Without a job file it is a fork server.
+
 It imports fleetcheck by its file path and adds nothing to `sys.path`. The check therefore sees its
 own interpreter's packages and none of the agent's.
 """
@@ -27,7 +29,11 @@ def _import_fleetcheck() -> None:
 if __name__ in ("__main__", "__mp_main__"):
     _import_fleetcheck()
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) == 2:
+    from fleetcheck.agent.fork_server import serve
+
+    serve(int(sys.argv[1]))
+elif __name__ == "__main__":
     from fleetcheck.agent.worker import work
 
     work(sys.argv[1], int(sys.argv[2]))

@@ -31,6 +31,11 @@ class Settings:
     secrets: tuple[str, ...] = ()
     # What checks inherit, when that is not the agent's own environment.
     environment: Mapping[str, str] | None = None
+    # For a monitor: the agent stays for many rounds, and may reuse a result for this long.
+    lasting: bool = False
+    reuse_seconds: float = 0.0
+    # Where this node keeps such results.
+    saved_results: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +75,8 @@ class Finished:
 
     task: int
     seconds: float
+    # If nothing had changed, so that an earlier result was sent again: that result's age.
+    reused_age: float | None = None
 
 
 Event = Observed | Finished

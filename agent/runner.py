@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from fleetcheck.agent.execution import Execution, ReserveGpus
+from fleetcheck.agent.fork_servers import ForkServers
 from fleetcheck.agent.protocol import Event, Finished, Observed, Settings, Task
 from fleetcheck.agent.workspace import Workspace
 from fleetcheck.checks.observations import Step
@@ -36,7 +37,11 @@ class Agent:
         settings: Settings,
         workspace: Workspace,
         reserve_gpus: ReserveGpus = _no_reservation,
+        fork_servers: ForkServers | None = None,
     ) -> None:
+        self._fork_servers = fork_servers
+        if fork_servers:
+            fork_servers.begin_round()
         self._settings = settings
         self._workspace = workspace
         self._reserve_gpus = reserve_gpus
@@ -56,7 +61,7 @@ class Agent:
     def drain(self, wait: float) -> list[Event]:
         """Take the next events. Waits up to `wait` seconds for the first."""
         with self._changed:
-            if self._changed.wait_for(lambda: self._events, wait):
+            if self._changed.wait_for(lambda: self._events or self._closed, wait) and self._events:
                 # A check can send thousands of steps. Delay replies that hold only steps.
                 self._changed.wait_for(
                     lambda: not all(map(_is_step, self._events)), _STEP_DELAY_SECONDS
@@ -74,6 +79,7 @@ class Agent:
             if self._closed:
                 return
             self._closed = True
+            self._changed.notify_all()
             for execution in self._running:
                 execution.cancel()
             self._changed.wait_for(lambda: not self._running, _CLOSE_TIMEOUT_SECONDS)
@@ -95,6 +101,7 @@ class Agent:
             self._workspace.folder,
             self._reserve_gpus,
             lambda observed: self._emit(Observed(task.id, observed)),
+            self._fork_servers,
         )
         self._running.add(execution)
         threading.Thread(target=self._run, args=(execution,), daemon=True).start()
@@ -103,7 +110,7 @@ class Agent:
         seconds = execution.run()
         with self._changed:
             self._running.remove(execution)
-            self._emit(Finished(execution.task.id, seconds))
+            self._emit(Finished(execution.task.id, seconds, execution.reused_age))
             self._start_queued()
 
     def _emit(self, event: Event) -> None:

@@ -21,6 +21,10 @@ from fleetcheck.checks.observations import (
 )
 
 DONE = b"done"
+# Followed by an age in seconds: the lines after this one are those of an earlier run.
+REUSED = b"reused "
+# From a fork server.
+READY, OUT_OF_DATE = b"ready", b"out of date"
 MAX_TEXT = 6_000
 MAX_FACT = 30_000
 MAX_FINDINGS_PER_CODE = 200

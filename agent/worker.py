@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import itertools
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fleetcheck.agent import wire
 from fleetcheck.checks.base import Host, run_check
 from fleetcheck.checks.lib import vendored
 from fleetcheck.checks.observations import Finding, Observation, Step
+
+if TYPE_CHECKING:
+    from fleetcheck.agent.reuse import SavedResult
 
 _TRACEBACK_FRAMES = 4
 
@@ -23,28 +28,53 @@ def work(job_file: str, descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
     job = pickle.loads(Path(job_file).read_bytes())
-    limiter = wire.ObservationLimiter()
     with open(descriptor, "wb") as agent:
-
-        def send(line: bytes) -> None:
+        for line in itertools.chain(_lines(job), [wire.DONE]):
             agent.write(line + b"\n")
             agent.flush()
-
-        for observed in _observations(job):
-            if limiter.accepts(observed):
-                send(wire.encode(observed))
-        for observed in limiter.overflow():
-            send(wire.encode(observed))
-        send(wire.DONE)
     # Some GPU runtimes hang in their exit handlers.
     os._exit(0)
+
+
+def _lines(job: dict[str, Any]) -> Iterator[bytes]:
+    vendored.set_locations(job["libraries"])
+    sys.path[:0] = sorted({os.path.dirname(location) for location in job["user_modules"].values()})
+    saved = _saved_result(job)
+    if saved and (earlier := saved.take()):
+        yield b"%s%f" % (wire.REUSED, earlier[0])
+        yield from earlier[1]
+        return
+    lines, passed = [], True
+    for observed in _within_limits(_observations(job)):
+        yield (line := wire.encode(observed))
+        if saved and not isinstance(observed, Step):
+            lines.append(line)
+            passed &= not isinstance(observed, Finding) or observed.severity == "warn"
+    # A failure is always judged again: its cause may be gone, as after a bad read.
+    if saved and passed:
+        saved.save(lines)
+
+
+def _saved_result(job: dict[str, Any]) -> SavedResult | None:
+    # If the check cannot be loaded or its inputs listed, it runs and says what is wrong.
+    with contextlib.suppress(Exception):
+        if "reuse" in job and (inputs := pickle.loads(job["check"])._reuse_inputs()) is not None:
+            from fleetcheck.agent.reuse import SavedResult
+
+            file, max_age = job["reuse"]
+            return SavedResult(Path(file), max_age, inputs, job["check"])
+    return None
+
+
+def _within_limits(observations: Iterator[Observation]) -> Iterator[Observation]:
+    limiter = wire.ObservationLimiter()
+    yield from filter(limiter.accepts, observations)
+    yield from limiter.overflow()
 
 
 def _observations(job: dict[str, Any]) -> Iterator[Observation]:
     step = "start"
     try:
-        vendored.set_locations(job["libraries"])
-        sys.path[:0] = {os.path.dirname(location) for location in job["user_modules"].values()}
         host = Host(**{**job["host"], "scratch": Path(job["host"]["scratch"])})
         for observed in run_check(pickle.loads(job["check"]), host):
             if not isinstance(observed, Observation):

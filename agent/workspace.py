@@ -1,4 +1,4 @@
-"""A private folder that lasts for one run."""
+"""A private folder that lasts for one run, or for all of a monitor's rounds."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
 from pathlib import Path
 
 PREFIX = "fleetcheck-run-"
@@ -21,15 +22,21 @@ class Workspace:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or Path(tempfile.mkdtemp(prefix=PREFIX))
         self._lock = os.open(self.folder, os.O_RDONLY)
+        self._unlock = weakref.finalize(self, os.close, self._lock)
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
         for other in self.folder.parent.glob(f"{PREFIX}*"):
             with contextlib.suppress(OSError):
                 _remove_if_abandoned(other)
 
+    def subfolder(self, name: str) -> Path:
+        (self.folder / name).mkdir(exist_ok=True)
+        return self.folder / name
+
     def remove(self) -> None:
+        """May be called twice."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        os.close(self._lock)
+        self._unlock()
 
 
 def _remove_if_abandoned(folder: Path) -> None:

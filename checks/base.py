@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -142,6 +142,14 @@ class Check(ABC):
     def skips_by_default(self) -> bool:
         """Whether it allows its own skip although no option asks for that. `limits` overrule it."""
         return False
+
+    def _reuse_inputs(self) -> Iterable[Path | str] | None:
+        """The files, folders and readings that the result depends on. None means: always run.
+
+        A monitor reuses a built-in kind's result while these, the options, the environment and the
+        interpreter's packages stay the same. It is called on the node.
+        """
+        return None
 
     def opt_in_label(self, measured: Measurement) -> str | None:
         """The label that a limit's `where` must name for the limit to cover this measurement.

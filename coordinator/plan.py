@@ -25,6 +25,8 @@ class Plan:
     baseline_file: str = ""
     # For the monitor: the group of each node that earlier rounds saw.
     remembered: Mapping[str, str] = field(default_factory=dict)
+    # For the monitor: a group that the autoscaler has emptied is no error.
+    may_scale_to_zero: bool = False
 
     def runs(self, entry: Entry) -> bool:
         return entry.level.depth <= self.level.depth

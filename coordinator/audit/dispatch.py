@@ -28,6 +28,7 @@ class Job:
     observations: list[Observation] = field(default_factory=list)
     step: Step | None = None
     seconds: float = 0.0
+    reused_age: float | None = None
     # It ended because its node was lost or the run was interrupted.
     aborted: bool = False
 
@@ -120,7 +121,7 @@ class Dispatcher:
             self._abort(node)
         elif job := self._sent.get(node, {}).get(event.task):
             if isinstance(event, Finished):
-                job.seconds = event.seconds
+                job.seconds, job.reused_age = event.seconds, event.reused_age
                 self._ended.append(self._sent[node].pop(event.task))
             elif isinstance(event.observation, Step):
                 job.step = event.observation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
@@ -15,7 +16,7 @@ from fleetcheck.coordinator.judge.roster import Members, Roster
 from fleetcheck.coordinator.judge.waivers import failed_gpus, waive, waivers_for
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.report.codes import Code
-from fleetcheck.coordinator.report.model import LEFT_OUT_PREFIX, PASSING, Result
+from fleetcheck.coordinator.report.model import LEFT_OUT_PREFIX, PASSING, Result, time_text
 from fleetcheck.coordinator.spec.model import Entry
 
 
@@ -167,6 +168,8 @@ class Rounds:
     def _finish(self, job: Job) -> None:
         members = self._members[job.node]
         result = judge_result(job.entry, job.observations, job.seconds)
+        if job.reused_age is not None:
+            result = replace(result, checked_at=time_text(time.time() - job.reused_age))
         if not job.entry.once:
             self._record(job.node, result)
             self._advance(job.node)

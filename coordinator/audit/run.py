@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -24,6 +25,7 @@ from fleetcheck.coordinator.audit.rounds import Rounds, TicksOnly, Watcher
 from fleetcheck.coordinator.errors import UnreachableError, UsageError
 from fleetcheck.coordinator.fleet.base import EMBEDDED_VIA, Fleet
 from fleetcheck.coordinator.fleet.connect import connect
+from fleetcheck.coordinator.fleet.kept import KeptFleet
 from fleetcheck.coordinator.fleet.shipping import library_locations
 from fleetcheck.coordinator.judge.comparison import Comparison, Results
 from fleetcheck.coordinator.judge.gate import judge_group, judge_members, overall
@@ -58,22 +60,24 @@ class Target:
 
 
 def audit(
-    plan: Plan, target: Target, watcher: Watcher | None = None, stop: threading.Event | None = None
+    plan: Plan,
+    target: Target,
+    watcher: Watcher | None = None,
+    stop: threading.Event | None = None,
+    kept: KeptFleet | None = None,
 ) -> Report:
-    """Returns a report whatever goes wrong, except for a UsageError. `stop` ends the run early."""
+    """Returns a report whatever goes wrong, except for a UsageError. `stop` ends the run early.
+
+    With `kept` it is one of a monitor's rounds, which may reuse results.
+    """
     started = time.monotonic()
     stop = stop or threading.Event()
     report = blank_report(plan, target)
     try:
-        fleet = _connect(plan, target, stop)
-        try:
-            if target.local or fleet.via == EMBEDDED_VIA:
-                report = replace(report, variables=inherited_variables(plan) | report.variables)
-            report = run_on_fleet(
-                plan, fleet, watcher or Watcher(), stop, replace(report, via=fleet.via)
-            )
-        finally:
-            fleet.close(keep_log=report.verdict == "error" and sys.exc_info()[0] is not UsageError)
+        if kept:
+            report = _run_round(plan, target, watcher or Watcher(), stop, report, kept)
+        else:
+            report = _run_once(plan, target, watcher or Watcher(), stop, report)
     except UsageError:
         raise
     except UnreachableError as error:
@@ -142,14 +146,60 @@ def failed(report: Report, cause: Finding) -> Report:
     return replace(report, verdict="error", partial=True, findings=(*report.findings, cause))
 
 
-def _connect(plan: Plan, target: Target, stop: threading.Event) -> Fleet:
-    settings = Settings(
+def _run_once(
+    plan: Plan, target: Target, watcher: Watcher, stop: threading.Event, report: Report
+) -> Report:
+    fleet = connect(target.address, target.local, _settings(plan), stop)
+    try:
+        report = run_on_fleet(plan, fleet, watcher, stop, _reached(report, plan, target, fleet))
+    finally:
+        fleet.close(keep_log=report.verdict == "error" and sys.exc_info()[0] is not UsageError)
+    return report
+
+
+def _run_round(
+    plan: Plan,
+    target: Target,
+    watcher: Watcher,
+    stop: threading.Event,
+    blank: Report,
+    kept: KeptFleet,
+) -> Report:
+    """The autoscaler may remove a node during a round. That is no fault, so the round is redone."""
+    plan = replace(plan, may_scale_to_zero=True)
+
+    def begin_round() -> AbstractContextManager[Fleet]:
+        return kept.round(target.address, target.local, _settings(plan), stop)
+
+    with begin_round() as fleet:
+        blank = _reached(blank, plan, target, fleet)
+        report = run_on_fleet(plan, fleet, watcher, stop, blank)
+    while not stop.is_set() and (lost := _lost_ids(report)):
+        with suppress(UnreachableError), begin_round() as fleet:
+            if any(node.scaled_down and node.ray_id in lost for node in fleet.nodes):
+                report = run_on_fleet(plan, fleet, watcher, stop, blank)
+                continue
+        break
+    return report
+
+
+def _reached(report: Report, plan: Plan, target: Target, fleet: Fleet) -> Report:
+    if target.local or fleet.via == EMBEDDED_VIA:
+        report = replace(report, variables=inherited_variables(plan) | report.variables)
+    return replace(report, via=fleet.via)
+
+
+def _lost_ids(report: Report) -> set[str]:
+    return {n.ray_id for n in report.nodes if any(f.code == Code.NODE_LOST for f in n.findings)}
+
+
+def _settings(plan: Plan) -> Settings:
+    return Settings(
         cwd=os.getcwd(),
         libraries=library_locations(),
         user_modules=plan.spec.user_modules,
         secrets=plan.spec.secrets,
     )
-    return connect(target.address, target.local, settings, stop)
 
 
 def run_on_fleet(

@@ -19,6 +19,10 @@ Every = Annotated[str, Option(metavar="TIME", help="From the start of one round 
 Remember = Annotated[
     str, Option(metavar="TIME", help="How long a node that left without a drain is missing.")
 ]
+Reuse = Annotated[
+    str,
+    Option(metavar="TIME", help="How long to reuse a result while nothing changes. 0s is off."),
+]
 LevelCap = Annotated[
     str, Option("--level", metavar="quick|standard|deep", help="Skip checks above this level.")
 ]
@@ -29,6 +33,7 @@ def serve(
     listen: Listen = "127.0.0.1:9844",
     every: Every = "5m",
     remember: Remember = "1h",
+    reuse: Reuse = "1h",
     model: options.Model = None,
     launch: options.Launch = None,
     endpoint: options.Endpoint = None,
@@ -51,4 +56,5 @@ def serve(
         load_plan, spec, served, level, only, nodes, max_parallel, baseline, for_monitor=True
     )
     target, missing_for = Target(address, local), options.seconds("--remember", remember)
-    run_monitor(load, target, listen, interval, missing_for, options.open_history(state, retention))
+    max_age, history = options.seconds("--reuse", reuse), options.open_history(state, retention)
+    run_monitor(load, target, listen, interval, missing_for, history, max_age)

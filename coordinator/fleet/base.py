@@ -25,6 +25,8 @@ class Node:
     alive: bool = True
     # It was removed from the cluster on purpose.
     drained: bool = False
+    # The autoscaler drained it because it was idle.
+    scaled_down: bool = False
 
     @property
     def machine(self) -> tuple[str, str, str]:
@@ -55,3 +57,13 @@ class Fleet(Protocol):
 
     def close(self, keep_log: bool = False) -> None:
         """Stop every agent and its processes. `keep_log` saves Ray's driver log, if any."""
+
+
+class LastingFleet(Fleet, Protocol):
+    """A fleet that serves round after round. The first round begins when it is made."""
+
+    def end_round(self) -> None:
+        """Stop every check and remove its files. The agents stay."""
+
+    def begin_round(self) -> None:
+        """Bring `nodes` up to date. Raises UnreachableError if the connection is of no more use."""

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fleetcheck.agent.fork_servers import ForkServers
 from fleetcheck.agent.protocol import Settings, Task
 from fleetcheck.agent.runner import Agent
 from fleetcheck.agent.workspace import Workspace
@@ -21,7 +22,16 @@ class LocalFleet:
         self.nodes: Sequence[Node] = [
             Node(name=name, hostname=name, address="127.0.0.1", head=True)
         ]
-        self._agent = Agent(replace(settings, node=name), Workspace())
+        self._saved_results = Workspace()
+        self._settings = replace(settings, node=name, saved_results=str(self._saved_results.folder))
+        self._fork_servers = ForkServers(settings.reuse_seconds)
+        self.begin_round()
+
+    def begin_round(self) -> None:
+        self._agent = Agent(self._settings, Workspace(), fork_servers=self._fork_servers)
+
+    def end_round(self) -> None:
+        self._agent.close()
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:
         self._agent.submit(tasks)
@@ -31,3 +41,5 @@ class LocalFleet:
 
     def close(self, keep_log: bool = False) -> None:
         self._agent.close()
+        self._fork_servers.close()
+        self._saved_results.remove()

@@ -101,6 +101,13 @@ def _machine_statuses(nodes: Iterable[NodeReport]) -> list[Status]:
 def judge_group(members: Members, nodes: Sequence[NodeReport], filtered: bool) -> GroupReport:
     """Under `--nodes` (`filtered`), every selected node must pass."""
     group = members.group
+    if members.scaled_to_zero:
+        message = "has no nodes: the autoscaler removed them because they were idle"
+        hint = "nothing is wrong; set `expect` if this group must always have nodes"
+        note = Code.GROUP_SCALED_DOWN.finding(message, subject=f"group {group.name}", hint=hint)
+        return GroupReport(
+            name=group.name, verdict="pass", expected=0, passing=0, min_passing=0, findings=(note,)
+        )
     statuses = _machine_statuses(nodes)
     count = group.expect if isinstance(group.expect, int) else 0
     expected = max(members.count if filtered else count, len(statuses))
@@ -132,7 +139,8 @@ def judged_again(report: Report, nodes: Iterable[NodeReport]) -> Report:
     for group in report.groups:
         statuses = _machine_statuses(node for node in judged if node.group == group.name)
         passing, verdict = _gate(statuses, group.expected, group.min_passing)
-        groups.append(replace(group, passing=passing, verdict=verdict))
+        # A group that expects no node has been scaled down, or has the error `group.empty`.
+        groups.append(replace(group, passing=passing, verdict=verdict) if group.expected else group)
     verdict = "error" if report.partial else overall(groups)
     return replace(report, verdict=verdict, groups=tuple(groups), nodes=judged)
 

@@ -41,6 +41,8 @@ class Members:
     unmatched: tuple[str, ...] = ()
     # The words of `--only`.
     only: tuple[str, ...] = ()
+    # It has no `expect`, and no nodes because the autoscaler removed them.
+    scaled_to_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
             and (is_exact(pattern) or not any(fits(name, pattern) for name in alive))
         ),
         only=plan.filters.only,
+        scaled_to_zero=plan.may_scale_to_zero
+        and not (live or absent or group.expect)
+        # Dead nodes come latest first. An earlier scale-down must not hide a crash.
+        and any(node.scaled_down for node in selected[:1]),
     )
 
 

@@ -106,6 +106,12 @@ class Code(str, Enum):
     )
 
     GROUP_EMPTY = "group.empty", _ERROR, "fix_spec", "The group has no nodes."
+    GROUP_SCALED_DOWN = (
+        "group.scaled_down",
+        _WARN,
+        "none",
+        "The autoscaler removed all of a group's nodes. Only the monitor lets such a group pass.",
+    )
     GROUP_SHORT = (
         "group.short",
         _ERROR,

@@ -91,7 +91,7 @@ class Cluster:
         self.env = {n: v for n, v in self._own_env.items() if n.startswith("RAY_")}
         self.env["RAY_ADDRESS"] = self.address
 
-    def add(self, name, *, head=None, labels=None, env=None, gpus=0, host=HOST, ray=RAY):
+    def add(self, name, *, head=None, labels=None, env=None, gpus=0, host=HOST, ray=RAY, more=()):
         folder = self.home / name
         folder.mkdir(exist_ok=True)
         flags = [f"--node-name={name}", f"--node-ip-address={host}", f"--num-gpus={gpus}"]
@@ -106,7 +106,7 @@ class Cluster:
         log = folder / "ray.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*self.prefix, *ray, "start", "--block", *flags],
+                [*self.prefix, *ray, "start", "--block", *flags, *more],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -46,7 +46,7 @@ class SimulatedMonitor:
         self.spec = spec_of(*checks, **keys)
         self.monitor._reload()
 
-    def _audit(self, plan, target, watcher, stop):
+    def _audit(self, plan, target, watcher, stop, kept):
         report = blank(level=plan.level, filters=plan.filters, started=time_text(self.now))
         if not self.head_is_up:
             return failed(report, Code.RUN_UNREACHABLE.finding("no head"))

@@ -81,6 +81,18 @@ def locate_folder(model: Path | str) -> Path:
     return path if path.is_dir() else path.parent
 
 
+def model_paths(model: Path | str) -> list[Path]:
+    """Every file or folder that a reader of this model may open."""
+    path = locate(model)
+    if path.is_dir():
+        return [path]
+    if any((path.parent / name).exists() for name in ("config.json", "params.json")):
+        return [path, path.parent]
+    # A lone file may lie anywhere, such as in a home folder. Only its other parts are beside it.
+    with os.scandir(path.parent) as entries:
+        return [path, *sorted(Path(e) for e in entries if not e.is_dir(follow_symlinks=False))]
+
+
 def hub_cache() -> Path:
     """The folder that huggingface_hub would use in this environment."""
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

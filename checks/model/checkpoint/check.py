@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from fleetcheck.checks.base import Check, CodeInfo, FactInfo, Host, Level
 from fleetcheck.checks.lib.formats import checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES, fault
 from fleetcheck.checks.lib.formats.finding_paths import locates_files
+from fleetcheck.checks.lib.formats.locate import model_paths
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model.checkpoint import gguf_model
 from fleetcheck.checks.observations import Fact, Measurement, Observation, Summary
@@ -53,6 +54,9 @@ class Checkpoint(Check):
     def __post_init__(self) -> None:
         if self.shards is not None and self.shards < 1:
             raise ValueError("shards must be at least 1")
+
+    def _reuse_inputs(self) -> Iterable[Path]:
+        return model_paths(self.path)
 
     @locates_files
     def run(self, host: Host) -> Iterator[Observation]:

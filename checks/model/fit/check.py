@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +12,7 @@ from fleetcheck.checks.lib.devices.visibility import active_masks
 from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.faults import READ_CODES
 from fleetcheck.checks.lib.formats.finding_paths import locates_files
-from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, model_paths
 from fleetcheck.checks.lib.formats.model_faults import MODEL_CODES
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import Inventory, read_inventory
@@ -108,6 +108,11 @@ class Fit(Check):
 
     def default_env(self) -> Mapping[str, str]:
         return HUB_OFFLINE_ENV
+
+    def _reuse_inputs(self) -> Iterable[Path | str]:
+        inventory = read_inventory(self.sysfs)
+        sizes = [(gpu.memory_bytes, _memory_name(gpu)) for gpu in usable_devices(inventory)]
+        return [*model_paths(self.path), repr((sizes, inventory.has_gpu, inventory.nvml_error))]
 
     @property
     def _stated_context(self) -> int:

@@ -6,15 +6,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fleetcheck.checks.lib.adapters.adapter import adapter_faults, read_adapter
+from fleetcheck.checks.lib.adapters.adapter import ADAPTER_CONFIG, adapter_faults, read_adapter
 from fleetcheck.checks.lib.adapters.base_model import read_base
 from fleetcheck.checks.lib.adapters.comparison import base_faults
 from fleetcheck.checks.lib.adapters.gguf_adapter import gguf_adapter_faults, gguf_model_of
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
+from fleetcheck.checks.lib.formats.files import read_json
+from fleetcheck.checks.lib.formats.locate import locate_folder
 from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS, SOME_TENSORS
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import FindingError, NotChecked, Observation, Step, Summary
+
+_BASE_KEY = "base_model_name_or_path"
+
+
+def base_folders(folder: Path) -> list[Path]:
+    """The folder of the model that an adapter names, if it is an adapter and this node has that."""
+    try:
+        settings = read_json(folder / ADAPTER_CONFIG, ADAPTER_CONFIG, "model.bad_config")
+        return [locate_folder(str(settings[_BASE_KEY]))] if settings.get(_BASE_KEY) else []
+    except FindingError:
+        return []
 
 
 def judge_adapter(
@@ -23,7 +36,7 @@ def judge_adapter(
     """Without `base`, the model that the adapter names is used if this node has it."""
     adapter = read_adapter(folder, sets)
     yield from adapter_faults(adapter)
-    named = str(base or adapter.settings.get("base_model_name_or_path") or "")
+    named = str(base or adapter.settings.get(_BASE_KEY) or "")
     name = shortened(named or "its base model")
     summary = f"{shortened(adapter.settings.get('peft_type', 'an'))} adapter for {name}"
     yield Step(f"read the headers of {name}")

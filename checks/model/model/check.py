@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from fleetcheck.checks.lib.formats.checkpoint import reading_checkpoint
 from fleetcheck.checks.lib.formats.config import Part, Settings, architecture_of, read_settings
 from fleetcheck.checks.lib.formats.finding_paths import ModelFiles, locates_files, with_paths
 from fleetcheck.checks.lib.formats.layout import PIPELINE_INDEX
-from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder
+from fleetcheck.checks.lib.formats.locate import HUB_OFFLINE_ENV, locate, locate_folder, model_paths
 from fleetcheck.checks.lib.formats.model_faults import GGUF_HAS_OWN_CONFIG, MODEL_CODES, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
-from fleetcheck.checks.model.model.adapter import judge_adapter, judge_gguf_adapters
+from fleetcheck.checks.model.model.adapter import base_folders, judge_adapter, judge_gguf_adapters
 from fleetcheck.checks.model.model.assets import judge_assets, writes_text
 from fleetcheck.checks.model.model.native.formats import NativeModel, find_native, judge_native
 from fleetcheck.checks.model.model.native.tokenizer import TEKKEN, mistral_tokenizer_faults
@@ -82,6 +82,14 @@ class Model(Check):
     def default_timeout(self) -> float:
         # Importing torch and transformers from a cold network disk can take minutes.
         return 300.0
+
+    def _reuse_inputs(self) -> Iterable[Path] | None:
+        if self.trust_remote_code:
+            # That code may read anything.
+            return None
+        others = [path for path in (self.tokenizer, self.base) if path and path != Path("none")]
+        paths = [path for model in (self.path, *others) for path in model_paths(model)]
+        return [*paths, *base_folders(locate_folder(self.path))]
 
     @locates_files
     def run(self, host: Host) -> Iterator[Observation]:

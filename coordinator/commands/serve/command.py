@@ -22,11 +22,12 @@ def run_monitor(
     every: float,
     remember: float,
     history: History,
+    reuse: float,
 ) -> None:
     if not target.local:
         # Chosen once: if that cluster stops, later rounds must not fall back to this machine.
         target = Target(choose_address(target.address))
-    monitor = Monitor(load, target, every, remember, history)
+    monitor = Monitor(load, target, every, remember, history, reuse)
     signal.signal(signal.SIGHUP, lambda *_: setattr(monitor, "reload_wanted", True))
     with stop_on(signal.SIGINT, signal.SIGTERM) as stop, serving(listen, monitor.pages) as url:
         log.info("serving on %s", url)

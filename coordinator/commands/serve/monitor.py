@@ -22,6 +22,7 @@ from fleetcheck.coordinator.commands.serve.retries import Retries
 from fleetcheck.coordinator.commands.serve.runs import Background, Request, Run, plan_for
 from fleetcheck.coordinator.commands.serve.timetable import Slot, Timetable
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.fleet.kept import KeptFleet
 from fleetcheck.coordinator.history.database import StateError
 from fleetcheck.coordinator.history.periods import Period
 from fleetcheck.coordinator.history.store import FLAP_WINDOW_SECONDS, History, says_something
@@ -43,6 +44,7 @@ class Monitor:
         every: float,
         remember: float,
         history: History | None = None,
+        reuse: float = 0.0,
     ) -> None:
         self.reload_wanted = False
         self.plan = load()
@@ -63,6 +65,7 @@ class Monitor:
         self._slots_running: list[Slot] = []
         self._plan_running, self._timer_running = self.plan, StepTimer()
         self._journal = Journal()
+        self._fleet = KeptFleet(reuse)
 
     def run(self, stop: threading.Event) -> None:
         try:
@@ -78,6 +81,7 @@ class Monitor:
                     self.tend(stop)
         finally:
             stop.set()
+            self._fleet.close()
             self._background.wait()
             self._quarantiner.close()
 
@@ -135,7 +139,8 @@ class Monitor:
     ) -> Run:
         started = time.time()
         try:
-            report = audit(make_plan(), self._target, timer, stop)
+            # An extra run has a connection of its own, and reuses nothing.
+            report = audit(make_plan(), self._target, timer, stop, None if request else self._fleet)
         except UsageError as error:
             hint = "correct the spec, then send SIGHUP"
             cause = Code.RUN_BAD_SPEC.finding(str(error), hint=hint)

@@ -1,4 +1,4 @@
-"""The process that is Ray's driver for one run: `python driver.py DESCRIPTOR`.
+"""The process that is Ray's driver for one run, or one monitor: `python driver.py DESCRIPTOR`.
 
 Ray kills a driver whose head is lost, takes over SIGTERM, and prints to stdout. In a process of
 its own it can do none of that to the coordinator, or to a program that calls the Python API.
@@ -45,7 +45,10 @@ def _relay(coordinator: Connection, fleet: Fleet) -> None:
         while coordinator.poll() and time.monotonic() < until:
             if (request := coordinator.recv()) is None:
                 return
-            fleet.submit(*request)
+            method, arguments = request
+            getattr(fleet, method)(*arguments)
+            if method == "begin_round":
+                coordinator.send(tuple(fleet.nodes))
         # Sent even when empty: it is this process's heartbeat.
         coordinator.send(fleet.poll())
 
@@ -56,6 +59,7 @@ def _drive(coordinator: Connection) -> None:
     from fleetcheck.coordinator.fleet.base import EMBEDDED_VIA
     from fleetcheck.coordinator.fleet.cluster.address import EMBEDDED
     from fleetcheck.coordinator.fleet.cluster.ray_fleet import RayFleet
+    from fleetcheck.coordinator.fleet.cluster.resident_fleet import ResidentFleet
     from fleetcheck.coordinator.fleet.shipping import pack
 
     address, settings = coordinator.recv()
@@ -70,7 +74,8 @@ def _drive(coordinator: Connection) -> None:
             # A healthy Ray Client server sometimes fails to start a session.
             ray.shutdown()
             ray.init(address, **options)
-        fleet = RayFleet(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
+        kind = ResidentFleet if settings.lasting else RayFleet
+        fleet = kind(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
     except Exception as error:
         traceback.print_exc()
         coordinator.send(f"{type(error).__name__}: {error}")

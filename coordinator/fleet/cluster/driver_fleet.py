@@ -58,7 +58,8 @@ class DriverFleet:
     def __init__(self, address: str, settings: Settings, stop: threading.Event) -> None:
         self._address = address
         self._updates: queue.SimpleQueue[Updates] = queue.SimpleQueue()
-        self._closing = threading.Event()
+        self._stop = stop
+        self._closing, self._round_began = threading.Event(), threading.Event()
         self._head_lost: UnreachableError | None = None
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would break.
         short = "/tmp" if os.access("/tmp", os.W_OK) else None
@@ -91,9 +92,22 @@ class DriverFleet:
         self._listener.start()
 
     def submit(self, node: str, tasks: Sequence[Task]) -> None:
+        self._ask("submit", node, tasks)
+
+    def end_round(self) -> None:
+        self._ask("end_round")
+
+    def begin_round(self) -> None:
+        self._round_began.clear()
+        self._ask("begin_round")
+        while self._head_lost or not self._round_began.wait(POLL_SECONDS):
+            if self._head_lost or self._stop.is_set() or not self._listener.is_alive():
+                raise self._head_lost or UnreachableError("the connection to the cluster ended")
+
+    def _ask(self, method: str, *arguments: object) -> None:
         # If the driver is gone, the listener says so.
         with contextlib.suppress(ConnectionError):
-            self._pipe.send((node, tasks))
+            self._pipe.send((method, arguments))
 
     def poll(self) -> Updates:
         updates: Updates = []
@@ -139,7 +153,11 @@ class DriverFleet:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while self._pipe.poll(_SILENCE_SECONDS):
-                if updates := self._pipe.recv():
+                if isinstance(updates := self._pipe.recv(), tuple):
+                    # A new round's nodes. Anything unread is about the last round.
+                    self.nodes, self._updates = updates, queue.SimpleQueue()
+                    self._round_began.set()
+                elif updates:
                     self._updates.put(updates)
                     for node, event in updates:
                         if isinstance(event, Lost):

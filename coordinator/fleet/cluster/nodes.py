@@ -13,7 +13,9 @@ Row = Mapping[str, Any]
 _HEAD_RESOURCE = "node:__internal_head__"
 # The values of DeathReason that mean a drain. "Expected termination" is not one of them: Ray
 # gives it for any SIGTERM, including a reboot.
-_DRAINED = (3, 4)
+_PREEMPTED, _IDLE = 3, 4
+# The older autoscaler leaves only this message.
+_REMOVED_BY_AUTOSCALER = "Terminated by autoscaler."
 
 
 def _preferred_name(row: Row) -> str:
@@ -26,16 +28,21 @@ def _machine(row: Row) -> tuple[str, str, str]:
     return _preferred_name(row), row["NodeManagerHostname"], row["NodeManagerAddress"]
 
 
-def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
-    """Give each node a unique name. A dead one is left out if its machine has joined again."""
+def name_nodes(table: Sequence[Row], last_alive: Mapping[str, float] = {}) -> dict[str, Row]:
+    """Give each node a unique name. One that died is left out if its machine has joined again.
+
+    `last_alive` has the time at which the caller last saw a node alive, by its id.
+    """
     rows = sorted(
         (row for row in table if row["Alive"]),
         key=lambda row: (not is_head(row), row["NodeManagerAddress"], row["NodeID"]),
     )
     machines = set(map(_machine, rows))
     # The table has no times, and an earlier drain must not hide a later crash.
-    for row in sorted((row for row in table if not row["Alive"]), key=_was_drained):
-        if _machine(row) not in machines:
+    dead = [row for row in table if not row["Alive"]]
+    for row in sorted(dead, key=lambda row: (-last_alive.get(row["NodeID"], 0), _was_drained(row))):
+        # The monitor remembers names, so each node that the autoscaler removed must keep one.
+        if _machine(row) not in machines or _was_scaled_down(row):
             machines.add(_machine(row))
             rows.append(row)
     taken = {_preferred_name(row) for row in rows}
@@ -52,7 +59,13 @@ def name_nodes(table: Sequence[Row]) -> dict[str, Row]:
 
 
 def _was_drained(row: Row) -> bool:
-    return not row["Alive"] and row.get("DeathReason") in _DRAINED
+    return _was_scaled_down(row) or (not row["Alive"] and row.get("DeathReason") == _PREEMPTED)
+
+
+def _was_scaled_down(row: Row) -> bool:
+    return not row["Alive"] and (
+        row.get("DeathReason") == _IDLE or row.get("DeathReasonMessage") == _REMOVED_BY_AUTOSCALER
+    )
 
 
 def is_head(row: Row) -> bool:
@@ -70,4 +83,5 @@ def describe(name: str, row: Row) -> Node:
         head=is_head(row),
         alive=row["Alive"],
         drained=_was_drained(row),
+        scaled_down=_was_scaled_down(row),
     )

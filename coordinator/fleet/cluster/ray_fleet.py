@@ -41,12 +41,18 @@ class _AgentState:
     reserves: bool = False
 
 
+def pinned_to(row: Row) -> dict[str, Any]:
+    """Options that need no resources, so that they also work on a fully reserved node."""
+    strategy = NodeAffinitySchedulingStrategy(row["NodeID"], soft=False)
+    return {"num_cpus": 0, "num_gpus": 0, "scheduling_strategy": strategy}
+
+
 class RayFleet:
     def __init__(self, code: bytes, settings: Settings, via: str) -> None:
         """`code` and `settings` are what `shipping.pack` returns."""
         self.via = via
-        self._rows = name_nodes(ray.nodes())
-        self.nodes: Sequence[Node] = [describe(name, row) for name, row in self._rows.items()]
+        self._last_alive: dict[str, float] = {}
+        self._list_nodes()
         self._settings = settings
         self._code = ray.put(code)
         ray.cloudpickle.register_pickle_by_value(actor)
@@ -62,7 +68,7 @@ class RayFleet:
             return
         agent = self._agents.get(node) or self._start_agent(node)
         agent.reserves |= any(task.uses_gpu for task in tasks)
-        self._calls[agent.handle.submit.remote(pickle.dumps(tasks))] = node
+        self._calls[self._call(agent.handle, "submit", pickle.dumps(tasks))] = node
 
     def poll(self) -> Updates:
         updates: Updates = []
@@ -83,29 +89,46 @@ class RayFleet:
 
     def close(self, keep_log: bool = False) -> None:
         # An agent that never started has nothing to clean up, and would not answer.
-        closing = [agent.handle.close.remote() for agent in self._agents.values() if agent.started]
+        closing = [self._call(a.handle, "close") for a in self._agents.values() if a.started]
         if closing:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for agent in (*self._agents.values(), *self._lost.values()):
-            ray.kill(agent.handle)
-            if agent.reserves:
-                # A lost agent cannot release its GPUs, and the caller's job may run for days.
-                with contextlib.suppress(ValueError):
-                    ray.util.remove_placement_group(ray.util.get_placement_group(agent.reservation))
+            self._end_agent(agent)
+
+    def _list_nodes(self) -> None:
+        table, now = ray.nodes(), time.monotonic()
+        self._last_alive = {
+            row["NodeID"]: now if row["Alive"] else self._last_alive.get(row["NodeID"], 0)
+            for row in table
+        }
+        self._rows = name_nodes(table, self._last_alive)
+        self.nodes: Sequence[Node] = [describe(name, row) for name, row in self._rows.items()]
+
+    def _launch(self, node: str, row: Row, *arguments: Any) -> Any:
+        # A poll that waits must not hold up a submit or a close.
+        return self._actor_class.options(max_concurrency=3, **pinned_to(row)).remote(*arguments)
+
+    def _call(self, handle: Any, method: str, *arguments: Any) -> Any:
+        return getattr(handle, method).remote(*arguments)
+
+    def _kill(self, handle: Any) -> None:
+        ray.kill(handle)
+
+    def _end_agent(self, agent: _AgentState) -> None:
+        self._kill(agent.handle)
+        if agent.reserves:
+            # A lost agent cannot release its GPUs, and the caller's job may run for days.
+            with contextlib.suppress(ValueError):
+                ray.util.remove_placement_group(ray.util.get_placement_group(agent.reservation))
 
     def _start_agent(self, node: str) -> _AgentState:
         row = self._rows[node]
         settings = replace(self._settings, node=node, address=row["NodeManagerAddress"])
         reservation = f"fleetcheck-{secrets.token_hex(8)}"
-        handle = self._actor_class.options(
-            num_cpus=0,
-            num_gpus=0,
-            # A poll that waits must not hold up a submit or a close.
-            max_concurrency=3,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(row["NodeID"], soft=False),
-        ).remote(self._code, pickle.dumps(settings), reservation, row["Resources"].get("GPU", 0))
+        gpus = row["Resources"].get("GPU", 0)
+        handle = self._launch(node, row, self._code, pickle.dumps(settings), reservation, gpus)
         self._agents[node] = agent = _AgentState(row, handle, reservation)
-        self._calls[handle.poll.remote()] = node
+        self._calls[self._call(handle, "poll")] = node
         return agent
 
     def _read_reply(self, node: str, call: Any) -> Updates:
@@ -120,7 +143,7 @@ class RayFleet:
         agent.started, agent.last_reply = True, time.monotonic()
         if reply is None:
             return []
-        self._calls[agent.handle.poll.remote()] = node
+        self._calls[self._call(agent.handle, "poll")] = node
         return [(node, event) for event in pickle.loads(reply)]
 
     def _timeout_reason(self, agent: _AgentState, now: float) -> str | None:
@@ -139,7 +162,7 @@ class RayFleet:
     def _mark_lost(self, node: str, reason: str) -> Updates:
         self._lost[node] = agent = self._agents.pop(node)
         self._calls = {call: name for call, name in self._calls.items() if name != node}
-        ray.kill(agent.handle)
+        self._kill(agent.handle)
         return [(node, Lost(reason))]
 
 

@@ -107,3 +107,11 @@ def test_only_a_drain_excuses_a_death(deaths, drained):
     reasons = map(NodeDeathInfo.Reason.Value, deaths)
     table = [row("0", "a", alive=False) | {"DeathReason": reason} for reason in reasons]
     assert describe("a", name_nodes(table)["a"]).drained == drained
+
+
+@pytest.mark.parametrize(("latest", "scaled_down"), [("0", False), ("1", True)])
+def test_a_machines_latest_death_counts(latest, scaled_down):
+    by_the_older_autoscaler = {"DeathReason": 1, "DeathReasonMessage": "Terminated by autoscaler."}
+    table = [row("0", "a", alive=False), row("1", "a", alive=False) | by_the_older_autoscaler]
+    node = describe("a", name_nodes(table, {latest: 1.0})["a"])
+    assert node.scaled_down == node.drained == scaled_down

@@ -49,6 +49,14 @@ def judge(tmp_path, monkeypatch):
     return run
 
 
+def test_a_monitor_judges_again_when_the_gpus_change(judge, tmp_path):
+    def inputs(*sizes):
+        judge(*sizes)
+        return tuple(Fit(path=tmp_path)._reuse_inputs())
+
+    assert len({inputs(80, 80), inputs(80, 80), inputs(80), inputs(80, 40), inputs()}) == 4
+
+
 def test_the_arithmetic_is_shown(judge):
     seen = judge(96, 96, context=8192, concurrency=4)
     assert seen.status == "pass"
