@@ -72,14 +72,15 @@ def installed_packages() -> Iterator[_Stamp]:
 
 def _loaded_files() -> list[str]:
     """These show a package that was edited in place, and an upgraded system library."""
-    modules = [
-        module
+    files = [
+        # Not getattr, which makes a lazy module import itself.
+        object.__getattribute__(module, "__dict__").get("__file__")
         for name, module in list(sys.modules.items())
+        # Not isinstance, which believes cffi's libraries that they are modules.
+        if issubclass(type(module), ModuleType)
         # Ours are a private copy, which lasts as long as the saved result.
-        if isinstance(module, ModuleType) and not f"{name}.".startswith(_OUR_MODULES)
+        and not f"{name}.".startswith(_OUR_MODULES)
     ]
-    # Not getattr, which makes a lazy module import itself.
-    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
     mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())
     libraries = re.findall(r" (/.*\.so[.\d]*)$", mapped, re.MULTILINE)
     return sorted({file for file in (*files, *libraries) if isinstance(file, str)})

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import logging
 import os
 import subprocess
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fleetcheck.coordinator.log import log
 from tests.support.needs import lacking, program
 
 settings.register_profile(
@@ -32,6 +34,15 @@ for _name in [name for name in os.environ if name.startswith("RAY_")]:
 def _own_benchmark_lock(tmp_path_factory, monkeypatch):
     """Tests run in parallel, and a benchmark in one must not delay the checks of another."""
     monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
+
+
+@pytest.fixture(autouse=True)
+def _logger_as_new():
+    """A command that runs in this process sets the logger up. Later tests must not inherit that."""
+    yield
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)
+    log.propagate = True
 
 
 _cluster_stack = contextlib.ExitStack()

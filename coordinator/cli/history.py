@@ -29,7 +29,7 @@ def history(
         str, Option("--state", metavar="FILE", help="The state file of `serve` or `run`.")
     ],
     node: Annotated[
-        str | None, Argument(metavar="[NODE]", help="Show this node in full. Default: all nodes.")
+        str | None, Argument(metavar="NODE", help="Show this node in full. Default: all nodes.")
     ] = None,
     since: Annotated[
         str, Option("--since", metavar="TIME", help="How far back to look, or a date.")

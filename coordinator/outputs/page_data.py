@@ -45,7 +45,8 @@ def page_data(
 def _points(plots: Iterable[Plot]) -> dict[str, object]:
     """Each point's node, x and y. Most plots have the same nodes, so those are stored once."""
     numbers: dict[tuple[int, ...], int] = {}
-    columns, points = [], {}
+    columns: list[object] = []
+    points = {}
     for plot in (plot for plot in plots if not plot.is_flat):
         number = numbers.setdefault(tuple(plot.nodes), len(numbers))
         if number == len(columns):

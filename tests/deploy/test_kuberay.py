@@ -5,6 +5,7 @@ import shlex
 import yaml
 
 from fleetcheck.coordinator.spec.loading import load_spec
+from tests.support.cluster import wait_until
 from tests.support.commands import parsed
 from tests.support.needs import ROOT, shared
 
@@ -43,7 +44,9 @@ def manifest(resource, name, **spec):
 def test_the_api_server_takes_the_manifests_and_refuses_a_misspelt_key(kubernetes):
     for plural in ("rayclusters", "rayjobs"):
         kubernetes.kubectl("create", "-f", shared(f"kuberay/ray.io_{plural}.yaml"))
-    kubernetes.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=120s")
+    # Just after the creation, `wait` fails on the empty list of conditions instead of waiting.
+    established = ("wait", "--for=condition=Established", "crd", "--all")
+    wait_until(lambda: not kubernetes.kubectl(*established, check=False).returncode)
     kubernetes.kubectl("create", "namespace", "manifests")
     policy = "pod-security.kubernetes.io/warn=restricted"
     kubernetes.kubectl("label", "namespace", "manifests", policy)

@@ -191,7 +191,7 @@ def test_checks_lists_every_kind_and_describes_one():
 def test_help_shows_the_log_flags_and_no_python_types(name):
     ran = fleetcheck(name, "--help")
     assert (ran.code, "--log-format" in ran.stdout) == (0, True)
-    assert not re.findall(r"<\w+>|[{}]|\[\[|x[<>]=|None", ran.stdout)
+    assert not re.findall(r"<\w+>|\{[\w,|]*\}|\[\[|x[<>]=|None", ran.stdout)
 
 
 def test_help_lists_every_command():

@@ -176,8 +176,7 @@ def test_a_restarted_monitor_misses_a_node_that_left_meanwhile(fleet):
     assert "c" not in fleet.round(HOUR)
 
 
-def test_each_change_and_the_slowest_step_are_logged(fleet, caplog, monkeypatch):
-    monkeypatch.setattr(log, "propagate", True)
+def test_each_change_and_the_slowest_step_are_logged(fleet, caplog):
     caplog.set_level(logging.INFO, log.name)
     fleet.round()
     fleet.seen["b", "quick"] = [FAULT]
