@@ -102,7 +102,8 @@ def _model_class(part: Part, settings: Settings, config: Any) -> tuple[Any, bool
         found = transformers.MODEL_MAPPING[type(config)]
         return (found[0] if isinstance(found, tuple) else found), False
     # LLaMAForCausalLM is LlamaForCausalLM, and KimiK25... is Kimi_K25...
-    alike = (other for other in dir(transformers) if _spelling(other) == _spelling(name))
+    # Not dir(transformers), which takes 0.4 s.
+    alike = (other for other in transformers.__all__ if _spelling(other) == _spelling(name))
     found = getattr(transformers, name, None) or getattr(transformers, next(alike, name), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         advice = "; set `trust_remote_code: true` to use the checkpoint's own" if remote else ""

@@ -140,7 +140,7 @@ def _unknown_class(subject: str, own: Settings, key: str, severity: Severity) ->
     name = own.get(key)
     # It lists even the classes whose libraries are not installed.
     if name is not None and {str(name), str(name).removesuffix("Fast")}.isdisjoint(
-        dir(transformers)
+        transformers.__all__
     ):
         message = f"{key}: transformers {transformers.__version__} has no {shortened(name, 80)!r}"
         hint = "take this file from the model's latest revision, or upgrade transformers"
