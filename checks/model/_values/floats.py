@@ -36,15 +36,6 @@ class Float(NamedTuple):
         negative, positive = int(bits.max()), int(bits.view(f"<i{self.width}").max())
         return negative < self.sign | self.limit and positive < self.limit
 
-    def all_below_two(self, data: memoryview) -> bool:
-        """One quick pass that clears nearly all trained values: none has the top exponent bit."""
-        if self.width not in _TOP_EXPONENT_BITS or len(data) < 8:
-            return False
-        # The last word may overlap the one before it.
-        found = int(np.bitwise_or.reduce(np.frombuffer(data, "<u8", len(data) // 8)))
-        found |= int.from_bytes(data[-8:], "little")
-        return not found & _TOP_EXPONENT_BITS[self.width]
-
     def nan_and_infinite(self, bits: Bits) -> tuple[Bits, Bits]:
         if self.only_nan is not None:
             return bits == self.only_nan, np.zeros(bits.shape, bool)
@@ -69,6 +60,20 @@ class Layout(NamedTuple):
     scales: bool = False
     # IQ1_M spreads its one FP16 over the top four bits of four words.
     scattered: bool = False
+
+    @property
+    def top_exponent_bits(self) -> int:
+        """Their mask in a 64-bit word, or 0 if that test is of no use for this type."""
+        return 0 if self.scales else _TOP_EXPONENT_BITS.get(self.kind.width, 0)
+
+    def all_below_two(self, data: memoryview) -> bool:
+        """One quick pass that clears nearly all trained values: none has the top exponent bit."""
+        if not self.top_exponent_bits or len(data) < 8:
+            return False
+        # The last word may overlap the one before it.
+        found = int(np.bitwise_or.reduce(np.frombuffer(data, "<u8", len(data) // 8)))
+        found |= int.from_bytes(data[-8:], "little")
+        return not found & self.top_exponent_bits
 
     def bits(self, blocks: memoryview) -> Bits:
         """The floats of whole blocks, a block a row."""
@@ -174,7 +179,7 @@ class NonFinite:
 
 def find_nonfinite(blocks: memoryview, layout: Layout, offset: int) -> NonFinite | None:
     """Scan whole blocks that start at `offset` in their file. None if all values are finite."""
-    if not layout.scales and layout.kind.all_below_two(blocks):
+    if layout.all_below_two(blocks):
         return None
     bits, kind = layout.bits(blocks), layout.kind
     # numpy is slow along a short axis, so each field of the blocks is tested separately.

@@ -23,9 +23,9 @@ from fleetcheck.checks.model.weights.zero_runs import CELL, Extents, describe_ru
 from fleetcheck.checks.observations import NotChecked, Observation
 
 # One read. Larger ones leave the CPU's cache; with smaller ones, threads wait for the GIL.
-CHUNK = 4 << 20
+CHUNK = 1536 << 10
 # A thread takes a span of several chunks, since handing work over is slow too.
-_CHUNKS_PER_SPAN = 8
+_CHUNKS_PER_SPAN = 32
 # Each read goes a little further, so that every block that starts in the chunk is whole.
 _OVERLAP = max(layout.stride for layout in LAYOUTS.values())
 
@@ -90,16 +90,59 @@ class Scanner:
 
     def _scan_span(self, source: Source, extents: Extents, first: int) -> _SpanResult:
         span = _SpanResult(stop=min(first + self._span, extents.stop))
-        for start in range(first, span.stop, CHUNK):
-            stop = min(start + CHUNK, span.stop)
-            data = self._buffer.view[: min(stop + _OVERLAP, extents.stop) - start]
-            self._throttle.wait_for(len(data))
-            source.fill(data, start)
-            for tensor in extents.touching(start, stop):
-                self._scan_tensor(tensor, data, start, stop, span)
-            span.zeros += _zero_cells(data[: stop - start], start)
-            self._progress.add(stop - start)
+        start, skipping = first, not self._throttle.rate
+        while start < span.stop:
+            if skipping:
+                end, top_bits = self._plain_floats(extents, start)
+                last = min(end, span.stop) - CHUNK
+                start = self._skip_sound_chunks(source, start, last, top_bits)
+                # The chunk that ended the skipping is read again, so allow that once a span.
+                skipping = start > last
+            if (stop := min(start + CHUNK, span.stop)) > start:
+                self._scan_chunk(source, extents, start, stop, span)
+            start = stop
+        self._progress.add(span.stop - first)
         return span
+
+    def _plain_floats(self, extents: Extents, start: int) -> tuple[int, int]:
+        """If an ordinary float begins at `start`: its tensor's end, and the top exponent bits."""
+        for tensor in extents.touching(start, start + 1):
+            layout = LAYOUTS.get(tensor.dtype)
+            if (
+                layout
+                and layout.top_exponent_bits
+                and tensor.name not in self._scales.names
+                and not (start - tensor.offset) % layout.stride
+            ):
+                return tensor.offset + tensor.nbytes, layout.top_exponent_bits
+        return 0, 0
+
+    def _skip_sound_chunks(self, source: Source, start: int, last: int, top_bits: int) -> int:
+        """Pass over chunks with no cell of zeros and every value below 2, as nearly all are.
+
+        The loop is as short as it can be, because the other threads wait while Python runs.
+        """
+        data = self._buffer.view[:CHUNK]
+        words = np.frombuffer(data, "<u8")
+        first_words = words[:: CELL // 8]
+        while (
+            start <= last
+            and source.read_some(data, start) == CHUNK
+            and np.count_nonzero(first_words) == len(first_words)
+            and not int(np.bitwise_or.reduce(words)) & top_bits
+        ):
+            start += CHUNK
+        return start
+
+    def _scan_chunk(
+        self, source: Source, extents: Extents, start: int, stop: int, span: _SpanResult
+    ) -> None:
+        data = self._buffer.view[: min(stop + _OVERLAP, extents.stop) - start]
+        self._throttle.wait_for(len(data))
+        source.fill(data, start)
+        for tensor in extents.touching(start, stop):
+            self._scan_tensor(tensor, data, start, stop, span)
+        span.zeros += _zero_cells(data[: stop - start], start)
 
     def _scan_tensor(
         self, tensor: Tensor, data: memoryview, start: int, stop: int, span: _SpanResult

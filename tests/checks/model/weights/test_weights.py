@@ -116,6 +116,15 @@ def test_a_bad_scale_is_counted_once_wherever_the_reads_end(tmp_path, block, fie
 
 
 @pytest.mark.usefixtures("small_chunks")
+@given(before=st.integers(1, 4), dtype=st.sampled_from(["f2", "f4"]), at=st.integers(0, 32767))
+def test_one_nan_is_found_among_chunks_that_are_skipped(file, before, dtype, at):
+    values = np.full(32768, 0.125, dtype)
+    values[at] = np.nan
+    write_safetensors(file, {"flags": np.ones(before, bool), UP: values})
+    assert f"1 value is NaN, at element {at:,} " in scan(file).finding("weights.nan").message
+
+
+@pytest.mark.usefixtures("small_chunks")
 def test_damage_that_spans_many_reads_is_one_finding(file):
     write_safetensors(file, {"a.weight": trained(256, 512), UP: np.full((256, 512), np.nan, "f2")})
     patch(file, 8192, bytes(40 * 4096))
