@@ -24,11 +24,11 @@ class _Server:
     ready: bool = False
     wanted: bool = True
 
-    def read_news(self) -> None:
+    def read_status(self) -> None:
         with contextlib.suppress(OSError):
-            while news := self.channel.recv(len(OUT_OF_DATE), socket.MSG_DONTWAIT):
-                self.ready |= news == READY
-                self.wanted &= news == READY
+            while status := self.channel.recv(len(OUT_OF_DATE), socket.MSG_DONTWAIT):
+                self.ready |= status == READY
+                self.wanted &= status == READY
         self.wanted &= self.process.poll() is None
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ class ForkServers:
     def begin_round(self) -> None:
         """End those that are out of date, or through which no check of the last round finished."""
         for key, server in list(self._servers.items()):
-            server.read_news()
+            server.read_status()
             if not server.wanted or time.monotonic() - server.started > self._max_age:
                 self._servers.pop(key).close()
             server.wanted = False

@@ -78,7 +78,7 @@ class Relay:
             mailbox.replies.popitem()[1].set_result(None)
 
 
-def move_in(relay: Any, name: str, *arguments: Any) -> None:
+def start_agent(relay: Any, name: str, *arguments: Any) -> None:
     """The Ray task. `arguments` are AgentActor's."""
     agent = AgentActor(*arguments)
     # Ray ends an idle worker unless it owns an object, so the thread holds on to this one.

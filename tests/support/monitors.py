@@ -60,14 +60,14 @@ class SimulatedMonitor:
         self.start_round(after)
         while self.monitor._background.request:
             self.monitor._background.wait()
-            self.monitor.tend(self._stop)
+            self.monitor.poll_extra_runs(self._stop)
         return {node.name: node.status for node in self.monitor.report.nodes}
 
     def start_round(self, after=EVERY):
         """As `round`, but the result of the first extra run is not taken yet."""
         self.now += after
         self.monitor.round(self._stop)
-        self.monitor.tend(self._stop)
+        self.monitor.poll_extra_runs(self._stop)
         self.monitor._background.wait()
 
     def result(self, node, check):

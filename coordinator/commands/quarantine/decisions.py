@@ -10,7 +10,7 @@ from fleetcheck.checks.lib.text import counted, printable, shortened, some
 from fleetcheck.coordinator.commands.quarantine import evidence
 from fleetcheck.coordinator.commands.quarantine.hold import Fault, Hold
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import Survey
-from fleetcheck.coordinator.report.codes import Code
+from fleetcheck.coordinator.judge.identity import given_name
 from fleetcheck.coordinator.report.model import NodeReport, Report, headline
 from fleetcheck.coordinator.spec.quarantine import Brake
 
@@ -34,14 +34,10 @@ def machines_of(report: Report, label: str | None) -> Machines:
     """Without a `label`, the scheduler uses the report's own names."""
     machines: dict[str, list[NodeReport]] = {}
     for node in report.nodes:
-        name = node.labels.get(label) or _given_name(node) if label is not None else node.name
+        # Not the report's `NAME-2` for the second of two namesakes, which may be another's name.
+        name = node.labels.get(label) or given_name(node) if label is not None else node.name
         machines.setdefault(name, []).append(node)
     return machines
-
-
-def _given_name(node: NodeReport) -> str:
-    """The report calls the second of two nodes with one name `NAME-2`, which may be another's."""
-    return next((f.subject for f in node.findings if f.code == Code.NODE_DUPLICATE), node.name)
 
 
 def _hold_for(name: str, nodes: Sequence[NodeReport], report: Report) -> Hold | None:

@@ -74,11 +74,11 @@ class Monitor:
                     self._reload()
                 due = time.monotonic() + self._every
                 self.round(stop)
-                self.tend(stop)
+                self.poll_extra_runs(stop)
                 # Not Event.wait: a signal handler must never wait for a lock held here.
                 while not (stop.is_set() or self.reload_wanted) and time.monotonic() < due:
                     time.sleep(min(_SLEEP_SECONDS, self._every))
-                    self.tend(stop)
+                    self.poll_extra_runs(stop)
         finally:
             stop.set()
             self._fleet.close()
@@ -95,7 +95,7 @@ class Monitor:
             self._latest.add_round(run, loaded)
             self._conclude(run)
 
-    def tend(self, stop: threading.Event) -> None:
+    def poll_extra_runs(self, stop: threading.Event) -> None:
         """Take the result of an extra run that has ended, and start the next that is due."""
         if stop.is_set():
             return

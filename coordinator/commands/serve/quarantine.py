@@ -100,8 +100,8 @@ class Quarantiner:
             settings.max,
             is_due=lambda hold: self._streaks.get(hold.name, 0) >= settings.after,
         )
-        news = [decision for decision in decided if _is_news(decision, survey)]
-        done += acting.carry_out(news, scheduler, settings.apply)
+        new = [decision for decision in decided if not _is_repeat(decision, survey)]
+        done += acting.carry_out(new, scheduler, settings.apply)
         survey = acting.updated(survey, done) if settings.apply else survey
 
         self._save(survey, run.ended, done if settings.apply else [])
@@ -142,7 +142,7 @@ class Quarantiner:
         self._logged = set(lines)
 
 
-def _is_news(decision: Decision, survey: Survey) -> bool:
+def _is_repeat(decision: Decision, survey: Survey) -> bool:
     """The same failure again is not worth a write to the scheduler in every round."""
     held = survey.holds.get(decision.name)
-    return not (held and decision.hold and decision.hold.faults == held.faults)
+    return bool(held and decision.hold and decision.hold.faults == held.faults)

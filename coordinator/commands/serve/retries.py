@@ -14,6 +14,10 @@ from fleetcheck.coordinator.report.model import Report
 _MAX_INTERVALS = 12
 
 
+def doubled(intervals: int) -> int:
+    return min(2 * intervals, _MAX_INTERVALS)
+
+
 @dataclass
 class _Wait:
     ray_id: str
@@ -54,7 +58,7 @@ class Retries:
         checks = self._checks[due[0][1]]
         nodes = tuple(node for _, node in due if self._checks[node] == checks)
         for wait in (self._waits[node] for node in nodes):
-            wait.intervals = min(2 * wait.intervals, _MAX_INTERVALS)
+            wait.intervals = doubled(wait.intervals)
         levels = [e.level for group in plan.groups for e in group.entries if e.name in checks]
         level = max(levels, key=lambda each: each.depth, default=plan.level)
         request = Request("retry", level, nodes, checks)

@@ -11,6 +11,7 @@ from fleetcheck.coordinator.commands.quarantine.decisions import Decision, machi
 from fleetcheck.coordinator.commands.quarantine.hold import Hold
 from fleetcheck.coordinator.commands.quarantine.records import RELEASED
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import Survey
+from fleetcheck.coordinator.commands.serve.retries import doubled
 from fleetcheck.coordinator.commands.serve.runs import Request, Run
 from fleetcheck.coordinator.history.samples import DAY
 from fleetcheck.coordinator.history.store import History
@@ -20,8 +21,6 @@ from fleetcheck.coordinator.spec.keys import Quarantine
 from fleetcheck.coordinator.spec.model import Entry
 
 _RETURN_WINDOW_DAYS = 7
-# After a release run that proved nothing, the wait starts at one interval and doubles up to this.
-_MAX_INTERVALS = 12
 # Enough that some may be busy.
 _MAX_PEERS = 8
 
@@ -87,7 +86,7 @@ class Returns:
             self._wanted = request, [holds[hold.name] for hold in batch]
 
     def _wait(self, name: str, why: str, now: float) -> str:
-        intervals = min(2 * self._waits[name][1], _MAX_INTERVALS) if name in self._waits else 1
+        intervals = doubled(self._waits[name][1]) if name in self._waits else 1
         self._waits[name] = now + intervals * self._every, intervals, why
         return why
 

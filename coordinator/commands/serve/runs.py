@@ -19,7 +19,7 @@ _PARTNERS = 2
 
 @dataclass(frozen=True)
 class Request:
-    """An extra run. It stays within the monitor's own `--only` and `--nodes`."""
+    """An extra run. Where it names no checks or nodes, `--only` and `--nodes` apply."""
 
     # For the log, such as `schedule nightly` or `release`.
     reason: str

@@ -26,7 +26,7 @@ class ResidentFleet(RayFleet):
     def __init__(self, code: bytes, settings: Settings, via: str) -> None:
         super().__init__(code, settings, via)
         ray.cloudpickle.register_pickle_by_value(resident)
-        self._move_in = ray.remote(resident.move_in)
+        self._start_task = ray.remote(resident.start_agent)
         head = next(filter(is_head, self._rows.values()))
         # Its calls would soon push the users' own tasks out of Ray's dashboard.
         relay = ray.remote(enable_task_events=False)(resident.Relay)
@@ -76,7 +76,7 @@ class ResidentFleet(RayFleet):
         name = secrets.token_hex(8)
         # With an environment of its own, it never gets the worker of an earlier agent.
         own_worker = {"env_vars": {"FLEETCHECK_AGENT": name}}
-        task = self._move_in.options(max_retries=0, runtime_env=own_worker, **pinned_to(row))
+        task = self._start_task.options(max_retries=0, runtime_env=own_worker, **pinned_to(row))
         self._calls[task.remote(self._relay, name, *arguments)] = node
         return name
 
