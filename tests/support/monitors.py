@@ -24,6 +24,7 @@ class SimulatedMonitor:
     def __init__(self, monkeypatch, *checks, nodes=("a", "b", "c"), state=None, **keys):
         self.now = MIDNIGHT
         self.nodes = list(nodes)
+        self.labels = {}
         self.spec = spec_of(*checks, **keys)
         self.head_is_up = True
         # By node and check: what it observes. The rest pass.
@@ -51,7 +52,10 @@ class SimulatedMonitor:
         if not self.head_is_up:
             return failed(report, Code.RUN_UNREACHABLE.finding("no head"))
         fleet = MemoryFleet(plan.groups[0], self.nodes, lambda n, e: self.seen.get((n, e.name), ()))
-        fleet.nodes = [replace(node, ray_id=node.name) for node in fleet.nodes]
+        fleet.nodes = [
+            replace(node, ray_id=node.name, labels=self.labels.get(node.name, {}))
+            for node in fleet.nodes
+        ]
         fleet.ran = self.ran
         return run_on_fleet(plan, fleet, watcher, stop, report)
 

@@ -67,6 +67,7 @@ def to_quarantine(
     """A node that fails but is not due yet stays in service, and still counts for the brake."""
     decisions: list[Decision] = []
     failing: list[Hold] = []
+    lost = {given_name(node) for node in report.nodes if not evidence.is_present(node)}
     for name, nodes in machines.items():
         hold, held = _hold_for(name, nodes, report), survey.holds.get(name)
         if not hold:
@@ -79,6 +80,10 @@ def to_quarantine(
             decisions.append(Decision("leave" if amended == held else "amend", name, why, amended))
         elif name in survey.others:
             why = f"someone else took it out: {survey.others[name]}"
+            decisions.append(Decision("leave", name, why))
+        elif name == hold.node != (given := given_name(nodes[0])) and given in lost:
+            # A hold under a name such as `n1-2` would outlast the name, and use up the brake.
+            why = f"it may be {given} after a restart; Ray still lists the one that was lost"
             decisions.append(Decision("leave", name, why))
         else:
             failing.append(hold)

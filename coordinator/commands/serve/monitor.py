@@ -165,7 +165,10 @@ class Monitor:
         self._journal.write(run, report, changes)
         self.pages.publish(report, renew=run.request is None)
         # After the verdict is served, because a scheduler may be slow to answer.
+        were_out = self._quarantiner.nodes_out()
         self._quarantiner.after(run, report, self.plan)
+        # A node that a person has released has probably been repaired.
+        self._retries.try_now(were_out - self._quarantiner.nodes_out(), run.ended)
         self.pages.set_quarantine(self._quarantiner.standing)
 
     @contextlib.contextmanager

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fleetcheck.coordinator.commands.quarantine import acting, decisions, evidence
 from fleetcheck.coordinator.commands.quarantine.decisions import Decision
+from fleetcheck.coordinator.commands.quarantine.hold import Hold
 from fleetcheck.coordinator.commands.quarantine.records import record_changes
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import (
     Scheduler,
@@ -56,6 +58,9 @@ class Quarantiner:
         before = self.standing or Standing(apply=False)
         self.standing = replace(before, apply=settings.apply) if settings else None
 
+    def nodes_out(self) -> set[str]:
+        return set(self.standing.quarantined() if self.standing else ())
+
     def close(self) -> None:
         self.returns.cancel()
         if self._scheduler:
@@ -75,7 +80,7 @@ class Quarantiner:
         try:
             with acting.one_at_a_time():
                 self._act(run, report, plan, self._settings)
-        except (SchedulerError, StateError) as error:
+        except SchedulerError as error:
             self.close()
             self.standing = replace(self.standing, errors=(redact(str(error)),))
             log.error("quarantine did nothing this time: %s", error)
@@ -85,7 +90,7 @@ class Quarantiner:
         self._scheduler = scheduler
         label = settings.label if scheduler.has_own_names else None
         machines = decisions.machines_of(report, label)
-        self._count(machines, decisions.machines_of(run.report, label))
+        self._count(run, machines, decisions.machines_of(run.report, label))
         survey, done = acting.resume(scheduler, settings.apply)
         self._save(survey, run.ended, [])
 
@@ -104,26 +109,31 @@ class Quarantiner:
         done += acting.carry_out(new, scheduler, settings.apply)
         survey = acting.updated(survey, done) if settings.apply else survey
 
+        # If a person releases a node, the failures that took it out must not take it out again.
+        self._streaks = {n: count for n, count in self._streaks.items() if n not in survey.holds}
         self._save(survey, run.ended, done if settings.apply else [])
         self._log(done, settings.apply)
         brakes = {decision.name: decision.why for decision in done if decision.what == "brake"}
         errors = (acting.describe(d, settings.apply) for d in done if d.what == "error")
         self.standing = Standing(
             apply=settings.apply,
-            holds=tuple(survey.holds.values()),
+            holds=tuple(_by_node(survey, machines)),
             kept_out=frozenset(self.returns.kept_out),
             waiting={d.name: d.why for d in returns if d.what == "leave"},
             brakes={group.name: brakes.get(group.name, "") for group in report.groups},
             errors=tuple(map(redact, errors)),
         )
 
-    def _count(self, latest: decisions.Machines, in_run: decisions.Machines) -> None:
-        """A heavy check's failure shows in every round, but counts only when the check ran."""
+    def _count(self, run: Run, latest: decisions.Machines, in_run: decisions.Machines) -> None:
+        """A heavy check's failure shows in every round, but counts only when the check is tried."""
 
         def failing(machines: decisions.Machines) -> set[str]:
             return {n for n, nodes in machines.items() if any(map(evidence.own_failures, nodes))}
 
-        again = failing(in_run)
+        # A retry that finds the GPUs busy counts too, or work would keep a bad GPU in service.
+        asked = set(run.request.nodes if run.request else ())
+        retried = {n for n, nodes in in_run.items() if any(node.name in asked for node in nodes)}
+        again = failing(in_run) | {name for name in retried if self._streaks.get(name)}
         self._streaks = {n: self._streaks.get(n, 0) + (n in again) for n in failing(latest)}
 
     def _save(self, survey: Survey, now: float, done: list[Decision]) -> None:
@@ -131,7 +141,7 @@ class Quarantiner:
         with contextlib.suppress(StateError):
             record_changes(self._history, survey, now, done)
             self._history.remember("streaks", {n: str(s) for n, s in self._streaks.items()})
-            self._history.remember("kept out", self.returns.kept_out)
+            self.returns.save()
 
     def _log(self, done: list[Decision], applied: bool) -> None:
         """What is the same as after the run before is not logged again."""
@@ -140,6 +150,13 @@ class Quarantiner:
             if line not in self._logged:
                 log.log(_LOG_LEVELS.get(what, logging.INFO), "%s", line)
         self._logged = set(lines)
+
+
+def _by_node(survey: Survey, machines: decisions.Machines) -> Iterator[Hold]:
+    """A machine may have several nodes, and a pod that replaced another has a new name."""
+    for hold in survey.holds.values():
+        nodes = machines.get(hold.name, ())
+        yield from [replace(hold, node=node.name, group=node.group) for node in nodes] or [hold]
 
 
 def _is_repeat(decision: Decision, survey: Survey) -> bool:

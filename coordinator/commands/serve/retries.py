@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fleetcheck.coordinator.commands.serve.runs import Request
@@ -64,6 +65,10 @@ class Retries:
         request = Request("retry", level, nodes, checks)
         self.postpone(request, now)
         return request
+
+    def try_now(self, nodes: Iterable[str], now: float) -> None:
+        for node in self._waits.keys() & nodes:
+            self._waits[node] = _Wait(self._waits[node].ray_id, now)
 
     def postpone(self, request: Request, now: float) -> None:
         """The wait counts from the end of the last try, so a long check never runs back to back."""

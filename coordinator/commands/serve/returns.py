@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from fleetcheck.coordinator.commands.quarantine.records import RELEASED
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import Survey
 from fleetcheck.coordinator.commands.serve.retries import doubled
 from fleetcheck.coordinator.commands.serve.runs import Request, Run
+from fleetcheck.coordinator.history.database import StateError
 from fleetcheck.coordinator.history.samples import DAY
 from fleetcheck.coordinator.history.store import History
 from fleetcheck.coordinator.plan import Plan
@@ -30,6 +32,8 @@ class Returns:
         self._history, self._every = history, every
         # By name: the `since` of each hold that only a person may end.
         self.kept_out = history.recall("kept out")
+        # By a node's name in the history: its name in the scheduler, which outlasts a pod's.
+        self._held_as = history.recall("held as")
         # The next release run, and the holds that it is for.
         self._wanted: tuple[Request, list[Hold]] | None = None
         self._running: tuple[Request, list[Hold]] | None = None
@@ -43,6 +47,11 @@ class Returns:
     def cancel(self) -> None:
         self._wanted = None
 
+    def save(self) -> None:
+        """Raises StateError."""
+        self._history.remember("kept out", self.kept_out)
+        self._history.remember("held as", self._held_as)
+
     def decide(
         self, run: Run, report: Report, plan: Plan, survey: Survey, label: str | None
     ) -> Iterator[Decision]:
@@ -54,6 +63,7 @@ class Returns:
             n: s for n, s in self.kept_out.items() if n in holds and holds[n].since == s
         }
         self._waits = {name: wait for name, wait in self._waits.items() if name in holds}
+        came_back = self._count_returns(survey, run.ended)
         tested = self._running[1] if self._running and self._running[0] is run.request else []
         machines, in_run = machines_of(report, label), machines_of(run.report, label)
         ready: dict[tuple[str, ...], list[Hold]] = {}
@@ -62,7 +72,7 @@ class Returns:
             regular, required = _checks(hold, nodes, plan, settings)
             quick = replace(hold, faults=tuple(f for f in hold.faults if f.check in regular))
             heavy = replace(hold, faults=tuple(f for f in hold.faults if f.check not in regular))
-            why = self._why_kept_out(hold, settings, run.ended)
+            why = self._why_kept_out(hold, settings, came_back)
             why = why or evidence.why_not_cleared(quick, nodes, report)
             if hold in tested:
                 unproved = _why_unproved(heavy, in_run.get(name, ()), run.report, report)
@@ -90,10 +100,24 @@ class Returns:
         self._waits[name] = now + intervals * self._every, intervals, why
         return why
 
-    def _why_kept_out(self, hold: Hold, settings: Quarantine, now: float) -> str:
+    def _count_returns(self, survey: Survey, now: float) -> Counter[str] | None:
+        """By name: how often it came back lately. None if the history cannot be read."""
+        try:
+            recent = self._history.actions(start=now - _RETURN_WINDOW_DAYS * DAY)
+        except StateError:
+            return None
+        released = [each.node for each in recent if each.action == RELEASED]
+        names = {node: self._held_as.get(node, node) for node in released}
+        self._held_as = names | {hold.node: hold.name for hold in survey.holds.values()}
+        return Counter(self._held_as[node] for node in released)
+
+    def _why_kept_out(
+        self, hold: Hold, settings: Quarantine, came_back: Counter[str] | None
+    ) -> str:
         if hold.name not in self.kept_out:
-            recent = self._history.actions(hold.node, now - _RETURN_WINDOW_DAYS * DAY)
-            if sum(each.action == RELEASED for each in recent) < settings.max_returns:
+            if came_back is None:
+                return "the history cannot be read, so it is unknown how often it came back"
+            if came_back[hold.name] < settings.max_returns:
                 return ""
             self.kept_out[hold.name] = hold.since
         return (

@@ -23,7 +23,8 @@ _HELP = {
 @dataclass(frozen=True, kw_only=True)
 class Standing:
     apply: bool
-    holds: tuple[Hold, ...] = ()
+    # One for each node that is out. None until the scheduler has answered.
+    holds: tuple[Hold, ...] | None = None
     # The names of the holds that only a person may end.
     kept_out: frozenset[str] = frozenset()
     # By name: why each held node has not returned.
@@ -36,7 +37,7 @@ class Standing:
         """By the node's name in the report."""
         return {
             hold.node: Quarantined(hold.since, hold.reason, self.waiting.get(hold.name, ""))
-            for hold in self.holds
+            for hold in self.holds or ()
         }
 
     def notices(self) -> Iterator[Notice]:
@@ -55,7 +56,8 @@ def gauges(
 
 def _samples(standing: Standing, nodes: Sequence[NodeReport]) -> dict[str, Samples]:
     # A node that is out is listed even while it is not in the cluster.
-    out = {hold.node: hold for hold in standing.holds}
+    out = {hold.node: hold for hold in standing.holds or ()}
+    nodes = () if standing.holds is None else nodes
     groups = {name: hold.group for name, hold in out.items()} | {n.name: n.group for n in nodes}
     labels = {name: {"node": name, "group": group} for name, group in groups.items()}
     return {

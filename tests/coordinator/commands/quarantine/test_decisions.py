@@ -94,6 +94,16 @@ def test_a_label_or_a_shared_name_puts_several_nodes_on_one_machine():
         assert whats(returned(both_pass, out)) == [("release", "host")]
 
 
+def test_ray_does_not_hold_a_restarted_node_under_its_passing_name():
+    twice = (Code.NODE_DUPLICATE.finding("twice", subject="a"),)
+    report = with_nodes(report_of(["a", "a-2"], ["a-2"]), findings=twice)
+    for lost, what in (((), "quarantine"), (LOST, "leave")):
+        old, new = report.nodes
+        seen = replace(report, nodes=(replace(old, findings=twice + lost), new))
+        machines = decisions.machines_of(seen, None)
+        assert (what, "a-2") in whats(decisions.to_quarantine(seen, machines, NONE_OUT, NO_BRAKE))
+
+
 @pytest.mark.parametrize(
     ("limit", "size", "most"),
     [("20%", 1, 1), ("20%", 9, 1), ("20%", 10, 2), ("29%", 100, 29), ("12.5 %", 16, 2), (3, 2, 3)],

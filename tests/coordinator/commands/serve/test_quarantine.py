@@ -209,3 +209,58 @@ def test_kills_between_an_action_and_its_record_lose_and_double_nothing(site, mo
     assert done
     assert not out
     assert [(action[:7], node) for action, node in site.actions()] == [(v[:7], n) for v, n in done]
+
+
+def test_a_node_that_a_person_released_is_tested_again_before_it_goes_out_again(site):
+    site = site(keys={"schedules": NIGHTLY})
+    site.seen["a", "deep"] = [FAULT]
+    assert site.acts(after=3 * 3600) + site.acts(16) == ["quarantine a"]
+    site.seen = {}
+    via = json.dumps(site.via)
+    assert command("release", "--via", via, "--state", site.state, "--force=a", "--apply").code == 0
+    assert site.acts() == ["release a"]
+    assert site.result("a", "deep").status == "pass"
+    assert site.acts(3) == []
+
+
+def test_work_that_lands_on_a_failed_gpu_does_not_keep_its_node_in_service(site):
+    site = site(keys={"schedules": NIGHTLY})
+    site.seen["a", "deep"] = [FAULT]
+    assert site.acts(after=3 * 3600) == []
+    site.seen["a", "deep"] = [NotChecked("GPU 0", "busy: pid 7")]
+    assert site.acts() == ["quarantine a"]
+
+
+def test_a_machine_is_followed_when_its_pod_gets_a_new_name(site):
+    site = site(after=1, release="quick", max_returns=1)
+    site.labels = {pod: {"fleetcheck/node-name": "m"} for pod in "axy"}
+    for old, new, returns in (("a", "x", ["release m"]), ("x", "y", [])):
+        site.seen = {(pod, "quick"): [FAULT] for pod in (old, new)}
+        assert site.acts() == ["quarantine m"]
+        site.nodes[0] = new
+        site.restart()
+        site.round()
+        assert site.metric("node_quarantined") == [f'{{group="all",node="{new}"}}']
+        site.seen = {}
+        assert site.acts() == returns
+
+
+def test_an_unreadable_history_keeps_no_failed_node_in_service(site):
+    site = site(after=1, max=2, release="quick")
+    site.seen = {("a", "quick"): [FAULT]}
+    assert site.acts() == ["quarantine a"]
+    site.monitor.history.close()
+    site.state.write_text("damaged")
+    site.seen = {("b", "quick"): [FAULT]}
+    assert site.acts() == ["quarantine b"]
+
+
+def test_no_node_is_shown_as_in_service_before_the_scheduler_has_answered(site):
+    site = site(after=1)
+    site.seen["a", "quick"] = [FAULT]
+    assert site.acts() == ["quarantine a"]
+    site.state.with_name("state.db.quarantine").joinpath("b.out").write_text("damaged")
+    site.restart()
+    site.round()
+    assert b"\nfleetcheck_node_quarantined{" not in site.monitor.pages.metrics().plain
+    assert b"\nfleetcheck_quarantine_last_success 0.0" in site.monitor.pages.metrics().plain
