@@ -15,6 +15,8 @@ spec:
         containers:
           - name: ray-head
             image: fleetcheck
+            # Without it, a ray:// session often fails to start while the monitor's is open.
+            env: [{name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}]
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}

@@ -14,6 +14,7 @@ from fleetcheck.coordinator.judge.identity import given_name
 from fleetcheck.coordinator.report.model import NodeReport, Report, headline
 from fleetcheck.coordinator.spec.quarantine import Brake
 
+STAYS_OUT = "it stays out: "
 _MAX_REASON = 160
 
 # The report's nodes by their name in the scheduler. Several Ray pods can share one machine.
@@ -131,6 +132,6 @@ def _why_braked(
 def to_release(report: Report, machines: Machines, survey: Survey) -> Iterator[Decision]:
     for name, hold in survey.holds.items():
         if why := evidence.why_not_cleared(hold, machines.get(name, ()), report):
-            yield Decision("leave", name, f"it stays out: {why}", hold)
+            yield Decision("leave", name, STAYS_OUT + why, hold)
         else:
             yield Decision("release", name, f"it passed {', '.join(hold.checks)}", hold)

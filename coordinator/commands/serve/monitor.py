@@ -125,7 +125,7 @@ class Monitor:
             problem = next(errors, "every node was lost")
             log_lines(logging.ERROR, f"{run.request.reason} did not finish: {problem}")
         for slot in self._slots_running:
-            slot.problem = problem
+            slot.end_run(problem, run.ended + self._every)
         self._latest.add_extra(run, self._plan_running)
         self._retries.postpone(run.request, run.ended)
         self._conclude(run)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fleetcheck.checks.lib.text import some
 from fleetcheck.coordinator.commands.quarantine import acting, decisions, evidence
 from fleetcheck.coordinator.commands.quarantine.decisions import Decision
 from fleetcheck.coordinator.commands.quarantine.hold import Hold
@@ -53,6 +54,10 @@ class Quarantiner:
                 scheduler = connect(settings.via, self._address, self._history.file)
             if not settings.apply:
                 log.info("quarantine is a dry run; set `apply: true` to act")
+        same_way = settings and self._settings and settings.via == self._settings.via
+        if not same_way and (out := sorted(self.nodes_out())):
+            advice = "use `fleetcheck release` with the old `via`"
+            log.warning("the monitor will no longer release %s; %s", some(out), advice)
         self.close()
         self._settings, self._scheduler = settings, scheduler
         before = self.standing or Standing(apply=False)
@@ -73,9 +78,11 @@ class Quarantiner:
         if not (self._settings and self.standing):
             return
         if run.report.partial or not (says_something(run.report) and says_something(report)):
-            # A connection to Ray does not survive its head.
-            self.close()
-            self._streaks = {}
+            # An extra run has a connection of its own, which can fail while the head is well.
+            if run.request is None:
+                # A connection to Ray does not survive its head.
+                self.close()
+                self._streaks = {}
             return
         try:
             with acting.one_at_a_time():
@@ -119,7 +126,7 @@ class Quarantiner:
             apply=settings.apply,
             holds=tuple(_by_node(survey, machines)),
             kept_out=frozenset(self.returns.kept_out),
-            waiting={d.name: d.why for d in returns if d.what == "leave"},
+            waiting={d.name: d.why.removeprefix(decisions.STAYS_OUT) for d in returns},
             brakes={group.name: brakes.get(group.name, "") for group in report.groups},
             errors=tuple(map(redact, errors)),
         )

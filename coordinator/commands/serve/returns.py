@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fleetcheck.checks.lib.text import counted
 from fleetcheck.coordinator.commands.quarantine import evidence
-from fleetcheck.coordinator.commands.quarantine.decisions import Decision, machines_of
+from fleetcheck.coordinator.commands.quarantine.decisions import STAYS_OUT, Decision, machines_of
 from fleetcheck.coordinator.commands.quarantine.hold import Hold
 from fleetcheck.coordinator.commands.quarantine.records import RELEASED
 from fleetcheck.coordinator.commands.quarantine.schedulers.base import Survey
@@ -85,7 +85,7 @@ class Returns:
                 if until <= run.ended:
                     ready.setdefault(tuple(required), []).append(heavy)
             if why:
-                yield Decision("leave", name, f"it stays out: {why}", hold)
+                yield Decision("leave", name, STAYS_OUT + why, hold)
             else:
                 passed = f"it passed {', '.join(hold.checks)} and level {settings.release.value}"
                 yield Decision("release", name, passed, hold)

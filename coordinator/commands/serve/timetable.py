@@ -12,6 +12,9 @@ from fleetcheck.coordinator.report.codes import Code
 from fleetcheck.coordinator.report.model import time_text
 from fleetcheck.coordinator.spec.schedules import Schedule
 
+# Few, so that a night's run does not start in the working day.
+_MAX_RETRIES = 3
+
 
 @dataclass
 class Slot:
@@ -19,6 +22,15 @@ class Slot:
     due: float
     # Why its last run did not finish, if it did not.
     problem: str = ""
+    retries: int = 0
+
+    def end_run(self, problem: str, retry_at: float) -> None:
+        """A run that did not finish is tried again, as the next may be a week away."""
+        self.problem = problem
+        if problem and self.retries < _MAX_RETRIES and retry_at < self.due:
+            self.due, self.retries = retry_at, self.retries + 1
+        else:
+            self.retries = 0
 
 
 class Timetable:

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fleetcheck.coordinator.fleet.base import Fleet
@@ -27,6 +27,7 @@ _EMBEDDED_OPTIONS = {
     "object_store_memory": 80 << 20,
 }
 _ORPHAN_SECONDS = 10.0
+_SESSION_TRIES = 2
 
 
 def exit_when_orphaned(descriptor: int) -> None:
@@ -36,6 +37,22 @@ def exit_when_orphaned(descriptor: int) -> None:
     watch.poll()
     time.sleep(_ORPHAN_SECONDS)
     os.killpg(0, signal.SIGKILL)
+
+
+def join_ray(address: str, **options: Any) -> None:
+    import ray
+
+    # Ray Client's server forks for each session, and gRPC's fork handlers can crash that child.
+    for _ in range(_SESSION_TRIES):
+        try:
+            ray.init(address, log_to_driver=False, **options)
+            return
+        except ConnectionAbortedError as error:
+            traceback.print_exc()
+            cause = str(error).strip().rpartition("\n")[2]
+            ray.shutdown()
+    advice = "if this keeps happening, start the head with GRPC_ENABLE_FORK_SUPPORT=0"
+    raise ConnectionAbortedError(f"the head could not start a session ({cause}); {advice}")
 
 
 def _relay(coordinator: Connection, fleet: Fleet) -> None:
@@ -67,13 +84,7 @@ def _drive(coordinator: Connection) -> None:
     try:
         # Packed first: on joining, Ray may unpack a job's working folder again, over our files.
         packed = pack(settings)
-        options = {"log_to_driver": False, **(_EMBEDDED_OPTIONS if embedded else {})}
-        try:
-            ray.init(address, **options)
-        except ConnectionAbortedError:
-            # A healthy Ray Client server sometimes fails to start a session.
-            ray.shutdown()
-            ray.init(address, **options)
+        join_ray(address, **(_EMBEDDED_OPTIONS if embedded else {}))
         kind = ResidentFleet if settings.lasting else RayFleet
         fleet = kind(*packed, EMBEDDED_VIA if embedded else f"Ray at {address}")
     except Exception as error:

@@ -21,7 +21,7 @@ from ray.experimental import internal_kv
 
 from fleetcheck.agent.actor import HOLD_PREFIX
 from fleetcheck.checks.lib.text import describe_error
-from fleetcheck.coordinator.fleet.cluster.driver import exit_when_orphaned
+from fleetcheck.coordinator.fleet.cluster.driver import exit_when_orphaned, join_ray
 from fleetcheck.coordinator.fleet.cluster.nodes import name_nodes
 
 _STORE = {"namespace": b"fleetcheck-quarantine"}
@@ -102,7 +102,7 @@ def main() -> None:
             name, arguments = coordinator.recv()
             try:
                 if not ray.is_initialized():
-                    ray.init(address, namespace="fleetcheck", log_to_driver=False)
+                    join_ray(address, namespace="fleetcheck")
                 reply = "", requests[name](*arguments)
             except Exception as error:
                 reply = describe_error(error), None

@@ -45,11 +45,12 @@ class Ray(Scheduler):
 
     def survey(self) -> Survey:
         known, records, unfinished = self._ask("survey")
-        holds = {name: hold for name, record in records.items() if (hold := decode(name, record))}
+        decoded = (decode(name, *record.split(" ", 1)) for name, record in records.items())
+        holds = {hold.name: hold for hold in decoded if hold}
         return Survey(holds=holds, known=set(known), if_unknown=_NO_GPUS, unfinished=unfinished)
 
     def take_out(self, hold: Hold) -> None:
-        self._ask("hold", hold.name, hold.encode())
+        self._ask("hold", hold.name, f"{hold.encode()} {hold.reason}")
 
     def put_back(self, hold: Hold) -> None:
         self._ask("free", hold.name)

@@ -52,6 +52,7 @@ report = fleetcheck.run(fleetcheck.load_spec(folder / "spec.yaml"), nodes=["gpu-
 assert report.nodes[0].results[0].facts == {"taken": False}, report
 assert not ray.wait([new], timeout=0)[0]
 
+assert "command: exited with 1" in gpu_holder.survey()[1]["gpu-1"]
 ran = operator.release(operator.report())
 assert (ran.code, ran.stdout) == (0, "released gpu-1: it passed command\\n"), ran
 ray.get(new, timeout=60)

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import threading
 
 import pytest
 
@@ -12,7 +13,7 @@ from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.history.samples import DAY
 from fleetcheck.coordinator.report.codes import Code
 from tests.support.fleets import COMMAND, speed
-from tests.support.monitors import FAULT, SimulatedMonitor
+from tests.support.monitors import EVERY, FAULT, SimulatedMonitor
 from tests.support.quarantine import command
 
 QUICK = {**COMMAND, "name": "quick"}
@@ -88,6 +89,7 @@ def test_without_apply_it_only_says_what_it_would_do(site, caplog):
     site.reload(*CHECKS, quarantine={**site.settings, "apply": True})
     assert site.acts() == ["quarantine a"]
     site.reload(*CHECKS)
+    assert "the monitor will no longer release a;" in caplog.text
     site.seen = {}
     assert (site.acts(2), site.metric("quarantine_last_success")) == ([], [])
 
@@ -129,6 +131,7 @@ def test_a_node_whose_gpus_are_still_busy_waits_and_is_tried_less_and_less(site)
     assert site.acts() == ["quarantine a"]
     site.seen = {("a", "standard"): [NotChecked("GPU 0", "busy: pid 7")]}
     assert (site.acts(15), site.runs_of("standard")) == ([], ["a"] * 4)
+    assert b"(still out: standard left out a busy GPU)" in site.monitor.pages.current().html.plain
     site.seen = {}
     assert site.acts() == ["release a"]
 
@@ -229,6 +232,18 @@ def test_work_that_lands_on_a_failed_gpu_does_not_keep_its_node_in_service(site)
     assert site.acts(after=3 * 3600) == []
     site.seen["a", "deep"] = [NotChecked("GPU 0", "busy: pid 7")]
     assert site.acts() == ["quarantine a"]
+
+
+def test_a_retry_that_cannot_connect_does_not_start_the_count_again(site):
+    site = site(keys={"schedules": NIGHTLY})
+    site.seen["a", "deep"] = [FAULT]
+    assert site.acts(after=3 * 3600) == []
+    site.now += EVERY
+    site.head_is_up = False
+    site.monitor.poll_extra_runs(threading.Event())
+    site.monitor._background.wait()
+    site.head_is_up = True
+    assert site.acts(3) == ["quarantine a"]
 
 
 def test_a_machine_is_followed_when_its_pod_gets_a_new_name(site):

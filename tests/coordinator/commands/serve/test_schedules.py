@@ -152,6 +152,19 @@ def test_a_run_that_finds_no_head_keeps_the_results_and_says_so(failing):
     assert failing.monitor.history.flaps(0) == {"b": 1}
 
 
+@pytest.mark.parametrize(("rounds_down", "runs"), [(1, "abc"), (3, "abc"), (4, "")])
+def test_a_run_that_did_not_finish_is_tried_three_more_times(fleet, rounds_down, runs):
+    for _ in range(2):
+        fleet.head_is_up = False
+        fleet.round(DAY - (fleet.now - MIDNIGHT - 3 * HOUR) % DAY)
+        for _ in range(rounds_down - 1):
+            fleet.round()
+        fleet.head_is_up = True
+        for _ in range(3):
+            fleet.round()
+        assert fleet.runs_of("heavy") == list(runs)
+
+
 @pytest.mark.parametrize("code", ["gpus.in_use", "launch.memory"])
 def test_the_monitors_own_load_fails_no_round(fleet, code):
     fleet.start_round(3 * HOUR)

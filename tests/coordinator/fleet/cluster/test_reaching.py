@@ -4,11 +4,15 @@ import ipaddress
 import re
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from fleetcheck.coordinator.fleet.cluster.driver import join_ray
 from tests.support.cli import Running, codes, fleetcheck, write_spec
 from tests.support.cluster import HOST, free_port, is_running, wait_until
 from tests.support.needs import SMOL_LM, hub_model, program
@@ -89,3 +93,20 @@ def test_a_malformed_address_is_exit_2(address, message):
     ran = fleetcheck("run", "--address", address)
     assert ran.code == 2
     assert message in ran.stderr
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_session_that_the_head_cannot_start_is_tried_again(monkeypatch, failures):
+    """The real fault is a race in the head's gRPC, so a stand-in raises Ray's error."""
+    tries = []
+
+    def init(address, **_):
+        tries.append(address)
+        if len(tries) <= failures:
+            raise ConnectionAbortedError("Initialization failure:\nTraceback\nRuntimeError: died\n")
+
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(init=init, shutdown=lambda: None))
+    advice = r"^[^\n]*\(RuntimeError: died\).*GRPC_ENABLE_FORK_SUPPORT=0$"
+    with pytest.raises(ConnectionAbortedError, match=advice) if failures > 1 else nullcontext():
+        join_ray("ray://head")
+    assert tries == ["ray://head"] * 2
