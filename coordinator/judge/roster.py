@@ -17,6 +17,7 @@ from fleetcheck.coordinator.spec.node_patterns import (
     inclusions,
     is_exact,
     is_excluded,
+    matcher,
     matches,
 )
 
@@ -92,6 +93,7 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
     absent = {name for name in named if matches(name, wanted)}.difference(live)
     others = [node.name for node in in_group if node.alive and not matches(node.name, wanted)]
     alive = {node.name for node in nodes if node.alive}
+    selects = matcher(group.select.nodes)
     return Members(
         group,
         live,
@@ -100,7 +102,7 @@ def _members(group: Group, nodes: Sequence[Node], plan: Plan) -> Members:
         count=_expected_count(group, nodes, wanted),
         left_out=tuple(name for name in others if not is_excluded(name, wanted)),
         excluded=tuple(name for name in others if is_excluded(name, wanted)),
-        unselectable=tuple(n for n in absent if n in alive or not matches(n, group.select.nodes)),
+        unselectable=tuple(n for n in absent if n in alive or not selects(n)),
         unmatched=tuple(
             pattern
             for pattern in inclusions(group.select.nodes)

@@ -155,11 +155,13 @@ class DocumentReader:
         return merged | own
 
     def _expand(self, text: str, where: Where, place: Place) -> str:
-        used = self._used_in(text)
-        grown = sum(len(used.get(name, "")) for name in _REFERENCED.findall(text))
-        self._limit_size(place, 0, values=text.count("${"), characters=len(text) + grown)
+        references, grown = text.count("${"), 0
+        if references:
+            used = self._used_in(text)
+            grown = sum(len(used.get(name, "")) for name in _REFERENCED.findall(text))
+        self._limit_size(place, 0, values=references, characters=len(text) + grown)
         try:
-            text = expand(text, self._variables)
+            text = expand(text, self._variables) if references else text
             text.encode()
         except UnicodeEncodeError:
             self._problems.give_up_on(where, f"{text!a} is not valid Unicode")

@@ -14,7 +14,7 @@ from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.spec.entries import ParsedEntry
 from fleetcheck.coordinator.spec.keys import ProcessKeys
 from fleetcheck.coordinator.spec.model import Group
-from fleetcheck.coordinator.spec.node_patterns import exact_names, inclusions, is_exact, matches
+from fleetcheck.coordinator.spec.node_patterns import exact_names, inclusions, is_exact, matcher
 from fleetcheck.coordinator.spec.problems import Problems, Where
 
 # The measurements of built-in kinds whose values are far too large for a bare number.
@@ -81,11 +81,11 @@ def _ignores_failures(script: str) -> bool:
 def warn_about_group(group: Group, where: Where, problems: Problems) -> None:
     """`where` is the section that sets the group's `expect`."""
     patterns, expect = group.select.nodes, group.expect
-    included, named = inclusions(patterns), exact_names(patterns)
-    if isinstance(expect, tuple) and (never := [n for n in expect if not matches(n, patterns)]):
+    included, selects = inclusions(patterns), matcher(patterns)
+    if isinstance(expect, tuple) and (never := [n for n in expect if not selects(n)]):
         detail = f"`expect` names {some(never)}, which `select` can never match"
     elif isinstance(expect, int) and included and all(map(is_exact, included)):
-        if expect <= len(named):
+        if expect <= len(named := exact_names(patterns)):
             return
         detail = f"`expect` is {expect}, but `select` names {counted(len(named), 'node')}"
     else:

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 from fleetcheck.checks.base import Level
 from fleetcheck.checks.units import Parsed, Quantity, Seconds, parse_quantity
 from fleetcheck.coordinator.spec.inheritance import COMBINED
+from fleetcheck.coordinator.spec.node_patterns import limit_wildcards
 from fleetcheck.coordinator.spec.policy import Compare, Strict, Waiver
 from fleetcheck.coordinator.spec.quarantine import (
     DEFAULT_BRAKE,
@@ -48,7 +49,7 @@ def _parse_expect(value: object) -> int | tuple[str, ...]:
         return _parse_count(value)
     if not value or not all(name and isinstance(name, str) for name in value):
         raise ValueError("write a number of nodes, or a list of their names")
-    if pattern := next((name for name in value if re.search(r"[*?]", name)), None):
+    if pattern := next((name for name in value if "*" in name or "?" in name), None):
         raise ValueError(f"lists exact names; a pattern like {pattern!r} belongs in `select`")
     return tuple(dict.fromkeys(value))
 
@@ -166,6 +167,7 @@ class Selector(Strict):
     def __post_init__(self) -> None:
         if not self.nodes or not all(self.nodes):
             raise ValueError("`nodes` is empty; leave it out to select every node")
+        limit_wildcards(self.nodes)
 
 
 @dataclass(frozen=True, kw_only=True)

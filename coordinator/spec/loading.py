@@ -11,6 +11,7 @@ from typing import Any
 from fleetcheck.agent.protocol import BUILT_PREFIX
 from fleetcheck.agent.secrets import redactor
 from fleetcheck.coordinator.errors import UsageError
+from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.spec.document import DocumentReader
 from fleetcheck.coordinator.spec.doubts import warn_about_entry, warn_about_group, warn_about_python
 from fleetcheck.coordinator.spec.entries import (
@@ -32,6 +33,7 @@ from fleetcheck.coordinator.spec.validation import build
 _MAX_CHECKS = 50_000
 
 
+@gc_paused()
 def load_spec(
     path: str | os.PathLike[str] | Mapping[str, Any], *, variables: Mapping[str, str] | None = None
 ) -> Spec:

@@ -14,6 +14,7 @@ from fleetcheck.checks.units import Parsed, parse_ratio
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.report.codes import NOT_WAIVABLE, WAIVABLE
 from fleetcheck.coordinator.spec.inheritance import COMBINED
+from fleetcheck.coordinator.spec.node_patterns import limit_wildcards
 
 Rule = Literal["off", "warn", "fail"]
 # Four times the usual noise of a benchmark, and half of the slowdown that must always be caught.
@@ -82,6 +83,7 @@ class Waiver(Strict):
         # An empty variable must not widen a waiver.
         if "" in (self.check, self.code, *self.nodes):
             raise ValueError("a waiver's `check`, `code` and `nodes` cannot be empty")
+        limit_wildcards(self.nodes)
         if not self.check and not self.code:
             raise ValueError("a waiver needs `check` or `code`")
         if not self.reason.strip():

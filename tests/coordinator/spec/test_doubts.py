@@ -1,6 +1,8 @@
+import time
+
 import pytest
 
-from fleetcheck import load_spec
+from fleetcheck import UsageError, load_spec
 from fleetcheck.checks.registry import builtin_kind
 from fleetcheck.coordinator.spec.doubts import KNOWN_UNITS
 from tests.support.cli import fleetcheck
@@ -96,3 +98,16 @@ def test_validate_and_run_show_a_warning_with_its_line(tmp_path):
         ran = fleetcheck(*command, "spec.yaml", cwd=tmp_path)
         assert ran.code == 0
         assert "spec.yaml:3: `run` has several lines" in ran.stdout
+
+
+def test_long_lists_of_nodes_are_not_compared_name_by_name():
+    names = [f"n{number}" for number in range(10_000)]
+    started = time.process_time()
+    (said,) = warnings(select={"nodes": [*names, "!n7", "x*"]}, expect=names)
+    assert "names n7, which" in said
+    assert time.process_time() - started < 2
+
+
+def test_too_many_wildcards_are_refused():
+    with pytest.raises(UsageError, match="more than 1,000 patterns"):
+        spec_of(select={"nodes": [f"n{number}*" for number in range(1001)]})
