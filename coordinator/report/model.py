@@ -157,7 +157,10 @@ class Report:
 
     @property
     def passing_nodes(self) -> list[str]:
-        return [node.name for node in self.nodes if node.status in PASSING]
+        """A machine that joined twice is listed only if both of its nodes pass."""
+        unfit = {twin for n in self.nodes if n.status not in PASSING for twin in _joined_as(n)}
+        passing = (node for node in self.nodes if node.status in PASSING)
+        return [node.name for node in passing if unfit.isdisjoint(_joined_as(node))]
 
     def to_json(self) -> str:
         return report_adapter().dump_json(self, indent=1).decode() + "\n"
@@ -166,6 +169,12 @@ class Report:
         from fleetcheck.coordinator.report.text import plain_text
 
         return plain_text(self)
+
+
+def _joined_as(node: NodeReport) -> list[tuple[str, str, str]]:
+    """Its machine and the name that it shares with another node. Empty if it shares none."""
+    shared = (f.subject for f in node.findings if f.code == Code.NODE_DUPLICATE)
+    return [(name, node.hostname, node.address) for name in shared]
 
 
 @lru_cache(maxsize=4096)

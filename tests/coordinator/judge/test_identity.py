@@ -67,6 +67,12 @@ def test_a_machine_that_joined_twice_counts_once(expect, broken, verdict):
     assert "joined 2 times; it counts once" in str(report)
 
 
+@pytest.mark.parametrize(("address", "listed"), [("10.0.0.1", []), ("10.0.0.2", ["n"])])
+def test_a_machine_that_failed_under_its_other_name_is_not_listed_as_passing(address, listed):
+    report = audit([row("1", "n", "10.0.0.1"), row("2", "n", address)], broken="2")
+    assert report.passing_nodes == listed
+
+
 def test_named_nodes_on_one_machine_are_separate():
     report = audit([row(name, name, "10.0.0.1", hostname="box") for name in "ab"], expect=2)
     assert [node.status for node in report.nodes] == ["pass", "pass"]
