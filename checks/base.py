@@ -46,6 +46,8 @@ class FactInfo:
     among: tuple[str, ...] = ()
     # Unless the fact of this name is true, only the comparison with other nodes proves anything.
     needs_peers_unless: str = ""
+    # What to do about a node whose value differs.
+    action: Action = "fix_software"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,9 +32,10 @@ _PER_NODE_NAME = re.compile(
     re.IGNORECASE,
 )
 _LOST_HINT = "compare its `lspci` with a healthy node's; if it is meant, give it its own group"
-_CORRUPTION_HINT = (
-    "unless it is intended, this is silent corruption: copy the files again, or test the GPU"
-)
+_CORRUPTION_HINTS = {
+    "replace_file": "copy the files to this node again",
+    "inspect_hardware": "test this node's GPUs",
+}
 
 
 def drift(entry: Entry, results: Mapping[str, Result], compare: Compare) -> Iterator[NodeNote]:
@@ -143,11 +144,19 @@ class _FactComparison:
     def _finding(self, part: str, message: str, tied: bool) -> Finding:
         corrupt = self.info is not None and self.info.drift == "fail"
         severity: Severity = "fail" if corrupt or self.compare.drift == "fail" else "warn"
-        action = "decide which value is right" if tied else "make it the same as on the other nodes"
-        hint = f"{action}, or list {self.check}.{self.name} under `compare: ignore`"
-        return Code.FLEET_DRIFT.finding(
-            message, severity=severity, subject=part, hint=_CORRUPTION_HINT if corrupt else hint
-        )
+        action = self.info.action if self.info else Code.FLEET_DRIFT.action
+        fix = "decide which value is right" if tied else "make it the same as on the other nodes"
+        if not corrupt:
+            hint = f"{fix}, or list {self.check}.{self.name} under `compare: ignore`"
+        elif tied:
+            hint = "this may be silent corruption; compare with a third node to see which is right"
+            # Either node may be the sound one.
+            action = Code.FLEET_DRIFT.action
+        else:
+            fix = _CORRUPTION_HINTS.get(action, "compare its files and packages with the others'")
+            hint = f"unless it is intended, this is silent corruption: {fix}"
+        finding = Code.FLEET_DRIFT.finding(message, severity=severity, subject=part, hint=hint)
+        return replace(finding, action=action)
 
 
 def _has_fewer(own: tuple[str, list[str]], votes: Votes) -> bool:

@@ -39,7 +39,9 @@ class Compute(ComputingCheck):
     facts = {
         "torch": FactInfo("torch's version."),
         "platform": FactInfo("The hardware, software and settings that were used.", drift="ignore"),
-        "fingerprint": FactInfo("A hash of the answers.", drift="fail", among=("platform",)),
+        "fingerprint": FactInfo(
+            "A hash of the answers.", drift="fail", among=("platform",), action="inspect_hardware"
+        ),
     }
     codes = {
         **WORKLOAD_CODES,

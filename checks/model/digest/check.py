@@ -54,12 +54,15 @@ class Digest(FullReadCheck):
             "One SHA-256 over the weights, settings, tokenizer and code.",
             drift="fail",
             needs_peers_unless="has_reference",
+            action="replace_file",
         ),
         "has_reference": FactInfo(
             "Whether a manifest or the hub's record gave the weights' digests.", drift="ignore"
         ),
         "files": FactInfo(
-            "The start of each of those files' SHA-256, to tell which one differs.", drift="fail"
+            "The start of each of those files' SHA-256, to tell which one differs.",
+            drift="fail",
+            action="replace_file",
         ),
     }
     measurements = {

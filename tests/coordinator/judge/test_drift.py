@@ -127,3 +127,16 @@ def test_failed_nodes_do_not_outvote_passing_ones_and_unfinished_ones_do_not_vot
     assert "gpu-2" not in messages(judged(numbered([[old, wrong], [old, wrong], [new]]), GPUS))
     cut = Finding("check.timeout", severity="error", message="stuck")
     assert not messages(judged(numbered([[old, cut], [new], []]), GPUS))
+
+
+@pytest.mark.parametrize(
+    ("check", "values", "action", "hint"),
+    [
+        (DIGEST, "aab", "replace_file", "copy the files"),
+        (COMPUTE, "aab", "inspect_hardware", "test this node's GPUs"),
+        (DIGEST, "ab", "fix_software", "a third node"),
+    ],
+)
+def test_corruption_has_the_fix_of_its_kind(check, values, action, hint):
+    *_, (finding,) = blamed(judged(fleet("fingerprint", values), check), "fleet.drift").values()
+    assert (finding.action, hint in finding.hint) == (action, True)
