@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fleetcheck.checks.base import Level
-from fleetcheck.checks.registry import builtin_kind, kind_names
+from fleetcheck.checks.registry import kind_names
 from fleetcheck.coordinator.errors import UsageError, did_you_mean
 from fleetcheck.coordinator.report.model import Filters, Report
 from fleetcheck.coordinator.spec.model import Entry, Group, Spec
@@ -76,11 +76,11 @@ def make_plan(spec: Spec, filters: Filters, baseline: Report | None = None) -> P
 
 def _why_nothing_runs(requested: Sequence[Entry], plan: Plan) -> str:
     only = plan.filters.only
-    kinds = [builtin_kind(word) for word in only if word in kind_names()]
-    needed = _deepest([entry.level for entry in requested] or [kind.level for kind in kinds])
-    if plan.filters.level and needed.depth > plan.level.depth:
+    if requested:
+        needed = _deepest(entry.level for entry in requested)
         return f"those checks are above level {plan.level.value}; pass --level {needed.value}"
-    return f"the plan has no {' or '.join(only)}"
+    hints = dict.fromkeys(filter(None, map(plan.spec.how_to_add.get, only)))
+    return "; ".join([f"the plan has no {' or '.join(only)}", *hints])
 
 
 def _words(flag: str, given: Iterable[str] | None) -> tuple[str, ...]:

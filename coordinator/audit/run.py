@@ -231,7 +231,7 @@ def run_on_fleet(
         dispatcher.lost,
         Identities(fleet.nodes),
     )
-    unmet = unmet_filters(report, [node.name for node in fleet.nodes])
+    unmet = unmet_filters(report, [node.name for node in fleet.nodes], plan.spec.how_to_add)
     report = replace(report, findings=(*report.findings, *unmet))
     return failed(report, _INTERRUPTED) if dispatcher.interrupted else report
 

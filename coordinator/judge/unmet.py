@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fleetcheck.checks.observations import Finding
-from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.checks.units import doubt_about
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.judge.comparison import Results
@@ -17,21 +16,24 @@ from fleetcheck.coordinator.spec.doubts import KNOWN_UNITS
 from fleetcheck.coordinator.spec.node_patterns import exclusions, fits
 
 
-def unmet_filters(report: Report, nodes: Sequence[str]) -> Iterator[Finding]:
+def unmet_filters(
+    report: Report, nodes: Sequence[str], how_to_add: Mapping[str, str]
+) -> Iterator[Finding]:
     """The words of `--only` and `--nodes` that had no effect."""
     for word in not_run(report):
         skips = [r for node in report.nodes for r in node.results if word in (r.name, r.check)]
         # A failure that kept it from running is a cause of its own.
         if any(result.blocked_by or result.status != "skip" for result in skips):
             continue
-        reason, hint = "no audited node has such a check", "add it to the spec, or drop the word"
         if skips:
             reason, hint = skips[0].summary, "run it at a level and on nodes where it applies"
-        elif (
-            word in kind_names() and (level := builtin_kind(word).level).depth > report.level.depth
-        ):
-            reason += f" at level {report.level.value}"
-            hint = f"it needs --level {level.value}, and a plan that has it"
+        elif word in how_to_add:
+            reason, hint = "the default plan does not have it with these flags", how_to_add[word]
+        else:
+            reason, hint = (
+                "no audited node has such a check",
+                "add it to the spec, or drop the word",
+            )
         message = f"was asked for, but not run: {reason}"
         yield Code.RUN_NOT_RUN.finding(message, subject=word, hint=hint)
     for pattern in exclusions(report.filters.nodes):

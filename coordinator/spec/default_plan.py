@@ -9,7 +9,7 @@ from typing import Any
 
 from fleetcheck.agent.os_text import from_os
 from fleetcheck.checks.base import Level
-from fleetcheck.checks.registry import builtin_kind
+from fleetcheck.checks.registry import builtin_kind, kind_names
 from fleetcheck.coordinator.errors import UsageError
 from fleetcheck.coordinator.spec.launch_flag import LaunchFlag, read_launch_flag
 from fleetcheck.coordinator.spec.loading import spec_from
@@ -108,6 +108,19 @@ def _wanted(checks: _Entries, level: Level, only: Sequence[str]) -> _Entries:
     return narrowed or _up_to(level, checks)
 
 
+def _how_to_add(checks: _Entries, level: Level, only: Sequence[str]) -> dict[str, str]:
+    flags = {entry["check"]: "--model" for entry in _model_checks("")}
+    flags |= {"launch": "--launch", "endpoint": "--endpoint"}
+    planned = {entry["check"] for entry in checks}
+    hints = {}
+    for kind in set(only).intersection(kind_names()):
+        if kind not in planned:
+            hints[kind] = f"pass {flags[kind]}" if kind in flags else "write a spec that has it"
+        elif (needed := builtin_kind(kind).level).depth > level.depth:
+            hints[kind] = f"pass --level {needed.value}, or leave out --level"
+    return hints
+
+
 def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec:
     checks = _host_checks()
     launch = read_launch_flag(served.launch, served.model) if served.launch else None
@@ -120,6 +133,7 @@ def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec
         served = replace(served, launch=launch.as_typed)
     if served.endpoint is not None:
         checks.append(endpoint_check(served.endpoint))
+    how_to_add = _how_to_add(checks, level, only)
     checks = [
         {**entry, "allow_skip": entry["check"] not in only or entry["check"] in _NOT_ALWAYS_NEEDED}
         for entry in _wanted(checks, level, only)
@@ -127,4 +141,4 @@ def default_spec(served: Served, level: Level, only: Sequence[str] = ()) -> Spec
     name = os.path.basename(model.rstrip("/")) if model else ""
     spec = spec_from({"checks": checks}, Problems("the default plan"), name or "host")
     arguments = tuple(from_os(word) for pair in served.flags.items() for word in pair)
-    return replace(spec, arguments=arguments)
+    return replace(spec, arguments=arguments, how_to_add=how_to_add)

@@ -92,6 +92,23 @@ def test_the_default_plan_runs_what_only_names_and_lets_only_some_of_it_skip():
     assert load_plan(None, Served(model="/m"), only=["fit"]).level.value == "quick"
 
 
+@pytest.mark.parametrize(
+    ("word", "model", "level", "hint"),
+    [
+        ("weights", None, None, "pass --model"),
+        ("weights", "/m", "quick", "pass --level standard, or leave out --level"),
+        ("endpoint", "/m", None, "pass --endpoint"),
+        ("build", "/m", None, "write a spec that has it"),
+    ],
+)
+def test_the_default_plan_says_how_to_run_what_it_lacks(word, model, level, hint):
+    plan = load_plan(None, Served(model=model), level, [f"paths,{word}"])
+    (finding,) = run(plan.spec, only=f"paths,{word}").findings
+    assert finding.hint == hint
+    with pytest.raises(UsageError, match=hint):
+        load_plan(None, Served(model=model), level, [word])
+
+
 def test_a_node_that_select_names_is_expected():
     report = run(spec_of(select={"nodes": ["a", "gpu-9"]}))
     assert (report.verdict, report.nodes[1].findings[0].code) == ("error", "node.missing")
