@@ -35,7 +35,12 @@ class Quantity:
     value: float
     unit: Unit | None = None
 
+    def can_be_in(self, unit: Unit) -> bool:
+        # People write `2GB` for a rate.
+        return self.unit in (None, unit) or (self.unit, unit) == (Unit.BYTES, Unit.BYTES_PER_SECOND)
 
+
+WRONG_UNIT_HINT = "correct the limit; `m` means minutes and `M` a million"
 _PREFIXES = {"": 1} | {
     letter + binary: (1024 if binary else 1000) ** power
     for power, letter in enumerate("kmgtp", 1)

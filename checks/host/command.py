@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ from fleetcheck.checks.observations import Fact, Finding, Measurement, Observati
 
 _MAX_SHOWN = 120
 _SHELL_CANNOT_START = (126, 127)
+# What dash says to `set -o pipefail`, arrays and bash's other additions.
+_REFUSED_BY_SH = re.compile(
+    r"^/bin/sh: \d+: (set: Illegal option|Syntax error|Bad substitution)", re.MULTILINE
+)
 _JSON_FORMAT = '{"facts": {...}, "measurements": [{"name": ..., "value": ..., "unit": ...}]}'
 
 
@@ -64,6 +69,8 @@ class Command(Check):
         elif finished.code:
             message = f"{describe_exit(finished.code)}\n{finished.tail}".rstrip()
             hint = "run it on the node to see more"
+            if isinstance(self.command, str) and _REFUSED_BY_SH.search(finished.tail):
+                hint = "/bin/sh cannot read it; if it is for bash, write `run: [bash, -c, SCRIPT]`"
             yield Finding("command.failed", subject=shown, message=message, hint=hint)
         else:
             yield Summary("exited with 0")

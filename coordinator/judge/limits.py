@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fleetcheck.checks.lib.text import some
 from fleetcheck.checks.observations import Finding, Measurement
-from fleetcheck.checks.units import Quantity, Unit, show
+from fleetcheck.checks.units import WRONG_UNIT_HINT, show
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.judge.series import describe
 from fleetcheck.coordinator.report.codes import Code
@@ -39,22 +39,17 @@ def _applies(name: str, limit: Limit, measured: Measurement) -> bool:
     return measured.name == name and limit.where.items() <= measured.labels.items()
 
 
-def _unit_matches(bound: Quantity, unit: Unit) -> bool:
-    # People write `2GB` for a rate.
-    return bound.unit in (None, unit) or (bound.unit, unit) == (Unit.BYTES, Unit.BYTES_PER_SECOND)
-
-
 def _compare(limit: Limit, measured: Measurement) -> Iterator[Finding]:
     subject, unit = describe(measured.name, measured.labels), measured.unit
     for bound, sign, side, code in (
         (limit.min, -1, "below", Code.LIMIT_BELOW),
         (limit.max, 1, "above", Code.LIMIT_ABOVE),
     ):
-        if bound and bound.unit and not _unit_matches(bound, unit):
+        if bound and bound.unit and not bound.can_be_in(unit):
             yield Code.LIMIT_WRONG_UNIT.finding(
                 f"is in {unit.value}, but its limit is in {bound.unit.value}",
                 subject=subject,
-                hint="correct the limit; `m` means minutes and `M` a million",
+                hint=WRONG_UNIT_HINT,
             )
         elif bound and sign * measured.value > sign * bound.value:
             value, allowed = show(measured.value, unit), show(bound.value, unit)

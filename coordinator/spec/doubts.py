@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from fleetcheck.checks.base import Check
 from fleetcheck.checks.lib.mistyped_paths import path_mistake
 from fleetcheck.checks.lib.text import counted, some
-from fleetcheck.checks.units import Unit, doubt_about
+from fleetcheck.checks.units import WRONG_UNIT_HINT, Unit, doubt_about, parse_quantity
 from fleetcheck.coordinator.errors import did_you_mean
 from fleetcheck.coordinator.spec.entries import ParsedEntry
 from fleetcheck.coordinator.spec.keys import ProcessKeys
@@ -50,7 +51,7 @@ def warn_about_entry(entry: ParsedEntry, problems: Problems) -> None:
     warn_about_python(entry.keys, entry.where, problems)
     script = entry.data.get("run") if entry.data["check"] == "command" else None
     if isinstance(script, str) and _ignores_failures(script):
-        message = "`run` has several lines and no `set -e`, so only the last one can fail the check"
+        message = "`run` has several lines and no `set -e` before them, so a failure can be missed"
         problems.warn((*entry.where, "run"), message, "make `set -e` its first line")
 
 
@@ -70,12 +71,16 @@ def _limit_doubts(check: Check, limits: Any) -> Iterator[tuple[Where, str, str]]
             for key in ("min", "max"):
                 if doubt := doubt_about(limit.get(key), unit):
                     yield (*place, key), f"`{key}` of {name}: {doubt[0]}", doubt[1]
+                elif unit and key in limit and not parse_quantity(limit[key]).can_be_in(unit):
+                    message = f"`{key}` of {name}: {limit[key]} is not in {unit.value}"
+                    yield (*place, key), message, WRONG_UNIT_HINT
 
 
 def _ignores_failures(script: str) -> bool:
     code = _NOT_A_COMMAND_END.sub(lambda found: "" if found[0][0] == "#" else "_", script)
     commands = [line for line in code.split("\n") if line.strip()]
-    return len(commands) > 1 and not _STOPS_ON_ERROR.search(code)
+    unguarded = takewhile(lambda line: not _STOPS_ON_ERROR.search(line), commands[:-1])
+    return any(line.split()[0] != "set" for line in unguarded)
 
 
 def warn_about_group(group: Group, where: Where, problems: Problems) -> None:

@@ -18,7 +18,9 @@ TOO_DEEP = "nested too deeply, or its aliases expand without end"
 TOO_MANY_VALUES = f"has more than {MAX_VALUES:,} keys and values, counting what aliases repeat"
 NULL_TAG = "tag:yaml.org,2002:null"
 # A word processor or a chat window turns spaces into these.
-_NON_BREAKING_INDENT = re.compile(r"^[ -]*[\u00a0\u2007\u202f\u3000]")
+_NON_BREAKING = r"[\u00a0\u2007\u202f\u3000]"
+_NON_BREAKING_INDENT = re.compile(f"[ -]*{_NON_BREAKING}")
+_NON_BREAKING_AFTER_KEY = re.compile(rf"[ -]*\w+:{_NON_BREAKING}")
 
 
 class _Decoder(Reader):
@@ -111,11 +113,16 @@ def _explain_syntax(
             if number == at + 1 or re.match(r" *\t", line):
                 problems.at(Place(file, number), "has a tab; YAML takes spaces only")
         return
+    for number, line in enumerate(lines[: at + 1], 1):
+        if _NON_BREAKING_AFTER_KEY.match(line):
+            problems.at(Place(file, number), "has a non-breaking space after `:`; use a plain one")
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     if re.search(r"""[\[{,:]\s*[^"'\s]*\$\{""", lines[at]):
         message += '; inside { } or [ ], quote a variable: "${NAME}"'
-    elif re.search(r":\s+[>*@%!]", lines[at]):
+    elif re.search(r"(:\s|[\[,])\s*[>*@%!]", lines[at]):
         message += "; quote a value that starts with > * @ % or !"
+    elif lines[at].startswith("```"):
+        message += "; remove the lines with ```, which belong to Markdown"
     problems.at(Place(file, at + 1), message)

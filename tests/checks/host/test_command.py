@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -23,6 +24,13 @@ def test_a_failure_shows_the_code_and_the_end_of_the_output():
     assert finding.message.startswith("exited with 7")
     assert "no disk" in finding.message
     assert finding.message.count("\n") <= 20
+
+
+@pytest.mark.skipif(not os.path.realpath("/bin/sh").endswith("dash"), reason="sh is not dash")
+def test_a_script_for_bash_is_not_blamed_on_the_node():
+    script = "set -e\nnames=(a b)"
+    assert "[bash, -c, SCRIPT]" in observe(Command(command=script)).finding("command.failed").hint
+    assert observe(Command(command=("bash", "-c", script))).status == "pass"
 
 
 def test_a_list_never_meets_a_shell(tmp_path):

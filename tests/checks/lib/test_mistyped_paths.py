@@ -12,6 +12,8 @@ from tests.support.observing import observe
     [
         ("$MODEL", "$MODEL is not expanded", '"${MODEL}"'),
         ("/models/$NAME/main", "$NAME is not expanded", '"${NAME}"'),
+        ("/models/$(NAME)", "$(NAME) was never filled in", '"${NAME}"'),
+        ("{{ .Values.model }}", "{{ .Values.model }} was never filled in", '"${NAME}"'),
         ("s3://bucket/model", "s3:// is a URL", "downloads or mounts"),
         ("https://example.org/a/b", "https:// is a URL", "downloads or mounts"),
     ],
@@ -21,7 +23,7 @@ def test_the_spec_is_blamed_and_not_the_node(path, cause, hint):
         (finding,) = observe(check).findings
         assert cause in finding.message
         assert hint in finding.hint
-        assert finding.action == "fix_spec"
+        assert (finding.action, finding.subject) == ("fix_spec", path)
 
 
 def test_a_folder_may_really_have_a_dollar_in_its_name(tmp_path):

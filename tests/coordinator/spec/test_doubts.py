@@ -27,6 +27,8 @@ def warnings(*checks, **keys):
         (limited("network", "bus_bandwidth", "400gb/s"), "could mean bits"),
         ({**COMMAND, "limits": {"x": [{"max": "400gb/s"}]}}, "could mean bits"),
         (limited("gemm", "thruput", "600T"), "did you mean `throughput`"),
+        (limited("gemm", "throughput", "600GB/s"), "600GB/s is not in flops"),
+        ({**COMMAND, "run": "false\nset -e\ntrue\n"}, "no `set -e` before them"),
         ({"check": "network", "once": "true"}, "`once` has no effect"),
         ({**COMMAND, "run": "false\ntrue\n"}, "no `set -e`"),
         ({**COMMAND, "run": "#!/bin/sh -e\n# set -e\nset -u\nfalse\ntrue"}, "no `set -e`"),
@@ -49,6 +51,7 @@ def test_a_doubtful_check_loads_with_one_warning(check, said):
             for script in (
                 "set -eu\nfalse\ntrue",
                 "set -o pipefail -e\nfalse\ntrue",
+                "set -u\nset -e\nfalse\ntrue",
                 "set -o errexit\nfalse\ntrue",
                 "# it's a comment\n\nls \\\n  /tmp\n",
                 "false &&\n  true |\n  cat",
@@ -111,3 +114,18 @@ def test_long_lists_of_nodes_are_not_compared_name_by_name():
 def test_too_many_wildcards_are_refused():
     with pytest.raises(UsageError, match="more than 1,000 patterns"):
         spec_of(select={"nodes": [f"n{number}*" for number in range(1001)]})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("select: {nodes: [!n2]}", "quote a value that starts with"),
+        ("select: {nodes: [a, *-gpu]}", "quote a value that starts with"),
+        ("name:\u00a0a\nexpect: 2", ":1: has a non-breaking space after `:`"),
+        ("```yaml\nname: a\n```", "belong to Markdown"),
+    ],
+)
+def test_a_syntax_error_names_what_was_typed_or_pasted(tmp_path, text, said):
+    (tmp_path / "spec.yaml").write_bytes(text.encode())
+    with pytest.raises(UsageError, match=said):
+        load_spec(tmp_path / "spec.yaml")
