@@ -9,7 +9,7 @@ from fleetcheck.checks.lib.text import counted, printable, some
 from fleetcheck.checks.units import Unit, show
 from fleetcheck.coordinator.plan import Plan
 from fleetcheck.coordinator.spec.keys import Selector
-from fleetcheck.coordinator.spec.model import Entry, Group
+from fleetcheck.coordinator.spec.model import Entry, Group, Spec
 
 
 def print_plan(plan: Plan) -> None:
@@ -32,10 +32,20 @@ def _lines(plan: Plan) -> Iterator[str]:
             what = " ".join(filter(None, [waiver.check, waiver.code]))
             where = some(waiver.nodes) if waiver.nodes else "every node"
             yield f"  waived until {waiver.expires}: {what} on {where} ({waiver.reason})"
+    if monitor := list(_monitor_lines(plan.spec)):
+        yield from ("", "with `serve`:", *monitor)
     for warning in plan.spec.warnings:
         yield ""
         yield f"warning: {warning.subject}: {warning.message}"
         yield f"  fix: {warning.hint}"
+
+
+def _monitor_lines(spec: Spec) -> Iterator[str]:
+    for schedule in spec.schedules:
+        yield f"  schedule {schedule.name}: level {schedule.level.value} at `{schedule.cron}`"
+    if rule := spec.quarantine:
+        effect = "takes a node" if rule.apply else "only says that it would take a node"
+        yield f"  quarantine: {effect} out of service after {counted(rule.after, 'failed round')}"
 
 
 def _selection(group: Group) -> str:
