@@ -209,6 +209,8 @@ def _take_spare_words(command: Command, spare: list[str], swallowed: list[str]) 
         # The word itself is not shown: it may be part of a secret.
         message = "a word of the command belongs to no flag"
         hint = "look for a missing dash or quotation mark, or a value after a switch"
+        if any(word.startswith(("\u2013", "\u2014", "\u2212")) for word in spare):
+            hint = "a flag starts with a long dash, as word processors write it; type -- instead"
         command.problems.append(Problem("command", message, hint))
 
 

@@ -47,7 +47,8 @@ def model(situation: Situation) -> Seen:
     is_remote = served.path is None and (parse_hub_id(command.model) or "://" in command.model)
     is_elsewhere = is_assumed and not os.path.lexists(command.model)
     severity = "error" if is_remote or is_elsewhere else problem.severity
-    hint = "copy at least its config.json here" if is_elsewhere else problem.hint
+    needed = "its GGUF file" if command.server is LLAMA_SERVER else "at least its config.json"
+    hint = f"copy {needed} here" if is_elsewhere else problem.hint
     found = finding("model", flag, f"{problem.subject} {problem.message}", hint, severity)
     path = served.path or command.path(command.model)
     file = path / problem.subject if os.path.isdir(path) else path

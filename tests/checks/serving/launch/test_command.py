@@ -215,3 +215,13 @@ def test_any_line_is_read_or_refused(text):
         return
     assert read_command(invocation, {}).server.package == "vllm"
     assert find_invocation(str(invocation)).start == invocation.start
+
+
+def test_a_long_dash_is_named(model):
+    (finding,) = judge_assumed(f"vllm serve {model()} \u2013tensor-parallel-size 3").findings
+    assert "long dash" in finding.hint
+
+
+def test_an_absent_model_is_asked_for_in_the_format_of_its_server():
+    assert "config.json" in judge_assumed("vllm serve /absent").finding("launch.model").hint
+    assert "GGUF" in judge_assumed("llama-server -m /absent.gguf").finding("launch.model").hint
