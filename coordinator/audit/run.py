@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import sys
@@ -84,12 +85,20 @@ def audit(
         hint = "check the address, the token (RAY_AUTH_TOKEN) and that the head is up; nothing ran"
         cause = Code.RUN_UNREACHABLE.finding(str(error), hint=hint)
         report = failed(report, _INTERRUPTED if stop.is_set() else cause)
-    except Exception:
-        message = traceback.format_exc().rstrip()
-        hint = "this is a fault in fleetcheck or on this machine, not in the fleet"
-        report = failed(report, Code.RUN_CRASHED.finding(message, hint=hint))
+    except Exception as error:
+        report = failed(report, _crash(error))
     report = replace(report, seconds=round(time.monotonic() - started, 3))
     return redact_report(report, _redactor(plan))
+
+
+def _crash(error: Exception) -> Finding:
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    # This is all that tempfile says when every folder is full or read-only.
+    if is_full or "No usable temporary directory" in str(error):
+        hint = "free some space on this machine, or set TMPDIR to a folder that has some"
+        return Code.RUN_CRASHED.finding(f"cannot write temporary files: {error}", hint=hint)
+    hint = "this is a fault in fleetcheck or on this machine, not in the fleet"
+    return Code.RUN_CRASHED.finding(traceback.format_exc().rstrip(), hint=hint)
 
 
 def _redactor(plan: Plan) -> Redact:

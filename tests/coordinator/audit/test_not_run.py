@@ -1,9 +1,11 @@
 """What was asked for and did not run never counts as passed."""
 
+import tempfile
 from dataclasses import replace
 
 import pytest
 
+import fleetcheck
 from fleetcheck import Check, UsageError
 from fleetcheck.checks.base import run_check
 from fleetcheck.checks.observations import Finding, Measurement, Skipped, Step
@@ -168,3 +170,11 @@ def test_excluding_a_node_of_another_group_does_not_lower_expect():
     fleet = MemoryFleet(spec.groups[0], ["n1", "head"], lambda *_: [])
     fleet.nodes[1] = replace(fleet.nodes[1], head=True)
     assert audited(spec, fleet, nodes="!head").verdict == "error"
+
+
+def test_a_machine_without_room_for_temporary_files_gets_no_traceback(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", lambda: ["/proc"])
+    report = fleetcheck.run(spec_of(), local=True)
+    assert (report.exit_code, "Traceback" in str(report)) == (3, False)
+    assert "set TMPDIR" in str(report)
