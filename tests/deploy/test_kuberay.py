@@ -90,6 +90,10 @@ def test_the_gate_reaches_the_dashboard_as_the_monitor_reaches_the_head():
     assert container["image"] == "{newName}:{newTag}".format(**KUSTOMIZATION["images"][0])
 
 
+def test_the_head_can_start_sessions_beside_the_monitors():
+    assert {"name": "GRPC_ENABLE_FORK_SUPPORT", "value": "0"} in HEAD["containers"][0]["env"]
+
+
 def test_the_ray_job_runs_the_spec_that_the_head_mounts():
     job = RESOURCES["RayJob"]["spec"]
     assert job["clusterSelector"] == {"ray.io/cluster": CLUSTER["metadata"]["name"]}

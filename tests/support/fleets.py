@@ -54,6 +54,7 @@ class MemoryFleet:
     """A Fleet whose checks report what `observe(node, entry)` returns."""
 
     via = ""
+    reused_age = None
 
     def __init__(self, group, nodes, observe):
         self.nodes = [Node(name=name, hostname=name) for name in nodes]
@@ -86,7 +87,7 @@ class MemoryFleet:
         alone = entry.check.paired and not task.role
         for observation in entry.check.run(_NO_ROLE) if alone else self._observe(node, entry):
             yield node, Observed(task.id, observation)
-        yield node, Finished(task.id, 0.5)
+        yield node, Finished(task.id, 0.5, self.reused_age)
 
     def close(self, keep_log=False):
         pass

@@ -25,6 +25,8 @@ class SimulatedMonitor:
         self.now = MIDNIGHT
         self.nodes = list(nodes)
         self.labels = {}
+        # If set, the regular rounds reuse results of this age.
+        self.reused_age = None
         self.spec = spec_of(*checks, **keys)
         self.head_is_up = True
         # By node and check: what it observes. The rest pass.
@@ -57,6 +59,7 @@ class SimulatedMonitor:
             for node in fleet.nodes
         ]
         fleet.ran = self.ran
+        fleet.reused_age = self.reused_age if kept else None
         return run_on_fleet(plan, fleet, watcher, stop, report)
 
     def round(self, after=EVERY):

@@ -80,6 +80,9 @@ def why_not_cleared(hold: Hold, nodes: Sequence[NodeReport], report: Report) -> 
         runs = [(n, r) for n in nodes for r in n.results if r.name == fault.check]
         if not runs:
             return f"{fault.check} failed before, and is not in this report"
+        # A monitor's report also has results of earlier runs.
+        if any(result.checked_at and result.checked_at < hold.latest for _, result in runs):
+            return f"{fault.check} has not run since the failure at {hold.latest}"
         if why := next(filter(None, (_doubt(fault, *run, report) for run in runs)), ""):
             return why
     return ""

@@ -129,9 +129,10 @@ class Returns:
 def _checks(
     hold: Hold, nodes: Sequence[NodeReport], plan: Plan, settings: Quarantine
 ) -> tuple[set[str], dict[str, Entry]]:
-    """The checks of this machine's regular rounds, and those that it must pass to return."""
+    """The checks that this machine's last round really ran, and those that it must pass."""
     groups = {node.group for node in nodes}
     regular = {e.name for g in plan.groups if g.name in groups for e in g.entries if plan.runs(e)}
+    regular -= {result.name for node in nodes for result in node.results if result.checked_at}
     entries = (e for group in plan.spec.groups if group.name in groups for e in group.entries)
     depth = settings.release.depth
     return regular, {e.name: e for e in entries if e.level.depth <= depth or e.name in hold.checks}

@@ -158,7 +158,8 @@ class Kubernetes(Scheduler):
         }
         with contextlib.suppress(_ConflictError):
             _call(self._api.create_namespaced_event, _NAMESPACE, event)
-        condition = {"type": CONDITION, "status": str(out), "lastTransitionTime": now, **about}
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
+        condition = {"type": CONDITION, "status": str(out), **times, **about}
         _call(self._api.patch_node_status, hold.name, {"status": {"conditions": [condition]}})
 
 

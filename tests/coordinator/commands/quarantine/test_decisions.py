@@ -94,6 +94,13 @@ def test_a_label_or_a_shared_name_puts_several_nodes_on_one_machine():
         assert whats(returned(both_pass, out)) == [("release", "host")]
 
 
+def test_a_monitors_report_releases_nothing_on_a_pass_from_before_the_failure():
+    before, failed, later = report_of(["a"]), report_of(["a"], ["a"]), report_of(["a"])
+    for checked, what in ((before, "leave"), (later, "release")):
+        results = tuple(replace(r, checked_at=checked.started) for r in later.nodes[0].results)
+        assert whats(returned(with_nodes(later, results=results), after(failed))) == [(what, "a")]
+
+
 def test_ray_does_not_hold_a_restarted_node_under_its_passing_name():
     twice = (Code.NODE_DUPLICATE.finding("twice", subject="a"),)
     report = with_nodes(report_of(["a", "a-2"], ["a-2"]), findings=twice)

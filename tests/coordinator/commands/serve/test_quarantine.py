@@ -246,6 +246,30 @@ def test_a_retry_that_cannot_connect_does_not_start_the_count_again(site):
     assert site.acts(3) == ["quarantine a"]
 
 
+def test_a_reused_pass_releases_no_node(site):
+    site = site(after=1, release="quick")
+    site.seen["a", "quick"] = [FAULT]
+    assert site.acts() == ["quarantine a"]
+    site.seen, site.reused_age = {}, 600
+    site.start_round()
+    assert (site.log.read_text(), site.monitor._background.request.nodes) == ("", ("a",))
+    assert site.acts() == ["release a"]
+
+
+def test_what_the_first_release_remembered_about_quarantine_is_understood(site):
+    site = site(release="quick")
+    site.seen["a", "quick"] = [FAULT]
+    assert site.acts(2) == ["quarantine a"]
+    (hold,) = site.monitor.pages.quarantine.holds
+    site.monitor.history.remember("kept out", {"a": hold.since})
+    site.monitor.history.remember("streaks", {"b": "1"})
+    site.restart()
+    site.seen = {("b", "quick"): [FAULT]}
+    assert site.acts() == []
+    assert site.metric("node_kept_out") == ['{group="all",node="a"}']
+    assert site.metric("quarantine_brake_engaged") == ['{group="all"}']
+
+
 def test_a_machine_is_followed_when_its_pod_gets_a_new_name(site):
     site = site(after=1, release="quick", max_returns=1)
     site.labels = {pod: {"fleetcheck/node-name": "m"} for pod in "axy"}
