@@ -113,7 +113,12 @@ class DocumentReader:
         self._limit_size(place, len(where))
         self._problems.places.setdefault(where, place)
         if not node.tag.startswith(_STANDARD_TAG):
-            self._problems.give_up_on(where, f"`{node.tag}` reads as a YAML tag; put it in quotes")
+            fix = (
+                "write `include: FILE` beside `checks`"
+                if node.tag == "!include"
+                else "put it in quotes"
+            )
+            self._problems.give_up_on(where, f"`{node.tag}` reads as a YAML tag; {fix}")
             return None
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*where, index)) for index, item in enumerate(node.value)]

@@ -58,6 +58,8 @@ def read_entry(data: Any, where: Where, problems: Problems, folders: Sequence[Pa
         words = list(data) if isinstance(data, dict) else [data or "KIND"]
         near = [word for word in words if "did you mean" in did_you_mean(str(word), ["check"])]
         advice = f"; did you mean `check` for `{near[0]}`?" if near else ", as in `- check: paths`"
+        if "include" in words:
+            advice = "; `include` goes beside `checks`, not under it"
         problems.add(where, f"each entry under `checks` names its kind with `check:`{advice}")
         return ParsedEntry(where, "")
     kind, own = None, {}

@@ -66,6 +66,8 @@ class Includes:
             name = self._expand(item.value) if isinstance(item, yaml.ScalarNode) else ""
             if not name.strip() or b"\0" in name.encode():
                 raise ValueError("`include` takes a file's path, or a list of them")
+            if "://" in name:
+                raise ValueError("`include` reads no URL; download the file, and give its path")
         except (ValueError, RecursionError) as error:
             self._problems.stop(place_of(item), str(error))
         return Path(place_of(item).file).parent / os.path.expanduser(name)
@@ -95,6 +97,8 @@ class Includes:
         # Opening a pipe could wait for ever.
         if file.exists() and not file.is_file():
             raise OSError("it is not a file")
+        if "*" in str(file) and not file.exists():
+            raise OSError("patterns are not expanded; list each file")
         with file.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
         self._bytes += len(content)

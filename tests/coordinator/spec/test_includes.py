@@ -119,3 +119,18 @@ def test_a_field_that_a_common_key_hides_is_reported(load, tmp_path):
     assert warning.subject.endswith("site/a.yaml:1")
     with pytest.raises(UsageError, match=r"`name` is a key of every check.*rename that field"):
         load("include: site/a.yaml", a="- {check: hidden_required:Ping, name: x}")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("include: site/*.yaml", "list each file"),
+        ("include: https://example.org/a.yaml", "reads no URL"),
+        ("checks: !include a.yaml", "`include: FILE` beside `checks`"),
+        ("checks: [{include: a.yaml}]", "`include` goes beside `checks`"),
+    ],
+)
+def test_another_tools_way_to_include_is_told_ours(tmp_path, text, said):
+    (tmp_path / "spec.yaml").write_text(text)
+    with pytest.raises(UsageError, match=said):
+        load_spec(tmp_path / "spec.yaml")
