@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Control characters could move the cursor or clear the screen; bidirectional ones reorder a line.
 _UNSAFE = re.compile(
@@ -25,6 +25,11 @@ def some(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     """Write `a, b, c and 29 more`."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return separator.join(names[:limit]) + more
+
+
+def first_of(names: Iterable[str]) -> str:
+    """Write `a and 29 more`, for names that come from a file."""
+    return some([shortened(name) for name in sorted(names)], 1)
 
 
 def either(choices: Sequence[object]) -> str:

@@ -31,7 +31,7 @@ _PER_NODE_NAME = re.compile(
     r"(^|[^a-z])([ug]uid|serial|hostname|pid|ip|mac|address|free|uptime|timestamp)(e?s)?($|[^a-z])",
     re.IGNORECASE,
 )
-_LOST_HINT = "compare its `lspci` with a healthy node's; if it is meant, give it its own group"
+_LOST_HINT = "compare its `lspci` with a healthy node's; if that is intended, give it its own group"
 _CORRUPTION_HINTS = {
     "replace_file": "copy the files to this node again",
     "inspect_hardware": "test this node's GPUs",

@@ -158,7 +158,7 @@ def _size_findings(members: Members, present: int, wanted: int) -> Iterator[Find
     died = f"Ray saw {', '.join(members.dead)} die"
     if present and members.unmatched:
         message = f"`select` has {some(members.unmatched)}, but no live node matches"
-        hint = f"correct or remove it, or {_JOIN_HINT}"
+        hint = f"correct or remove it. If the node should be there, {_JOIN_HINT}"
         yield Code.GROUP_UNMATCHED.finding(message, subject=subject, hint=hint)
     if not present:
         message = "has no nodes" + (f"; {died}" if members.dead else "")

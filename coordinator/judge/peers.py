@@ -148,7 +148,7 @@ def lack_of_peers(
         if result.status not in PASSING or node in odd:
             continue
         if unheard and entry.severity == "fail" and _wants_peers(group, entry, result):
-            hint = "give --nodes more nodes of this group, on which this check can run"
+            hint = "add nodes of this group to --nodes, so that there is something to compare with"
             yield node, Code.FLEET_NO_PEERS.finding(too_few, hint=hint)
         elif len(voters) < 2 and _is_unproven(node, group, entry, result, earlier):
             finding = Code.FLEET_NO_PEERS.finding(

@@ -26,7 +26,7 @@ def unmet_filters(
         if any(result.blocked_by or result.status != "skip" for result in skips):
             continue
         if skips:
-            reason, hint = skips[0].summary, "run it at a level and on nodes where it applies"
+            reason, hint = skips[0].summary, "run it where it applies, or leave it out of --only"
         elif word in how_to_add:
             reason, hint = "the default plan does not have it with these flags", how_to_add[word]
         else:

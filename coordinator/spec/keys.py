@@ -141,7 +141,7 @@ class CheckKeys(ProcessKeys):
     once: bool = False
     """For shared storage: one node runs the check, and the result counts for the whole group."""
     allow_skip: bool = False
-    """Let the node pass if the check does not apply there, as `fit` does not without a GPU.
+    """Let the node pass if the check does not apply there, such as `fit` without a GPU.
     Otherwise that is an `error`."""
 
     def __post_init__(self) -> None:

@@ -47,7 +47,7 @@ def judge_peer_to_peer(node: Node) -> Iterator[Observation]:
             "host.iommu",
             severity="warn",
             subject=f"GPU {some(translated)}",
-            message="the IOMMU translates its memory accesses, expected passthrough; "
+            message="the IOMMU translates its memory accesses, and is not in passthrough mode; "
             "peer-to-peer copies can be slow or hang",
             hint="boot with `iommu=pt`, or turn the IOMMU off in the firmware",
         )
@@ -64,7 +64,7 @@ def _judge_acs(node: Node) -> Iterator[Observation]:
             "host.acs",
             severity="warn",
             subject=f"PCI bridge {some(redirecting)}",
-            message="ACS redirects peer-to-peer traffic through the CPU, expected it off; "
+            message="ACS redirects peer-to-peer traffic through the CPU, and should be off; "
             "NCCL can be slow or hang",
             hint="turn ACS off in the firmware, or run `setpci -s BRIDGE ECAP_ACS+6.w=0` at boot",
         )

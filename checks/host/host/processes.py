@@ -40,7 +40,7 @@ def _read_process(folder: Path) -> Process:
 
 
 def read_processes(node: Node) -> list[Process]:
-    """With the threads of those that cannot finish exiting, which a stuck thread causes."""
+    """Includes the threads of exiting processes, because one stuck thread blocks the exit."""
     found = [_read_process(folder) for folder in children(node.proc, r"\d+")]
     exiting = (process.folder / "task" for process in found if process.state == "Z")
     return found + [_read_process(task) for tasks in exiting for task in children(tasks, r"\d+")]

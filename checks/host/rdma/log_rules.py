@@ -1,4 +1,4 @@
-"""Finds an adapter's faults in the kernel log. A single run sees past flaps only there."""
+"""Finds an adapter's faults in the kernel log. A single run has no other record of them."""
 
 from __future__ import annotations
 

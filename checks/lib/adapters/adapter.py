@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter, and holds its LoRA matrices against its own settings."""
+"""Reads a PEFT adapter, and compares its LoRA matrices with its own settings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Holds a LoRA adapter against its base model: the modules, and their widths."""
+"""Compares a LoRA adapter with its base model: the modules, and their widths."""
 
 from __future__ import annotations
 

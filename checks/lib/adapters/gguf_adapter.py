@@ -1,4 +1,4 @@
-"""Holds a LoRA adapter in a GGUF against its base model, by llama.cpp's rules."""
+"""Compares a LoRA adapter in a GGUF with its base model, by llama.cpp's rules."""
 
 from __future__ import annotations
 

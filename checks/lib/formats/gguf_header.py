@@ -40,7 +40,7 @@ def read_gguf(stream: BinaryIO, size: int, name: str) -> Header:
     """Read the header of a seekable stream of `size` bytes, a MiB at a time.
 
     Only `seek` and `read` are called. An unusable header is a FindingError. In the metadata, a
-    long array is an `Unread`, which has a `len`.
+    long array is an `LongValue`, which has a `len`.
     """
     reader = ValueReader(stream, size, name)
     tensor_count, key_count = _preamble(reader, size, name)

@@ -32,7 +32,7 @@ _TYPE = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
-class Unread:
+class LongValue:
     """A long array or string, such as the vocabulary, of which only the length is known."""
 
     length: int
@@ -81,7 +81,7 @@ class ValueReader:
         return self.take(length).decode(errors="replace")
 
     def value(self) -> Any:
-        """Read a type and its value: a number, a bool, a string, a list, or `Unread`."""
+        """Read a type and its value: a number, a bool, a string, a list, or `LongValue`."""
         (kind,) = self.unpack(_TYPE)
         return self._item(kind, 0)
 
@@ -121,9 +121,9 @@ class ValueReader:
         if length <= _MAX_KEPT_STRING_BYTES and self._may_keep(length):
             return self.take(length).decode(errors="replace")
         self._skip(length)
-        return Unread(length)
+        return LongValue(length)
 
-    def _array(self, depth: int) -> list[Any] | Unread:
+    def _array(self, depth: int) -> list[Any] | LongValue:
         (kind,), (count,) = self.unpack(_TYPE), self.unpack(_LENGTH)
         if kind not in _SCALARS and kind not in (_STRING, _ARRAY):
             raise self.malformed(f"is an array of the unknown value type {kind}")
@@ -136,7 +136,7 @@ class ValueReader:
             self._skip_strings(count)
         else:
             self._skip(min_bytes)
-        return Unread(count)
+        return LongValue(count)
 
     def _check_limits(self, kind: int, count: int, depth: int) -> None:
         self._strings += count * (kind == _STRING)

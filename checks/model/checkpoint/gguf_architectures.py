@@ -12,7 +12,7 @@ from fleetcheck.checks.model.checkpoint.gguf_tables import KNOWN_ARCHITECTURES
 
 _EXPERTS = "ffn_gate_inp exp_probs_b ffn_(gate|up|down|gate_up)_(exps|shexp) ffn_latent_(up|down)"
 # gguf's tables say what the converter writes. The loader takes these too, in these architectures.
-_ALSO_TAKEN = {
+_ALSO_USED = {
     "rope_freqs rope_factors_(long|short)": "llama llama-embed deci refact granite granitemoe "
     "granitehybrid falcon-h1 apertus cogvlm pangu-embedded mistral3 step35",
     _EXPERTS: "llama llama-embed refact bert jina-bert-v3 nomic-bert gemma4 deepseek2 nemotron_h "
@@ -24,7 +24,7 @@ _ALSO_TAKEN = {
     "layer_output_norm": "mimo2",
 }
 # Fused or separate attention, and the heads of classifiers, embedders and token prediction.
-_ALWAYS_TAKEN = r"attn_(q|k|v|qkv) cls cls\..* dense_[23] nextn\..*"
+_ALWAYS_USED = r"attn_(q|k|v|qkv) cls cls\..* dense_[23] nextn\..*"
 
 _SSM = "plamo2 mamba2 nemotron_h nemotron_h_moe granitehybrid falcon-h1 qwen3next qwen35 qwen35moe"
 _SHARED = "deepseek deepseek2 deepseek2-ocr glm-dsa mistral4 glm4moe bailingmoe bailingmoe2 dots1"
@@ -99,9 +99,9 @@ def stem_of(name: str) -> str:
     return re.sub(r"\.[0-9]+\.", ".{bid}.", stem, count=1)
 
 
-def is_taken(architecture: str, stem: str) -> bool:
+def is_used(architecture: str, stem: str) -> bool:
     """Whether llama.cpp may use such a tensor. The architecture must have a table."""
-    extras = "|".join([*_ALWAYS_TAKEN.split(), *_entries(_ALSO_TAKEN, architecture)])
+    extras = "|".join([*_ALWAYS_USED.split(), *_entries(_ALSO_USED, architecture)])
     listed = stem in tensor_tables()[architecture]
     return listed or bool(re.fullmatch(extras, stem.removeprefix("blk.{bid}.")))
 

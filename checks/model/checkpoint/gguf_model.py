@@ -12,12 +12,12 @@ from fleetcheck.checks.base import CodeInfo
 from fleetcheck.checks.lib.formats.faults import MAX_FINDINGS, fault
 from fleetcheck.checks.lib.formats.gguf_header import alignment_of, padded
 from fleetcheck.checks.lib.formats.gguf_hyperparameters import MAX_BLOCKS, Hyperparameters
-from fleetcheck.checks.lib.formats.gguf_values import Unread
+from fleetcheck.checks.lib.formats.gguf_values import LongValue
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.checkpoint.gguf_architectures import (
     has_table,
-    is_taken,
+    is_used,
     needed_keys,
     stem_of,
     tensor_tables,
@@ -110,7 +110,7 @@ def _vocabulary(
     metadata: Mapping[str, Any], shapes: Shapes, name: str, exact: bool
 ) -> Iterator[Finding]:
     tokens = metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(tokens, (list, Unread)):
+    if not isinstance(tokens, (list, LongValue)):
         return
     listed = f"{name} lists {counted(len(tokens), 'token')}"
     for key in (EMBEDDING, "output.weight") if exact else (EMBEDDING,):
@@ -122,7 +122,7 @@ def _vocabulary(
             yield _fault("vocabulary", key, message, "warn")
     for key in ("tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
         values = metadata.get(key)
-        if isinstance(values, (list, Unread)) and len(values) < len(tokens):
+        if isinstance(values, (list, LongValue)) and len(values) < len(tokens):
             yield _fault("vocabulary", key, f"has {counted(len(values), 'value')}, but {listed}")
 
 
@@ -138,7 +138,7 @@ def _unused_tensors(model: Hyperparameters, shapes: Shapes, name: str) -> Iterat
     by_stem = defaultdict(list)
     for key in shapes:
         by_stem[stem_of(key)].append(key)
-    unused = [stem for stem in by_stem if not is_taken(model.architecture, stem)]
+    unused = [stem for stem in by_stem if not is_used(model.architecture, stem)]
     for stem in unused[:MAX_FINDINGS]:
         first, *others = by_stem[stem]
         where = f"{name}, as in {counted(len(others), 'other block')}" if others else name

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from fleetcheck.checks.lib.formats.config import Part, Settings
 from fleetcheck.checks.lib.formats.model_faults import SAME_SOURCE, SOME_TENSORS, fault
-from fleetcheck.checks.lib.text import counted, shortened, some
+from fleetcheck.checks.lib.text import counted, first_of
 from fleetcheck.checks.model._architecture.skeleton import Skeleton
 from fleetcheck.checks.model.model.experts import expert_faults, expert_prefix, unfuse_experts
 from fleetcheck.checks.model.model.loading import simulate_load
@@ -31,10 +31,6 @@ def _pattern(name: str) -> str:
 def _block_number(name: str) -> str | None:
     match = _NUMBER.search(name)
     return match[0] if match else None
-
-
-def _listed(names: list[str]) -> str:
-    return some([shortened(name) for name in sorted(names)], 1)
 
 
 class TensorJudge:
@@ -76,7 +72,7 @@ class TensorJudge:
                 yield from self._wrong_shape(key)
         yield from self._unexpected()
         if hidden := [name for name in unknown if not self._spare.holds(name)]:
-            yield self._not_judged(f"packing hides the shapes of {_listed(hidden)}")
+            yield self._not_judged(f"packing hides the shapes of {first_of(hidden)}")
 
     def _not_judged(self, reason: str) -> NotChecked:
         return NotChecked(self._part.prefix + SOME_TENSORS, reason)
@@ -98,7 +94,7 @@ class TensorJudge:
     def _missing(self, explained: tuple[str, ...]) -> Iterator[Finding | NotChecked]:
         keys = sorted(key for key in self._load.missing if not self._may_be_absent(key))
         if maybe_renamed := [key for key in keys if self._may_be_renamed(key)]:
-            wanted = f"{self._skeleton.name} needs {_listed(maybe_renamed)}"
+            wanted = f"{self._skeleton.name} needs {first_of(maybe_renamed)}"
             yield self._not_judged(f"{wanted}, which may be stored under other names")
         by_layer = defaultdict(list)
         keys = sorted(set(keys) - set(maybe_renamed))
@@ -109,8 +105,8 @@ class TensorJudge:
         needs = f"{self._skeleton.name} with this config needs"
         if len(keys) > len(self._keys) / 2 and self._load.unexpected and by_layer:
             message = (
-                f"{needs} {_listed(keys)}, but the checkpoint names its tensors "
-                f"{_listed(list(self._load.unexpected))}"
+                f"{needs} {first_of(keys)}, but the checkpoint names its tensors "
+                f"{first_of(list(self._load.unexpected))}"
             )
             yield fault("missing_tensor", self._part.prefix + "config.json", message)
             return
@@ -118,7 +114,7 @@ class TensorJudge:
             if len(absent) > 3 and layer not in filled:
                 names = [self._stored_name(key) for key in absent]
                 subject = match[1] if (match := _LAYER.fullmatch(names[0])) else layer
-                message = f"this whole layer is absent, but {needs} it: {_listed(names)}"
+                message = f"this whole layer is absent, but {needs} it: {first_of(names)}"
                 yield fault("missing_tensor", f"{subject}*", message)
             else:
                 yield from (self._one_missing(key, needs) for key in absent)
@@ -203,7 +199,7 @@ class TensorJudge:
             shapes = sorted({self._plain.shapes.get(name, ()) for name in names})
             parts = sorted({_pattern(name).rpartition("*.")[2] for name in names})
             message = (
-                f"cannot be made from {_listed(names)}: a part is missing or has a wrong shape "
+                f"cannot be made from {first_of(names)}: a part is missing or has a wrong shape "
                 f"(found {', '.join(parts)}, of shapes {[list(shape) for shape in shapes]})"
             )
             yield fault("wrong_shape", key, message)
@@ -237,9 +233,9 @@ class TensorJudge:
             if biases and not self._plain.method:
                 rest -= set(biases)
                 message = "the config turns these biases off, so a loader drops them"
-                yield fault("unused_tensor", _listed(biases), message, severity="warn")
+                yield fault("unused_tensor", first_of(biases), message, severity="warn")
         if rest:
-            yield NotChecked(_listed(list(rest)), f"not used by {self._skeleton.name}")
+            yield NotChecked(first_of(list(rest)), f"not used by {self._skeleton.name}")
 
     def _dropped_layers(self) -> dict[str, set[str]]:
         known = {_pattern(key) for key in self._keys}

@@ -163,7 +163,7 @@ class Client:
         return Request(connection, parts.path + route, headers, body)
 
     def get(self, route: str, seconds: float, *, insist: bool = False) -> Request:
-        """The first try to end within this time, or else one that has not `ended`.
+        """The first attempt that ends within this time. If none does, one that is still open.
 
         After a burst, llama-server leaves connections without a thread, and each new connection
         gives one to the oldest. `insist` opens more, so use it only for a cheap route.
@@ -183,5 +183,5 @@ class Client:
         return text.replace(self._key, "[redacted]") if self._key else text
 
     def shown(self, text: str, limit: int = 200) -> str:
-        """Text from the server, on one line. The key goes first: a cut one would not be found."""
+        """The server's text on one line. Redact the key before cutting, or part of it stays."""
         return printable(shortened(self.redact(text), limit))

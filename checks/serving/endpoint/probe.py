@@ -19,7 +19,7 @@ from fleetcheck.checks.observations import (
 from fleetcheck.checks.serving.endpoint.answers import CHAT, COMPLETIONS, Answer
 from fleetcheck.checks.serving.endpoint.failures import NAN_HINT, RefusedError
 from fleetcheck.checks.serving.endpoint.quality import fingerprint, why_degenerate
-from fleetcheck.checks.serving.endpoint.server import Question, Server
+from fleetcheck.checks.serving.endpoint.server import Query, Server
 from fleetcheck.checks.units import Unit
 
 # Any language model can go on from these, by looking back to a certain position. Each has a little
@@ -72,14 +72,14 @@ class Probe:
     def fixed_prompts(self) -> Iterator[Observation]:
         yield Step("ask the fixed prompts")
         try:
-            self._answers.append(self._server.ask_first(self._question(FIXED_PROMPTS[0])))
+            self._answers.append(self._server.ask_first(self._query(FIXED_PROMPTS[0])))
         except RefusedError as error:
             if not error.route_missing:
                 raise
             self._route = CHAT
-            self._answers.append(self._server.ask_first(self._question(FIXED_PROMPTS[0])))
+            self._answers.append(self._server.ask_first(self._query(FIXED_PROMPTS[0])))
             yield NotChecked(COMPLETIONS, "the server has only the chat route, so that was probed")
-        self._answers += [self._server.ask(self._question(text)) for text in FIXED_PROMPTS[1:]]
+        self._answers += [self._server.ask(self._query(text)) for text in FIXED_PROMPTS[1:]]
         yield from self._speed()
         self._require_sound(self._answers, self._route)
 
@@ -90,7 +90,7 @@ class Probe:
         # Its own Server: if only this route refuses logprobs, the repeats must still have them.
         server = Server(self._client, self._server.model)
         try:
-            self._require_sound([server.ask_first(Question(_CHAT_PROMPT, _MAX_TOKENS, CHAT))], CHAT)
+            self._require_sound([server.ask_first(Query(_CHAT_PROMPT, _MAX_TOKENS, CHAT))], CHAT)
         except FindingError as error:
             if error.finding.code not in _CHAT_FAULTS:
                 raise
@@ -105,7 +105,7 @@ class Probe:
         subject = self._prompt_shown(prompt.prompt)
         yield Step(f"ask {subject}")
         route = CHAT if prompt.chat else self._route
-        answer = self._server.ask(Question(prompt.prompt, prompt.max_tokens, route))
+        answer = self._server.ask(Query(prompt.prompt, prompt.max_tokens, route))
         if prompt.expect.casefold() in answer.text.casefold():
             return
         expected = f'"{self._client.shown(prompt.expect)}"'
@@ -152,14 +152,14 @@ class Probe:
         yield Step("ask the fixed prompts in two pieces")
         in_pieces = []
         for text in FIXED_PROMPTS:
-            whole = self._question(text)
+            whole = self._query(text)
             self._server.ask(replace(whole, prompt=text[: len(text) // 2], max_tokens=1))
             in_pieces.append(self._server.ask(whole))
         yield Step("ask the fixed prompts together")
-        return [in_pieces, self._server.ask_together(list(map(self._question, FIXED_PROMPTS)))]
+        return [in_pieces, self._server.ask_together(list(map(self._query, FIXED_PROMPTS)))]
 
-    def _question(self, prompt: str) -> Question:
-        return Question(prompt, _MAX_TOKENS, self._route)
+    def _query(self, prompt: str) -> Query:
+        return Query(prompt, _MAX_TOKENS, self._route)
 
     def _require_sound(self, answers: Sequence[Answer], route: str) -> None:
         subject = self._client.url + route

@@ -42,7 +42,7 @@ def why_degenerate(answer: Answer) -> str:
 
 
 def _scores(answers: Sequence[Answer]) -> Scores:
-    """Each position is a case, named after all text before it, since answers can part ways."""
+    """Each position is named after all text before it, because answers can diverge."""
     scores = {}
     for answer in answers:
         before = answer.prompt

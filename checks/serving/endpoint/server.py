@@ -26,11 +26,11 @@ _TOP_LOGPROBS = 5
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     prompt: str
     max_tokens: int
     route: str = COMPLETIONS
-    # Questions with the same salt may share the server's prefix cache. A new salt avoids it.
+    # Queries with the same salt may share the server's prefix cache. A new salt avoids it.
     salt: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
@@ -57,31 +57,31 @@ class Server:
         self.with_logprobs = True
         self._salts: set[str] = set()
 
-    def ask(self, question: Question) -> Answer:
-        return self.ask_together([question])[0]
+    def ask(self, query: Query) -> Answer:
+        return self.ask_together([query])[0]
 
-    def ask_first(self, question: Question) -> Answer:
+    def ask_first(self, query: Query) -> Answer:
         """Some servers refuse logprobs, as with speculative decoding. Then go on without them."""
         try:
-            return self.ask(question)
+            return self.ask(query)
         except RefusedError as error:
             if error.route_missing or not self.with_logprobs:
                 raise
         self.with_logprobs = False
-        return self.ask(question)
+        return self.ask(query)
 
-    def ask_together(self, questions: Sequence[Question]) -> list[Answer]:
-        requests = [self.client.send(each.route, self._body(each)) for each in questions]
+    def ask_together(self, queries: Sequence[Query]) -> list[Answer]:
+        requests = [self.client.send(each.route, self._body(each)) for each in queries]
         try:
             self._await(requests)
             return [
-                read_answer(self.client, question.route, request, question.prompt)
-                for question, request in zip(questions, requests, strict=True)
+                read_answer(self.client, query.route, request, query.prompt)
+                for query, request in zip(queries, requests, strict=True)
             ]
         except QueueFullError as error:
             # If there were several, they may have filled the queue themselves.
-            if len(questions) > 1:
-                return [self.ask(question) for question in questions]
+            if len(queries) > 1:
+                return [self.ask(query) for query in queries]
             watch = ActivityWatch(self.client, self.model.server)
             raise FindingError(watch.verdict(str(error), refused=True)) from None
         finally:
@@ -105,23 +105,23 @@ class Server:
         if not end_within(0):
             raise FindingError(verdict)
 
-    def _body(self, question: Question) -> dict[str, Any]:
+    def _body(self, query: Query) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self.model.request_name,
-            "max_tokens": question.max_tokens,
+            "max_tokens": query.max_tokens,
             "temperature": 0,
             "stream": True,
         }
-        if question.route == CHAT:
-            body["messages"] = [{"role": "user", "content": question.prompt}]
+        if query.route == CHAT:
+            body["messages"] = [{"role": "user", "content": query.prompt}]
             logprobs = {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
         else:
-            body["prompt"] = question.prompt
+            body["prompt"] = query.prompt
             logprobs = {"logprobs": _TOP_LOGPROBS}
         # An unknown server may refuse fields that OpenAI does not have.
         if self.model.server == "llama.cpp":
-            body["cache_prompt"] = question.salt in self._salts
+            body["cache_prompt"] = query.salt in self._salts
         elif self.model.server != "unknown":
-            body["cache_salt"] = question.salt
-        self._salts.add(question.salt)
+            body["cache_salt"] = query.salt
+        self._salts.add(query.salt)
         return body | logprobs if self.with_logprobs else body

@@ -197,7 +197,7 @@ def _read_words(command: Command, words: Sequence[str]) -> None:
 
 
 def _take_spare_words(command: Command, spare: list[str], swallowed: list[str]) -> None:
-    """The first is the model. A switch that we do not know may seem to have it as its value."""
+    """The first spare word is the model. An unknown switch may have taken it as its value."""
     flag = command.server.model_flag
     if command.invocation.start[-1] == "serve" and flag not in command.values:
         paths = [word for word in swallowed if "/" in word and "--config" not in command.values]

@@ -44,7 +44,7 @@ class Installed:
 
 
 def find_installed(command: Command) -> Installed | None:
-    """A program with a folder decides. Otherwise this interpreter comes first, then PATH."""
+    """Look beside the program if it has a folder. Else in this interpreter, then on PATH."""
     program = shutil.which(command.program, path=command.env.get("PATH"))
     if command.server is LLAMA_SERVER:
         return _llama_cpp(program) if program else None
@@ -60,7 +60,7 @@ def find_installed(command: Command) -> Installed | None:
 
 
 def _environment_of(program: str) -> tuple[str, tuple[str, ...]]:
-    # An environment's python is a link that leads out of it. A link to a script leads into it.
+    # Follow a link to a script, but not a venv's python, which links out of the venv.
     is_python = os.path.basename(program).startswith("python")
     scripts = Path(program if is_python else os.path.realpath(program)).parent
     patterns = ("lib*/python3*/*-packages", "local/lib/python3*/*-packages")

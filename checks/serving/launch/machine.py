@@ -67,7 +67,7 @@ class Assume:
 class Machine:
     # What the server can use, in its own order.
     devices: list[Gpu]
-    # False if `devices` only stands for as many as the command needs.
+    # False if the number of GPUs is unknown. `devices` then has as many as the command needs.
     is_counted: bool = True
     # This node is not the one that will serve, so its ports and programs say nothing.
     is_assumed: bool = False

@@ -25,7 +25,7 @@ _MAX_ROPE_FACTOR = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
-    """All is empty for a model that cannot be read. The rules then pass over it."""
+    """All is empty for a model that cannot be read. The rules then skip it."""
 
     path: Path | None = None
     # config.json, with the command's overrides.

@@ -23,7 +23,7 @@ class Server:
     package: str
     # The words that start it. The first may have a folder before it.
     entry_points: tuple[tuple[str, ...], ...]
-    # Every rule was read in `version`. Those that do not drift hold in `oldest_version` too.
+    # All rules come from `version`'s source. The stable ones also hold in `oldest_version`.
     version: str
     oldest_version: str
     port: int

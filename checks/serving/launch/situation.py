@@ -44,7 +44,7 @@ class Situation:
     version: str
 
     @property
-    def is_read_version(self) -> bool:
+    def is_reference_version(self) -> bool:
         return release(self.version) == release(self.command.server.version)
 
     @property
@@ -62,7 +62,9 @@ class Situation:
     ) -> Finding:
         """The server does not start. For a version whose rule was not read, it only warns."""
         server, found = self.command.server, finding(code, flag, message, hint)
-        if self.is_read_version or (not drifts and (self.is_known_version or not self.version)):
+        if self.is_reference_version or (
+            not drifts and (self.is_known_version or not self.version)
+        ):
             return found
         other = f"{self.version} may differ" if self.version else "this node's version is unknown"
         doubt = f"{server.title} {server.version} refuses this; {other}"

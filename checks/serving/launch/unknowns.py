@@ -1,4 +1,4 @@
-"""Reports what could not be read or known, so that no rule passes over it in silence."""
+"""Reports what could not be read or known, so that no rule skips it silently."""
 
 from __future__ import annotations
 
@@ -65,8 +65,8 @@ def server(situation: Situation) -> Seen:
         if situation.gpu is None:
             hint += "; if this node will not serve, leave it out with --nodes '!NAME'"
         yield finding("server", known.package, "is not installed on this node", hint, "error")
-    elif not situation.is_read_version:
-        message = f"the rules are those of {known.version}, not of {version or 'this build'}"
+    elif not situation.is_reference_version:
+        message = f"the rules were written for {known.version}, not of {version or 'this build'}"
         if version and not situation.is_known_version:
             hint = (
                 "run at level standard, which asks vLLM" if known is VLLM else "try it on one node"

@@ -1,4 +1,4 @@
-"""Recognizes a maker's own format, and holds its tensors against its settings."""
+"""Recognizes a maker's own format, and compares its tensors with its settings."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fleetcheck.checks.lib.formats.config import Part, Settings
 from fleetcheck.checks.lib.formats.model_faults import ALL_TENSORS, SOME_TENSORS, fault
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
-from fleetcheck.checks.lib.text import shortened, some
+from fleetcheck.checks.lib.text import first_of, shortened
 from fleetcheck.checks.model._architecture.skeleton import CannotJudgeError
 from fleetcheck.checks.model.model.loading import Shapes
 from fleetcheck.checks.model.model.native import shapes
@@ -125,13 +125,9 @@ def judge_native(
     yield from plain.findings
     yield from _compare(expected, plain, file)
     if plain.unknown_shapes:
-        reason = f"packing hides the shapes of {_listed(plain.unknown_shapes)}"
+        reason = f"packing hides the shapes of {first_of(plain.unknown_shapes)}"
         yield NotChecked(prefix + SOME_TENSORS, reason)
     return plain
-
-
-def _listed(names: set[str]) -> str:
-    return some([shortened(name) for name in sorted(names)], 1)
 
 
 def _by_layer(names: set[str]) -> dict[str, set[str]]:
@@ -153,7 +149,7 @@ def _compare(expected: Shapes, plain: Unquantized, file: str) -> Iterator[Findin
     filled = _by_layer(set(stored))
     for layer, names in _by_layer(missing).items():
         if len(names) > 1 and layer not in filled:
-            message = f"this whole layer is absent, but {file} needs it: {_listed(names)}"
+            message = f"this whole layer is absent, but {file} needs it: {first_of(names)}"
             yield fault("missing_tensor", f"{layer}*", message)
         else:
             message = f"is absent, but {file} needs it"
@@ -167,7 +163,7 @@ def _compare(expected: Shapes, plain: Unquantized, file: str) -> Iterator[Findin
     patterns = {_NUMBER.sub("*", name) for name in expected}
     surplus = {name for name in unused if _NUMBER.sub("*", name) in patterns}
     for layer, names in _by_layer(surplus).items():
-        message = f"holds {_listed(names)}, but {file} has fewer layers or experts"
+        message = f"holds {first_of(names)}, but {file} has fewer layers or experts"
         yield fault("unused_tensor", f"{layer}*", message)
     if unused - surplus:
-        yield NotChecked(_listed(unused - surplus), f"not described by {file}")
+        yield NotChecked(first_of(unused - surplus), f"not described by {file}")

@@ -89,7 +89,7 @@ def sampling_defaults(situation: Situation) -> Seen:
 def compilers(situation: Situation) -> Seen:
     """vLLM turns off the kernels that it cannot compile."""
     installed, command = situation.installed, situation.command
-    if not (installed and situation.is_read_version) or situation.machine.is_assumed:
+    if not (installed and situation.is_reference_version) or situation.machine.is_assumed:
         return
     home = command.env.get("CUDA_HOME") or "/usr/local/cuda"
     path = os.pathsep.join(

@@ -60,7 +60,7 @@ def wheel_and_driver(situation: Situation) -> Seen:
     is_own = installed is not None and not situation.machine.is_assumed
     source = installed.source("torch/version.py") if installed and is_own else ""
     built = re.search(r"^cuda\b.*= *['\"]([0-9.]+)", source, re.MULTILINE)
-    cuda = built[1] if built else _WHEEL_CUDA if situation.is_read_version else ""
+    cuda = built[1] if built else _WHEEL_CUDA if situation.is_reference_version else ""
     if cuda and situation.capability >= _BLACKWELL and release(cuda) < _BLACKWELL_CUDA:
         message = f"its torch is built for CUDA {cuda}, which has no sm_{situation.capability}"
         yield _software(finding("capability", server.package, message, "install a CUDA 13 build"))

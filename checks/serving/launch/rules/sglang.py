@@ -170,7 +170,7 @@ def kernel_packages(situation: Situation) -> Seen:
     for name, least in _LEAST_VERSIONS.items():
         found = installed.version_of(name)
         is_used = uses_flashinfer or name == "sglang-kernel"
-        if found and is_used and situation.is_read_version and version(found) < version(least):
+        if found and is_used and situation.is_reference_version and version(found) < version(least):
             message = f"is {found}, and SGLang {situation.version} needs {least} or newer"
             yield finding("server", name, message, f"install '{name}>={least}'")
 

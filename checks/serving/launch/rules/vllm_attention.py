@@ -138,7 +138,7 @@ def attention(situation: Situation) -> Seen:
     command = situation.command
     named = command.get(_FLAG) or command.get("--attention-config", {}).get("backend") or "auto"
     name = shortened(str(named).upper(), 60)
-    if "VLLM_ATTENTION_BACKEND" in command.invocation.variables and situation.is_read_version:
+    if "VLLM_ATTENTION_BACKEND" in command.invocation.variables and situation.is_reference_version:
         yield warning("degraded", "VLLM_ATTENTION_BACKEND", "is no longer read", f"use {_FLAG}")
     working = [each for each in _BACKENDS if not any(_problems(situation, each))]
     if name == "AUTO":

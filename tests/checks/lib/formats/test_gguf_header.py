@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fleetcheck.checks.lib.formats.ggml_types import BY_NUMBER
 from fleetcheck.checks.lib.formats.gguf_header import read_gguf
-from fleetcheck.checks.lib.formats.gguf_values import Unread
+from fleetcheck.checks.lib.formats.gguf_values import LongValue
 from fleetcheck.checks.observations import FindingError
 from tests.support.checkpoints.ggufs import GGUF_FILE, Quant, encode, gguf_files, video_gguf
 from tests.support.checkpoints.llama import noise
@@ -99,7 +99,7 @@ def test_a_long_array_is_stepped_over_and_tensor_data_is_not_fetched(most):
     )
     stream = Trickle(data, most)
     header = read_gguf(stream, len(data), "x")
-    assert header.metadata == {"k": Unread(2000), "after": 9}
+    assert header.metadata == {"k": LongValue(2000), "after": 9}
     assert data[: header.header_end].endswith(tensor_entry("t", [1 << 20]))
     assert stream.sent <= 1 << 20
 
