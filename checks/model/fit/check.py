@@ -220,7 +220,9 @@ class Fit(Check):
             longest = split.longest_context(self._usable)
             fitting = f"a context of about {longest:,} fits" if longest else "no context fits"
             hint = f"{fitting}; for more, set a smaller `kv_dtype` or `concurrency`, or {_SMALLER}"
-            severity = "fail" if context else "warn"
+            if not context:
+                severity = "warn"
+                hint += ". This is the model's longest context, so it only warns: set `context` to yours"
         elif model.offloads and not asked:
             severity, hint = "warn", f"the server must leave some weights on the CPU; or {_SMALLER}"
         else:
