@@ -143,5 +143,5 @@ def judge_power_limit(card: Card) -> Iterator[Finding]:
             subject=card.device.subject,
             message=f"its power limit is {limit:.0f} W, {card.power_share:.0%} of the default "
             f"{default:.0f} W; expected at least {_POWER_FLOORS.warn:.0%}",
-            hint="raise it with `nvidia-smi -pl` or `amd-smi set`; if that is intended, add a waiver",
+            hint="raise it with `nvidia-smi -pl` or `amd-smi set`; if it is intended, waive it",
         )

@@ -66,7 +66,7 @@ def server(situation: Situation) -> Seen:
             hint += "; if this node will not serve, leave it out with --nodes '!NAME'"
         yield finding("server", known.package, "is not installed on this node", hint, "error")
     elif not situation.is_reference_version:
-        message = f"the rules were written for {known.version}, not of {version or 'this build'}"
+        message = f"the rules were written for {known.version}, not {version or 'this build'}"
         if version and not situation.is_known_version:
             hint = (
                 "run at level standard, which asks vLLM" if known is VLLM else "try it on one node"
