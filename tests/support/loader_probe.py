@@ -13,7 +13,7 @@ import numpy as np
 from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
 from fleetcheck.checks.model.checkpoint.check import Checkpoint
 from fleetcheck.checks.model.checkpoint.gguf_architectures import (
-    is_taken,
+    is_used,
     needed_keys,
     tensor_tables,
 )
@@ -142,7 +142,7 @@ def compare_with_loader(install, folder, architecture):
         unused = {
             stem.format(bid=0, xid=0) + ".weight": [1]
             for stem in sorted(stems)
-            if not is_taken(architecture, stem) and not stem.startswith(("v.", "a.", "mm."))
+            if not is_used(architecture, stem) and not stem.startswith(("v.", "a.", "mm."))
         }
         # It counts the tensors that it took, so one load tells about all of them.
         stuffed = replace(model, tensors=model.tensors | unused)

@@ -222,7 +222,7 @@ class Fit(Check):
             hint = f"{fitting}; for more, set a smaller `kv_dtype` or `concurrency`, or {_SMALLER}"
             if not context:
                 severity = "warn"
-                hint += ". This is the model's longest context, so it only warns: set `context` to yours"
+                hint += ". Without a `context` in the spec, this only warns"
         elif model.offloads and not asked:
             severity, hint = "warn", f"the server must leave some weights on the CPU; or {_SMALLER}"
         else:

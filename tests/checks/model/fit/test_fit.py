@@ -84,7 +84,7 @@ def test_a_context_that_does_not_fit_fails_and_the_hint_s_does_fit(judge):
 def test_the_model_s_longest_context_only_warns(judge):
     seen = judge(80, 80)
     assert seen.status == "warn"
-    assert "it only warns: set `context`" in seen.finding("fit.too_large").hint
+    assert "Without a `context` in the spec" in seen.finding("fit.too_large").hint
 
 
 def test_a_stated_utilization_is_a_limit(judge):
