@@ -7,6 +7,7 @@ import time
 import pytest
 from gguf import GGMLQuantizationType
 
+from fleetcheck.checks.serving.endpoint import probe
 from fleetcheck.checks.serving.endpoint.check import Endpoint
 from fleetcheck.checks.serving.endpoint.client import Client
 from fleetcheck.checks.serving.endpoint.probe import Prompt
@@ -23,15 +24,17 @@ ENTRY = {"check": "endpoint", "url": "127.0.0.1"}
 def spoiled(tmp_path_factory):
     """Two layers, and one weight that is NaN."""
     path = tmp_path_factory.mktemp("nan") / "nan.gguf"
-    return write_smollm2(path, GGMLQuantizationType.F16, layers=2, nan=True)
+    return write_smollm2(path, GGMLQuantizationType.F32, layers=2, nan=True)
 
 
-def test_a_fluent_but_wrong_model_is_caught_and_a_loaded_replica_is_not(tmp_path):
+def test_a_fluent_but_wrong_model_is_caught_and_a_loaded_replica_is_not(tmp_path, monkeypatch):
+    # Each token is slow on one core, and half of them are enough to tell the models apart.
+    monkeypatch.setattr(probe, "_MAX_TOKENS", 4)
     model = write_smollm2(tmp_path / "smol.gguf")
     with llama_server(model, "-np", "4") as server:
         prompts = (Prompt(prompt="The capital of France is", expect="paris", max_tokens=2),)
         idle = observe(Endpoint(url=f"{server.url}/v1", context=512, prompts=prompts, wait=120))
-        with server.traffic(clients=1, prompt_words=60, max_tokens=6):
+        with server.traffic(clients=1, prompt_words=60, max_tokens=16):
             loaded = observe(Endpoint(url=server.url, chat=False, wait=120))
     assert (idle.codes, loaded.codes) == ([], [])
     assert idle.summary == "smol.gguf answers on llama.cpp, with a context of 512"

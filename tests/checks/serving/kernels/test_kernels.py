@@ -11,7 +11,6 @@ from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.serving.kernels import backends, eager, tuning
 from fleetcheck.checks.serving.kernels import check as kernels
 from fleetcheck.checks.serving.kernels.check import Kernels
-from tests.support.cli import run_local
 from tests.support.needs import lacking, program
 from tests.support.observing import observe
 
@@ -50,18 +49,32 @@ def timed(seen):
     return {m.labels["kernel"] for m in seen.measurements if m.name == "run_time"}
 
 
+# g++, but it reads torch's headers once for all the kernels. That is most of its work.
+SHARING_HEADERS = """#!/bin/sh
+case $1 in *.cpp) ;; *) exec g++ "$@" ;; esac
+if [ ! -e "$0.h.gch" ]; then
+    echo '#include <torch/csrc/inductor/cpp_prefix.h>' > "$0.h"
+    g++ -c "$0.h" -o "$0.h.gch" $(shift; echo "$*" | sed 's/ -o [^ ]*//')
+fi
+exec g++ -include "$0.h" "$@"
+"""
+
+
 @pytest.mark.slow
-def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path):
+def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path, monkeypatch):
+    from torch._inductor import config
+
     program("g++")
+    (compiler := tmp_path / "g++").write_text(SHARING_HEADERS)
+    compiler.chmod(0o755)
     # Trying each instruction set, and compiling the vector headers, would take most of the time.
-    env = {
-        "TORCHINDUCTOR_VEC_ISA_OK": "1",
-        "ATEN_CPU_CAPABILITY": "default",
-        "OMP_NUM_THREADS": "1",
-    }
-    result = run_local(tmp_path, {"check": "kernels", "device": "cpu", **SMALL}, env=env).result()
-    assert (result["status"], result["facts"]["backends"]) == ("pass", ["compile"]), result
-    assert {(m["name"], m["labels"]["kernel"]) for m in result["measurements"]} == {
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    quick = {"cpp.vec_isa_ok": True, "cpp.threads": 1, "compile_threads": 1}
+    with config.patch(quick | {"cpp.cxx": (str(compiler),)}):
+        seen = observe(Kernels(device="cpu", **SMALL))
+    compiler.with_suffix(".h.gch").unlink(missing_ok=True)
+    assert (seen.status, seen.facts["backends"]) == ("pass", ["compile"]), seen.findings
+    assert {(m.name, m.labels["kernel"]) for m in seen.measurements} == {
         (name, kernel) for name in ("compile_time", "run_time", "error") for kernel in eager.LAYERS
     }
 
