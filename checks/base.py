@@ -29,9 +29,10 @@ class Level(str, Enum):
 
     @property
     def depth(self) -> int:
-        return list(Level).index(self)
+        return _LEVELS.index(self)
 
 
+_LEVELS = tuple(Level)
 DEFAULT_TIMEOUT_SECONDS = {Level.QUICK: 120.0, Level.STANDARD: 600.0, Level.DEEP: 3600.0}
 
 

@@ -25,6 +25,7 @@ Action = Literal[
 ]
 Better = Literal["higher", "lower"]
 
+_UNITS, _DIRECTIONS = tuple(Unit), (None, *get_args(Better))
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,99}")
 _LABEL = re.compile(r"[a-z][a-z0-9_]{0,63}")
 # The metrics use the first four; Prometheus reserves the rest.
@@ -101,10 +102,10 @@ class Measurement:
         _require_word("a measurement's name", self.name)
         if isinstance(self.value, (bool, str)) or not math.isfinite(self.value):
             raise ValueError(f"measurement {self.name} must be a finite number: {self.value!r}")
-        if self.unit not in list(Unit):
+        if self.unit not in _UNITS:
             units = ", ".join(unit.value for unit in Unit)
             raise ValueError(f"measurement {self.name} has unit {self.unit!r}; use one of {units}")
-        if self.better not in (None, *get_args(Better)):
+        if self.better not in _DIRECTIONS:
             raise ValueError(f"better must be higher or lower: {self.better!r}")
         for label in self.labels:
             if not _LABEL.fullmatch(label) or label in _RESERVED_LABELS:

@@ -39,8 +39,10 @@ class Dimensions:
     text: Settings
 
     def number(self, *keys: str) -> int:
-        values = (self.text.get(key) for key in keys)
-        return next((value for value in values if type(value) is int and 0 < value < 1 << 40), 0)
+        for key in keys:
+            if type(value := self.text.get(key)) is int and 0 < value < 1 << 40:
+                return value
+        return 0
 
     @property
     def layers(self) -> int:

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from fleetcheck.checks.lib.text import counted, some
@@ -72,6 +73,10 @@ class KvCache:
     # The bytes of one value when a server's cache type is `auto`.
     auto_bytes: float = 2
 
+    @cached_property
+    def _alike(self) -> Counter[Layer]:
+        return Counter(self.layers)
+
     def value_bytes(self, dtype: str) -> float:
         return self.auto_bytes if dtype == "auto" else VALUE_BYTES[dtype]
 
@@ -79,9 +84,10 @@ class KvCache:
         """What one sequence takes on each of `ranks` GPUs."""
         return math.ceil(
             sum(
-                layer.values(context, ranks)
+                count
+                * layer.values(context, ranks)
                 * (_INDEX_VALUE_BYTES if layer.is_index else value_bytes)
-                for layer in self.layers
+                for layer, count in self._alike.items()
             )
         )
 
