@@ -5,7 +5,12 @@ from pathlib import Path
 
 SETUP = """
 import os, subprocess
+from importlib.metadata import EntryPoint
 from setuptools import Extension, setup
+
+# Importing the plugins of other packages takes longer than this build.
+load = EntryPoint.load
+EntryPoint.load = lambda it: load(it) if it.module.startswith("setuptools") else lambda *_: None
 
 print("MAX_JOBS is", os.environ.get("MAX_JOBS"))
 objects = []

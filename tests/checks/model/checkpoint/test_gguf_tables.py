@@ -19,6 +19,12 @@ from tests.support.llama_cpp import program
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _no_gpu_driver(monkeypatch):
+    """Loading one takes longer than these models do."""
+    monkeypatch.setenv("GGML_DISABLE_VULKAN", "1")
+
+
 def describer(arch, dropped=None):
     def describe(writer):
         describe_llama(writer)

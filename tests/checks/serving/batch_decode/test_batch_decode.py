@@ -122,7 +122,10 @@ def test_the_steps_really_use_the_cache(llama):
 
 
 @pytest.mark.slow
-def test_a_real_model_passes_in_bfloat16():
+def test_a_real_model_passes_in_bfloat16(monkeypatch):
+    # On a CPU without bfloat16 instructions, the prompts are most of the work.
+    for module in (steps, comparison):
+        monkeypatch.setattr(module, "PROMPT_TOKENS", 4)
     seen = check(hub_model(), dtype="bfloat16", batch_sizes=(2,), steps=2)
     assert (seen.status, seen.facts["layers"]) == ("pass", 30), seen.findings
 

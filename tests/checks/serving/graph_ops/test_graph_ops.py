@@ -1,5 +1,6 @@
 import struct
 from dataclasses import replace
+from functools import cache
 
 import gguf
 import pytest
@@ -8,7 +9,8 @@ from fleetcheck.checks.lib.devices import selection
 from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.lib.hardware.inventory import Inventory
 from fleetcheck.checks.serving.graph_ops.check import GraphOps
-from fleetcheck.checks.serving.graph_ops.ggml import install
+from fleetcheck.checks.serving.graph_ops.ggml import devices, install
+from fleetcheck.checks.serving.graph_ops.ggml.devices import read_build_info
 from fleetcheck.checks.serving.graph_ops.records import Tensor
 from tests.support import llama_cpp
 from tests.support.checkpoints.ggufs import (
@@ -50,10 +52,19 @@ def replay(folder, operations, device="cpu", **options):
     return ggml(write_operations(folder, TINY, operations), device, **options)
 
 
+_read_once = cache(read_build_info)
+
+
 @pytest.fixture(autouse=True)
-def _one_blas_thread(monkeypatch):
-    """Each worker would start a pool of threads, which spin while they wait."""
+def _cheap_workers(monkeypatch):
+    def build_info(install, *, gpus):
+        """Without GPUs the answer is always the same, and asking takes a process."""
+        return (read_build_info if gpus else _read_once)(install, gpus=gpus)
+
+    monkeypatch.setattr(devices, "read_build_info", build_info)
+    # Each worker would start a pool of threads, which spin while they wait, and load a GPU driver.
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.setenv("GGML_DISABLE_VULKAN", "1")
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +114,7 @@ def test_attention_over_a_million_tokens_raises_no_false_alarm(tmp_path):
 
 @pytest.mark.slow
 def test_vulkan_is_what_auto_finds_and_it_agrees_with_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.delenv("GGML_DISABLE_VULKAN")
     for name, value in {**software_vulkan(), "MESA_SHADER_CACHE_DISABLE": "true"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(selection, "read_inventory", Inventory)
@@ -232,6 +244,7 @@ def test_a_truncated_gguf_is_blamed_not_llama_cpp(tmp_path):
 def test_a_gpu_never_silently_becomes_the_cpu(monkeypatch):
     board = Inventory([Gpu(index=0, vendor="amd", name="BC-250")])
     monkeypatch.setattr(selection, "read_inventory", lambda: board)
+    monkeypatch.delenv("GGML_DISABLE_VULKAN")
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "")
     observed = ggml(SAMPLES / "v1-ggml.json", "auto")
     assert "llama.cpp has none" in observed.finding("device.unavailable").message
