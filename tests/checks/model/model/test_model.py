@@ -62,6 +62,14 @@ def test_a_real_model_fails_once_its_config_unties_the_head(tmp_path):
     assert "tie_word_embeddings" in finding.hint
 
 
+def test_transformers_is_not_asked_to_list_itself(tmp_path, monkeypatch):
+    """That takes it ten times as long as the rest of this check."""
+    import transformers
+
+    monkeypatch.setattr(type(transformers), "__dir__", lambda _: pytest.fail("dir() was called"))
+    assert check_model(tmp_path, base()).status == "pass"
+
+
 def test_another_model_type_fails(tmp_path):
     finding = check_model(tmp_path, base(), model_type="qwen3").finding("model.wrong_type")
     assert finding.message == "has the type 'llama', 'qwen3' expected"
