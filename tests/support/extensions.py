@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 SETUP = """
-import os, subprocess
+import os, subprocess, sys
 from importlib.metadata import EntryPoint
 from setuptools import Extension, setup
 
@@ -14,7 +14,7 @@ EntryPoint.load = lambda it: load(it) if it.module.startswith("setuptools") else
 
 print("MAX_JOBS is", os.environ.get("MAX_JOBS"))
 objects = []
-if os.path.exists("kernel.cu"):
+if os.path.exists("kernel.cu") and "bdist_wheel" in sys.argv:
     # Like many real projects, it carries on without its GPU part.
     command = ["nvcc", "-c", "-Xcompiler", "-fPIC", "kernel.cu", "-o", "kernel.o"]
     if subprocess.run(command).returncode == 0:
