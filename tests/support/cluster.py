@@ -98,6 +98,8 @@ class Cluster:
         flags += ["--num-cpus=0", f"--object-store-memory={80 << 20}", "--disable-usage-stats"]
         # Port 0 lets the kernel choose, so that clusters side by side never collide.
         flags += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        # Nothing reads what it forwards, and it is a third of an idle node's load.
+        flags.append("--include-log-monitor=false")
         if labels:
             flags.append("--labels=" + ",".join(f"{k}={v}" for k, v in labels.items()))
         is_head = not self.nodes if head is None else head
