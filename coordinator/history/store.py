@@ -6,8 +6,8 @@ import sqlite3
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.lib.text import shortened
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.history import samples
 from fleetcheck.coordinator.history.database import Database
 from fleetcheck.coordinator.history.periods import COLUMNS, Period, Recorder

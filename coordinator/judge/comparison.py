@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.observations import Finding, NotChecked
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.judge.changes import EarlierFacts
 from fleetcheck.coordinator.judge.drift import drift
 from fleetcheck.coordinator.judge.fingerprints import Fingerprints

@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.lib.text import describe_error, printable
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.log import is_json, log_error, log_lines
 from fleetcheck.coordinator.outputs.files import STDOUT, discard, require_writable, write_atomically
 from fleetcheck.coordinator.outputs.passing_nodes import caveat

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FunctionLoader, Template
 
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.lib.text import counted, printable_lines, some
 from fleetcheck.checks.units import show
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.outputs.live import Live
 from fleetcheck.coordinator.outputs.page_data import page_data
 from fleetcheck.coordinator.outputs.plots import all_plots, choose_plots

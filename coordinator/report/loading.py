@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.report.model import SCHEMA, Report, report_adapter, start_time
 
 STDIN = "-"

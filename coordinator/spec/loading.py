@@ -10,8 +10,8 @@ from typing import Any
 
 from fleetcheck.agent.protocol import BUILT_PREFIX
 from fleetcheck.agent.secrets import redactor
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.coordinator.errors import UsageError
-from fleetcheck.coordinator.garbage import gc_paused
 from fleetcheck.coordinator.spec.document import DocumentReader
 from fleetcheck.coordinator.spec.doubts import warn_about_entry, warn_about_group, warn_about_python
 from fleetcheck.coordinator.spec.entries import (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import gc
 import json
 import os
 import stat
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO
 
 from fleetcheck.checks.lib.formats.faults import CHECK_STORAGE, fault, refusal
 from fleetcheck.checks.lib.formats.wrong_file import HEAD_BYTES, diagnose
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.lib.mistyped_paths import with_real_cause
 from fleetcheck.checks.observations import Finding, FindingError
 
@@ -98,18 +98,6 @@ def parse_json(data: bytes) -> Any:
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ValueError(f"is not valid JSON: {reason}") from error
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """A parsed header has many objects and no cycles. Tracing them takes a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def list_files(folder: Path) -> list[str]:

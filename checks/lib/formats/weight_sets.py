@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from fleetcheck.checks.lib.formats.faults import fault, refusal
-from fleetcheck.checks.lib.formats.files import gc_paused, opened, read_json
+from fleetcheck.checks.lib.formats.files import opened, read_json
 from fleetcheck.checks.lib.formats.gguf_header import read_gguf
 from fleetcheck.checks.lib.formats.layout import FileSet, Format
 from fleetcheck.checks.lib.formats.pickle_onnx import read_onnx, read_pickle
 from fleetcheck.checks.lib.formats.safetensors_header import read_safetensors
 from fleetcheck.checks.lib.formats.shard_names import parse_shard_name
 from fleetcheck.checks.lib.formats.tensors import Tensor, WeightFile
+from fleetcheck.checks.lib.garbage import gc_paused
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.observations import Finding, FindingError, Step
 

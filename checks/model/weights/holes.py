@@ -9,7 +9,7 @@ from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.text import counted, shortened, some
 from fleetcheck.checks.model._reading.source import DOWNLOAD_AGAIN
 from fleetcheck.checks.model._values import roles
-from fleetcheck.checks.model.weights.zero_runs import PAGE, End, Run, row_bytes
+from fleetcheck.checks.model.weights.zero_runs import PAGE, Run, RunEnd, row_bytes
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
 from fleetcheck.checks.units import Unit, show
 
@@ -140,7 +140,7 @@ def _cuts_data(run: Run) -> bool:
     return False
 
 
-def _cuts_matrix(run: Run, cut: End, cuts: int) -> bool:
+def _cuts_matrix(run: Run, cut: RunEnd, cuts: int) -> bool:
     row = row_bytes(cut.tensor)
     return row < cut.tensor.nbytes and (cuts == 2 or cut.page_aligned or run.nbytes >= row)
 

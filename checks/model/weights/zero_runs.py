@@ -30,7 +30,7 @@ _ZEROS = re.compile(b"\0+")
 
 
 @dataclass(frozen=True)
-class End:
+class RunEnd:
     """One end of a run."""
 
     tensor: Tensor
@@ -48,7 +48,7 @@ class Run:
     stop: int
     # The tensors that it touches; never empty.
     tensors: Sequence[Tensor]
-    ends: tuple[End, End]
+    ends: tuple[RunEnd, RunEnd]
     is_tail: bool
 
     @property
@@ -108,13 +108,13 @@ class _Ends:
     in_one_tensor: bool
     is_tail: bool
 
-    def describe(self, tensor: Tensor, at: int, inward: int) -> End:
+    def describe(self, tensor: Tensor, at: int, inward: int) -> RunEnd:
         """`inward` is the direction in which the zeros lie: 1 at the start, -1 at the stop."""
         first, last = tensor.offset, tensor.offset + tensor.nbytes
         to_page = -at * inward % PAGE
         if not first < at < last:
             padding = first - at if inward > 0 else at - last
-            return End(tensor, "tensor", to_page <= padding or (self.is_tail and inward < 0))
+            return RunEnd(tensor, "tensor", to_page <= padding or (self.is_tail and inward < 0))
         low, high = sorted((at, at - inward * _WINDOW_BYTES))
         beyond = self.source.read(max(low, first), min(high, last))
         # Values have zero bytes of their own, so a run overshoots what was zeroed: by a byte or
@@ -123,21 +123,21 @@ class _Ends:
         slack = 8 + 4 * gap
         page_aligned = to_page <= min(slack, _MAX_PAGE_SLACK)
         if (last - at if inward > 0 else at - first) <= min(slack, _MAX_PAGE_SLACK):
-            return End(tensor, "tensor", page_aligned)
+            return RunEnd(tensor, "tensor", page_aligned)
         if roles.is_mask(tensor) or gap > _SPARSE_GAP:
-            return End(tensor, "pattern", page_aligned)
+            return RunEnd(tensor, "pattern", page_aligned)
         # Fused and padded biases are partly zero, with no rows to show it.
         if roles.is_bias(tensor) and (self.in_one_tensor or not page_aligned):
-            return End(tensor, "pattern", page_aligned)
+            return RunEnd(tensor, "pattern", page_aligned)
         to_row = (first - at) * inward % row_bytes(tensor)
         # Dense data hardly overshoots, so there a page boundary just short of the row's decides.
         page_fits_better = gap <= _DENSE_GAP and to_page + _DENSE_GAP < to_row
         if to_row <= slack and not page_fits_better:
-            return End(tensor, "row", page_aligned)
+            return RunEnd(tensor, "row", page_aligned)
         if self._repeats(tensor, at, at + inward * min(to_row, _MIN_ROW_BYTES + slack)):
-            return End(tensor, "pattern", page_aligned)
+            return RunEnd(tensor, "pattern", page_aligned)
         learned = tensor.dtype != "I64" and len(set(beyond)) >= _MIN_DISTINCT_LEARNED_BYTES
-        return End(tensor, "cut", page_aligned, learned)
+        return RunEnd(tensor, "cut", page_aligned, learned)
 
     def _repeats(self, tensor: Tensor, at: int, until: int) -> bool:
         """Whether another run has zeros in these columns, in the row before or after."""

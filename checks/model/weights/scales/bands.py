@@ -12,10 +12,10 @@ import numpy as np
 from fleetcheck.checks.lib.formats.ggml_types import BY_NAME
 from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model._values.floats import LAYOUTS, Bits, to_floats
-from fleetcheck.checks.model.weights.scales.pairs import Pair, Stored
+from fleetcheck.checks.model.weights.scales.pairs import Pair, StoredTensor
 
 # Returns a range of a tensor's bytes.
-Read = Callable[[Stored, int, int], bytes]
+Read = Callable[[StoredTensor, int, int], bytes]
 
 BAND_BYTES = 1 << 20
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -48,7 +48,7 @@ def read_bands(pair: Pair, read: Read) -> Iterator[Band]:
     return layout(pair, read)
 
 
-def read_scales(scale: Stored, read: Read, first: int = 0, stop: int | None = None) -> Bits:
+def read_scales(scale: StoredTensor, read: Read, first: int = 0, stop: int | None = None) -> Bits:
     layout = LAYOUTS[roles.float_type(scale.tensor)]
     stop = scale.tensor.elements if stop is None else stop
     data = read(scale, first * layout.stride, stop * layout.stride)
@@ -63,7 +63,7 @@ def _row_ranges(shape: tuple[int, ...], row_bytes: int) -> Iterator[tuple[int, i
             yield row, min(row + step, top + height)
 
 
-def _read_rows(weight: Stored, read: Read, row_bytes: int, first: int, stop: int) -> Bits:
+def _read_rows(weight: StoredTensor, read: Read, row_bytes: int, first: int, stop: int) -> Bits:
     data = read(weight, first * row_bytes, stop * row_bytes)
     return np.frombuffer(data, np.uint8).reshape(-1, row_bytes)
 
@@ -100,7 +100,7 @@ def _block_size(length: int, blocks: int) -> int:
     return length // blocks
 
 
-def _read_integers(stored: Stored | None, read: Read, count: int) -> Bits:
+def _read_integers(stored: StoredTensor | None, read: Read, count: int) -> Bits:
     if not stored or stored.tensor.dtype not in ("I32", "I64") or stored.tensor.elements != count:
         raise UnknownLayoutError
     return np.frombuffer(
@@ -108,7 +108,7 @@ def _read_integers(stored: Stored | None, read: Read, count: int) -> Bits:
     )
 
 
-def _groups(order: Stored | None, read: Read, length: int, count: int) -> Bits:
+def _groups(order: StoredTensor | None, read: Read, length: int, count: int) -> Bits:
     """The group of each input. With activation order, a tensor lists them."""
     groups = _read_integers(order, read, length) if order else None
     if groups is None or groups.min() < 0:

@@ -66,7 +66,7 @@ GGML_LARGEST = {
 _LARGEST = {"fp4": 6, "int8": 128, "words": 128, "gptq": 128, **_LARGEST_FP8, **GGML_LARGEST}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: WeightFile
     tensor: Tensor
 
@@ -75,18 +75,18 @@ class Stored(NamedTuple):
 class Pair:
     """A value of the model is a code in `weight`, times its block's entry in `scale`."""
 
-    scale: Stored
-    weight: Stored
+    scale: StoredTensor
+    weight: StoredTensor
     coding: Coding
     # Every tensor of the model, by name.
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
 
-    def beside(self, leaf: str) -> Stored | None:
+    def beside(self, leaf: str) -> StoredTensor | None:
         """Another tensor of the same layer."""
         return self.tensors.get(f"{self.weight.tensor.name.rpartition('.')[0]}.{leaf}")
 
     @property
-    def global_scale(self) -> Stored | None:
+    def global_scale(self) -> StoredTensor | None:
         """NVFP4's second scale. ModelOpt multiplies by it, and compressed-tensors divides."""
         name = self.scale.tensor.name
         found = self.tensors.get(f"{name}_2") or self.beside("weight_global_scale")
@@ -109,7 +109,7 @@ def is_inverse(scale: Tensor) -> bool:
     return scale.name.endswith("_global_scale")
 
 
-def find_pairs(tensors: Mapping[str, Stored]) -> Iterator[Pair]:
+def find_pairs(tensors: Mapping[str, StoredTensor]) -> Iterator[Pair]:
     for name, scale in tensors.items():
         if scale.tensor.dtype in GGML_LARGEST and scale.tensor.nbytes:
             yield Pair(scale, scale, "ggml", tensors)
@@ -124,7 +124,9 @@ def find_pairs(tensors: Mapping[str, Stored]) -> Iterator[Pair]:
                         yield pair
 
 
-def activation_scales(tensors: Mapping[str, Stored], pairs: Sequence[Pair]) -> Iterator[Stored]:
+def activation_scales(
+    tensors: Mapping[str, StoredTensor], pairs: Sequence[Pair]
+) -> Iterator[StoredTensor]:
     """The scales of quantized layers' inputs, and of the KV cache."""
     layers = {re.sub(r"[._]weight(_packed)?$", "", pair.weight.tensor.name) for pair in pairs}
     for name, scale in tensors.items():

@@ -16,7 +16,7 @@ from fleetcheck.checks.model._values.floats import to_floats
 from fleetcheck.checks.model.weights.scales.bands import UnknownLayoutError, read_bands, read_scales
 from fleetcheck.checks.model.weights.scales.pairs import (
     Pair,
-    Stored,
+    StoredTensor,
     activation_scales,
     find_pairs,
     is_inverse,
@@ -35,7 +35,7 @@ class ScaleReview:
 
     def __init__(self, files: Sequence[WeightFile], throttle: Throttle) -> None:
         self._throttle = throttle
-        tensors = {t.name: Stored(file, t) for file in files for t in file.tensors}
+        tensors = {t.name: StoredTensor(file, t) for file in files for t in file.tensors}
         self._pairs = list(find_pairs(tensors))
         seconds = [second for pair in self._pairs if (second := pair.global_scale)]
         self._divisors = [
@@ -68,7 +68,7 @@ class ScaleReview:
                 except FindingError as error:
                     yield error.finding
 
-    def _range(self, scale: Stored) -> tuple[float, float]:
+    def _range(self, scale: StoredTensor) -> tuple[float, float]:
         bits = np.array(self._extremes[scale.tensor.name], np.uint32)
         lowest, highest = to_floats(bits, roles.float_type(scale.tensor)).tolist()
         return lowest, highest
@@ -90,7 +90,7 @@ class ScaleReview:
         with ExitStack() as stack:
             sources: dict[str, Source] = {}
 
-            def read(stored: Stored, start: int, stop: int) -> bytes:
+            def read(stored: StoredTensor, start: int, stop: int) -> bytes:
                 file, offset = stored.file, stored.tensor.offset
                 if file.name not in sources:
                     sources[file.name] = stack.enter_context(

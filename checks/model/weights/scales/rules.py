@@ -12,7 +12,7 @@ from fleetcheck.checks.model._values import roles
 from fleetcheck.checks.model._values.floats import LAYOUTS, Bits, to_floats
 from fleetcheck.checks.model._values.nonfinite import SAVED_THIS_WAY
 from fleetcheck.checks.model.weights.scales.bands import Band
-from fleetcheck.checks.model.weights.scales.pairs import Pair, Stored, is_inverse
+from fleetcheck.checks.model.weights.scales.pairs import Pair, StoredTensor, is_inverse
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
 
 # Values below this have no effect. Dead channels of healthy models do get so small.
@@ -163,7 +163,7 @@ class ScaleJudge:
         return _finding(code, self.pair.scale, message, severity)
 
 
-def judge_divisor(scale: Stored, lowest: float, highest: float) -> Iterator[Finding]:
+def judge_divisor(scale: StoredTensor, lowest: float, highest: float) -> Iterator[Finding]:
     """Judge a scale that servers divide by."""
     if lowest == 0:
         message = "should be above 0, but is 0; servers divide by it, which gives NaN"
@@ -185,7 +185,7 @@ def _median(values: Bits) -> float:
     return float(np.median(values)) if values.size else 0.0
 
 
-def _finding(code: str, scale: Stored, message: str, severity: Severity) -> Finding:
+def _finding(code: str, scale: StoredTensor, message: str, severity: Severity) -> Finding:
     return Finding(
         code,
         severity=severity,

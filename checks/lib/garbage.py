@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector during work on a whole fleet."""
+"""Pauses Python's garbage collector."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """That work makes many objects and few cycles. Each collection would scan all the results."""
+    """For work that makes many objects and few cycles, such as judging a fleet."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
