@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import logging
 import os
 import subprocess
@@ -30,10 +31,21 @@ for _name in [name for name in os.environ if name.startswith("RAY_")]:
     del os.environ[_name]
 
 
+def pytest_collection_finish():
+    # Otherwise every full collection walks all of torch and transformers.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def lock_folders(tmp_path_factory):
+    """One parent, because `mktemp` lists all the folders that it has made each time."""
+    return tmp_path_factory.mktemp("locks")
+
+
 @pytest.fixture(autouse=True)
-def _own_benchmark_lock(tmp_path_factory, monkeypatch):
+def _own_benchmark_lock(lock_folders, monkeypatch):
     """Tests run in parallel, and a benchmark in one must not delay the checks of another."""
-    monkeypatch.setenv("FLEETCHECK_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
+    monkeypatch.setenv("FLEETCHECK_LOCK_DIR", tempfile.mkdtemp(dir=lock_folders))
 
 
 @pytest.fixture(autouse=True)
