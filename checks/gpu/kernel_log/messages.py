@@ -43,6 +43,7 @@ _NVIDIA = {
         r"|(failed to wait for|failed to halt with) GFW_BOOT|Failed to re-allocate BAR"
         r"|Fatal Error while attempting to resize|I/O region assigned to your NVIDIA device is inv"
         r"|Failed to copy vbios to system memory|request_irq\(\) failed"
+        r"|failed to wait for GFW boot|GPU may be in a bad state|RM cannot boot"
     ): _INIT_FAILED,
     r"requires use of the NVIDIA open kernel modules": Fault(
         "init_failed", "fail", "needs the open kernel modules", "install them", "fix_software"
@@ -82,7 +83,7 @@ _AMD = {
         r"Fatal error during GPU init|(_init|resume) of IP block <\w+> failed"
         r"|amdgpu_device_ip_(late_)?init failed|asic reset on init failed"
         r"|fw_status: \w+, .*(failed|error)|NOT added due to errors|PSP resume failed"
-        r"|gpu post error"
+        r"|gpu post error|asic init failed"
     ): _INIT_FAILED,
     r"timeout, but soft recovered": Fault(
         "amdgpu_timeout", "warn", "a job was cancelled", PROGRAM_HINT, "none"
@@ -93,6 +94,7 @@ _AMD = {
         r"|preemption (failed|time ?out)|MES(\(\d+\))? failed to respon(d|se)"
         r"|might be in (an )?unrecoverable state|qcm fence wait loop timeout"
         r"|IP block:\S+ is hung|ring (\S+ )?test failed|IB test failed|not responding, giving up"
+        r"|failed testing IB on|failed to remove hardware queue from MES"
     ): Fault("amdgpu_timeout", "fail", "its queues did not respond"),
     (
         r"(?<![0-9])[1-9][0-9]* (new )?(uncorrectable|deferred) hardware error"
@@ -102,7 +104,7 @@ _AMD = {
     ): Fault("amdgpu_uncorrectable", "fail", "uncorrectable hardware error"),
     (
         r"GPU reset(\(\d+\))? (begin|failed|succeeded)|GPU Recovery Failed|device wedged"
-        r"|VRAM is lost|(?i:(ASIC|mode ?[12]|ring \S+) reset failed)"
+        r"|VRAM is lost|(?i:(ASIC|mode ?[12]|ring \S+) reset fail)|GPU reset end with ret"
     ): Fault("amdgpu_reset", "fail", "GPU reset"),
     r"exceeds 90% of threshold": Fault(
         "amdgpu_bad_pages", "warn", "is near its limit of bad pages", "plan to replace the GPU"
@@ -112,6 +114,10 @@ _AMD = {
         r"|Exceeding the bad_page_threshold|GPU is in BAD status"
     ): Fault("amdgpu_bad_pages", "fail", "has reached its limit of bad pages", "replace the GPU"),
     r"\b(SW|HW|aka) CTF\b": Fault("overheated", "fail", "shut down for heat", _COOLING_HINT),
+    # Older drivers only log this, and do not shut down.
+    r"GPU over temperature range|GPU Critical Temperature Fault": Fault(
+        "overheated", "fail", "passed its critical temperature", _COOLING_HINT
+    ),
     # PPT alone is the power cap, which healthy cards reach.
     r"expect performance decrease\.(?! PPT\d?\.)": Fault(
         "overheated", "warn", "was throttled for heat", _COOLING_HINT
@@ -122,12 +128,14 @@ _AMD = {
     (
         r"SMU: (I'm not done|No response|response:0xFFFFFFFF)|No response from smu"
         r"|SMU may be not in the right state|Failed to export SMU metrics"
+        r"|Failed to send message \w+, response 0x(0|f{8})\b|was failed ret is 65535"
     ): Fault(
         "amdgpu_smu", "warn", "its power controller did not answer", "reboot if this continues"
     ),
-    r"Timeout waiting for VM flush|failed to write reg \w+ wait reg|Failed to quiesce KFD": Fault(
-        "amdgpu_timeout", "warn", "it did not answer in time", "reboot if this continues"
-    ),
+    (
+        r"Timeout waiting for VM flush|failed to write reg \w+ wait reg|Failed to quiesce KFD"
+        r"|atombios stuck in loop"
+    ): Fault("amdgpu_timeout", "warn", "it did not answer in time", "reboot if this continues"),
     r"\] (no-retry |retry |VMC )?page fault|GPU fault detected: \d": Fault(
         "amdgpu_page_fault", "warn", "page fault", PROGRAM_HINT
     ),
@@ -136,13 +144,14 @@ _BUS = {
     (
         r"severity=Uncorrect(ed|able) \(Fatal\)|can't recover|no AER-aware driver"
         r"|PCI error: detected callback, state\([23]\)|PCIe error recovery failed"
+        r"|pci_channel_io_(frozen|perm_failure)"
     ): Fault("pcie", "fail", "fatal PCIe error", _SEATING_HINT),
     r"severity=Uncorrect(ed|able) \(Non-Fatal\)": Fault(
         "pcie", "warn", "uncorrectable PCIe error", "if this returns, reseat the card"
     ),
     r"IO_PAGE_FAULT": _IOMMU,
     r"probe (of \S+|with driver \w+) failed with error": _INIT_FAILED,
-    r"to D0, device inaccessible": _FALLEN_OFF,
+    r"to D0(, device| \(config space) inaccessible|not ready \d+ms after .*giving up": _FALLEN_OFF,
 }
 # Who wrote the line, and the table for that writer.
 _WRITERS = {

@@ -13,7 +13,11 @@ from fleetcheck.checks.lib.kernel_log.timestamps import Stamp, parse_stamp
 # These lines take the time of an earlier line: wrapped text, `dmesg -H` and journal fields.
 _CONTINUATION = re.compile(r'\s(?! *"time":)|\[ *\+|(?!__REALTIME)[A-Z_]+=')
 # In a full journal, a program such as fleetcheck itself may quote a fault.
-_PROGRAM_PREFIX = re.compile(r"\S\[\d+\]: ")
+# Its name ends in a pid, or else follows the time and the host.
+_PROGRAM_PREFIX = re.compile(r"\S\[\d+\]: |^.{0,20}\d\d:\d\d:\d\d[^ \]]* [\w.-]+ [a-z][\w.-]*: ")
+# What syslog daemons and the journal call the kernel.
+_KERNEL_NAMES = re.compile(r"kern|kmsg|klog|dmesg|vmunix|unknown: ")
+_JSON_OF_A_PROGRAM = re.compile(r'"_TRANSPORT" *: *"(stdout|syslog|journal|audit)"')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DRIVER_TEXT = re.compile(
     r"NVRM|nvidia(-nvswitch|-uvm|-modeset| \w+:\w\w:)|amdgpu[ :]|\[drm|kfd|DMAR|AMD-Vi"
@@ -53,7 +57,7 @@ def scan_log(lines: Iterable[str], now: float) -> Scan:
         if "Linux version " in line:
             _note_boot(scan, parse_stamp(timed, now))
         mention = GPU_LINE.search(line)
-        if not mention or _is_quoted(line[: mention.start()]):
+        if not mention or _is_quoted(line, mention.start()):
             continue
         scan.gpus.add(gpu_named_in(line))
         if "The NVIDIA GPU" in line:
@@ -70,9 +74,10 @@ def scan_log(lines: Iterable[str], now: float) -> Scan:
     return scan
 
 
-def _is_quoted(before: str) -> bool:
-    program = _PROGRAM_PREFIX.search(before)
-    return program is not None and "kernel" not in before[: program.end()]
+def _is_quoted(line: str, mention: int) -> bool:
+    if program := _PROGRAM_PREFIX.search(line, 0, mention):
+        return not _KERNEL_NAMES.search(line, 0, program.end())
+    return bool(_JSON_OF_A_PROGRAM.search(line))
 
 
 def _note_boot(scan: Scan, stamp: Stamp | None) -> None:

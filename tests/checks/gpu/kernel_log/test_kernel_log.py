@@ -139,10 +139,24 @@ def test_classes(read, line, status, code):
         AMD + "0 uncorrectable hardware errors detected in umc block",
         AMD + "3 correctable hardware errors detected in umc block",
         f"gpu-1 fleetcheck[4242]: Xid 48 (double-bit ECC error): {xid(48)}",
+        "Dec  9 04:00:00 gpu-1 sudo: root : COMMAND=/usr/bin/grep fallen off the bus syslog",
+        f"2020-12-09T04:00:00.5+00:00 gpu-1 health-agent: saw {xid(48)}",
+        json.dumps({"MESSAGE": xid(48), "_TRANSPORT": "stdout"}),
+        AMD + "pci_channel_io_normal: state(1)!!",
+        "amdgpu: [powerplay] GPU under temperature range detected on PCIe 0:0.0!",
+        "amdgpu: [powerplay] Failed to send message 0x26, response 0xfe",
+        "nvidia 0000:3b:00.0: not ready 1023ms after FLR; waiting",
     ],
 )
 def test_lines_that_are_no_fault(read, line):
-    assert read(line).status == "pass"
+    assert read(line, since="all").status == "pass"
+
+
+@pytest.mark.parametrize(
+    "writer", ["gpu-1 kernel: ", "gpu-1 unknown: ", "gpu-1 kern.err: ", "gpu-1 "]
+)
+def test_each_name_of_the_kernel_in_a_full_log(read, writer):
+    assert read(f"Dec  9 04:00:00 {writer}{xid(48)}", since="all").status == "fail"
 
 
 def test_the_spec_overrides_a_class(read):
@@ -245,8 +259,16 @@ def test_an_unreadable_log_can_be_skipped_with_how_to_grant_access(tmp_path, mon
 
 
 MESSAGES = {
-    ("fail", "fallen_off_bus"): ["NVRM: GPU is lost, skipping nvidia_ioctl"],
+    ("fail", "fallen_off_bus"): [
+        "NVRM: GPU is lost, skipping nvidia_ioctl",
+        "nvidia 0000:3b:00.0: can't change state from D3hot to D0 (config space inaccessible)",
+        "nvidia 0000:3b:00.0: not ready 65535ms after FLR; giving up",
+    ],
     ("fail", "init_failed"): [
+        "NVRM: kgspWaitForGfwBootOk_TU102: failed to wait for GFW boot complete: 0x65",
+        "NVRM: GPU0 (the GPU may be in a bad state and may need to be reset)",
+        "NVRM: FSP boot cmds failed. RM cannot boot.",
+        AMD + "amdgpu asic init failed",
         "NVRM: rm_init_adapter(0) failed",
         "NVRM: GPU 0000:3b:00.0: GPU does not have the necessary power cables connected.",
         "NVRM: The NVIDIA probe routine failed for 1 device(s).",
@@ -265,18 +287,24 @@ MESSAGES = {
         "nvidia 0000:3b:00.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Inaccessible",
         "nvidia 0000:3b:00.0: AER: can't recover (no error_detected callback)",
         "[drm] PCI error: detected callback, state(2)!!",
+        AMD + "pci_channel_io_frozen: state(2)!!",
+        AMD + "pci_channel_io_perm_failure: state(3)!!",
     ],
     ("warn", "pcie"): [AMD + "PCIe Bus Error: severity=Uncorrectable (Non-Fatal), type=Data"],
     ("warn", "iommu"): ["nvidia 0000:3b:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0011]"],
     ("fail", "amdgpu_timeout"): [
         AMD + "MES(0) failed to respond to msg=REMOVE_QUEUE",
         "[drm:mes_v11_0_submit_pkt [amdgpu]] *ERROR* MES failed to response msg=2",
+        "[drm:amdgpu_ib_ring_tests [amdgpu]] *ERROR* amdgpu: failed testing IB on ring 9 (-110).",
+        AMD + "failed to remove hardware queue from MES, doorbell=0x1002",
         "amdgpu: qcm fence wait loop timeout expired",
         AMD + "[drm:amdgpu_ring_test_helper [amdgpu]] *ERROR* ring kiq_0.2.1.0 test failed (-110)",
     ],
     ("fail", "amdgpu_reset"): [
         AMD + "ASIC reset failed with error, -62",
         AMD + "Ring sdma0 reset failed",
+        AMD + "Ring sdma0 reset failure",
+        AMD + "GPU reset end with ret = -62",
     ],
     ("fail", "amdgpu_uncorrectable"): [
         AMD + "{3}socket: 1, die: 0, 2 new deferred hardware errors detected in umc block",
@@ -291,12 +319,19 @@ MESSAGES = {
         AMD + "RAS records:130 exceed threshold:128",
     ],
     ("warn", "amdgpu_bad_pages"): [AMD + "RAS records:120 exceeds 90% of threshold:128"],
-    ("fail", "overheated"): [AMD + "ERROR: GPU over temperature range(SW CTF) detected!"],
+    ("fail", "overheated"): [
+        AMD + "ERROR: GPU over temperature range(SW CTF) detected!",
+        "amdgpu: [powerplay] GPU over temperature range detected on PCIe 0:0.0!",
+        "amdgpu: [powerplay] GPU Critical Temperature Fault detected on PCIe 0:0.0!",
+    ],
     ("warn", "overheated"): [
         AMD + "WARN: GPU is throttled, expect performance decrease. PPT and HBM."
     ],
     ("fail", "amdgpu_smu"): [AMD + "SMU is in hanged state, failed to send smu message!"],
-    ("warn", "amdgpu_smu"): [AMD + "SMU: I'm not done with your previous command: 0x12"],
+    ("warn", "amdgpu_smu"): [
+        AMD + "SMU: I'm not done with your previous command: 0x12",
+        "amdgpu: [powerplay] Failed to send message 0x26, response 0x0",
+    ],
     ("warn", "amdgpu_page_fault"): [AMD + "GPU fault detected: 146 0x0c80440c"],
 }
 
