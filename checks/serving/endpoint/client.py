@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import html
 import http.client
 import json
 import re
@@ -23,6 +24,8 @@ MAX_REPLY_BYTES = 4 << 20
 _OPEN_TRIES = (1, 2, 3, 4, 16, 64, 256, 256, 256, 256)
 # People paste the address of a route as often as that of the server.
 _ROUTE = re.compile(r"(/v1(/models|/completions|/chat/completions)?|/health)?/*$")
+# A bare port, which the resolver would read as an address, or a scheme that lacks its `://`.
+_NOT_A_HOST = re.compile(rb"[1-9]\d*|https?")
 
 
 def base_url(text: str) -> str:
@@ -34,7 +37,7 @@ def base_url(text: str) -> str:
         usable = parts.scheme in ("http", "https") and parts.port != 0
     except ValueError:
         host, usable = b"", False
-    if not usable or not re.fullmatch(rb"[\w.:%-]+", host):
+    if not usable or not re.fullmatch(rb"[\w.:%-]+", host) or _NOT_A_HOST.fullmatch(host):
         raise ValueError("the URL must look like http://127.0.0.1:8000")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("the URL must have no user, password or query; pass a key in a variable")
@@ -111,6 +114,9 @@ class Request:
                             self.events.append((time.monotonic() - started, line[5:].strip()))
                             if self.events[-1][1] == b"[DONE]":
                                 break
+                    # `readline` does not tell a body that was cut off from a whole one.
+                    if response.length and not line and not self.too_large:
+                        raise http.client.IncompleteRead(bytes(self.body), response.length)
         except (OSError, ValueError, http.client.HTTPException) as error:
             self.error = error
         self.ended = not (self._cancelled or isinstance(self.error, TimeoutError))
@@ -140,12 +146,24 @@ def items(value: Any, *path: str | int) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
+def _spellings(character: str) -> str:
+    """A pattern for one character of a key, as a server may repeat it: in JSON, a URL or HTML."""
+    if character.isalnum():
+        return character
+    code, plain = ord(character), re.escape(character)
+    escapes = (
+        rf"%{code:02x}|\\u{code:04x}|&#x{code:x};|&#{code};|{re.escape(html.escape(character))}"
+    )
+    return rf"(?i:{escapes}|\\?{plain})"
+
+
 class Client:
     def __init__(self, url: str, key: str, wait: float) -> None:
         self.url = base_url(url)
         # How long a reply may take.
         self.wait = wait
         self._key = key
+        self._key_pattern = re.compile("".join(map(_spellings, key)))
 
     @property
     def has_key(self) -> bool:
@@ -180,7 +198,7 @@ class Client:
         return next((request for request in tries if request.ended), tries[0])
 
     def redact(self, text: str) -> str:
-        return text.replace(self._key, "[redacted]") if self._key else text
+        return self._key_pattern.sub("[redacted]", text) if self._key else text
 
     def shown(self, text: str, limit: int = 200) -> str:
         """The server's text on one line. Redact the key before cutting, or part of it stays."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import http.client
+import re
 import ssl
 from dataclasses import replace
 from typing import Any
@@ -13,6 +15,8 @@ KEY_VARIABLE = "FLEETCHECK_API_KEY"
 RESTART_HINT = "read the server's log, then restart it"
 NAN_HINT = "check its files with `weights`; if they are sound, restart it and test the GPUs"
 _URL_HINT = "give the address of the OpenAI-compatible API itself"
+_STARTING = re.compile(r"\b(loading|starting|initiali[sz]ing|warming|not (yet )?ready)\b", re.I)
+_BROKEN = re.compile(r"\b(error|failed|failure) (\w+ )?(load|start|initiali)", re.I)
 
 
 class QueueFullError(Exception):
@@ -67,6 +71,10 @@ def raise_for_failure(client: Client, route: str, request: Request) -> None:
     if request.too_large:
         message = f"its reply is over {MAX_REPLY_BYTES >> 20} MiB"
         raise FindingError(bad_reply(client, route, message))
+    # Its subclass means that the server hung up.
+    if type(error) is http.client.BadStatusLine:
+        message = f"its reply is not HTTP: {client.shown(str(error).strip())}"
+        raise FindingError(bad_reply(client, route, message))
     if error:
         reason = client.shown(f"{type(error).__name__}: {error}")
         raise FindingError(failed(client, route, f"its reply broke off: {reason}"))
@@ -86,7 +94,7 @@ def error_for(client: Client, route: str, status: int, said: str) -> Exception:
         hint = f"put its API key in {KEY_VARIABLE}, or in the variable that `api_key_env` names"
         message += "; the key was sent" if client.has_key else "; no key was sent"
         code = "endpoint.unauthorized"
-    elif status == 503 and "loading" in said.lower():
+    elif status == 503 and _STARTING.search(said) and not _BROKEN.search(said):
         code, hint = "endpoint.not_ready", "run again when the model has loaded"
     elif status == 429 or (status == 503 and _is_overload(said)):
         return QueueFullError(message)

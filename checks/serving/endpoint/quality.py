@@ -13,6 +13,8 @@ from fleetcheck.checks.lib.fingerprint import Fingerprint, Scores
 from fleetcheck.checks.serving.endpoint.answers import Answer
 
 _MAX_CHARACTERS_READ = 400
+# A server that ignores `max_tokens` must not make the fingerprint too large to record.
+_MAX_POSITIONS = 16
 _LOOP = re.compile(r"(.{1,30}?)\1{3,}", re.DOTALL)
 # A model that is guessing: its best token has a chance of 1 in 100, at every position.
 _GUESSING_LOGPROB = math.log(0.01)
@@ -47,7 +49,7 @@ def _scores(answers: Sequence[Answer]) -> Scores:
     for answer in answers:
         before = answer.prompt
         has_lists = any(token.likeliest for token in answer.tokens)
-        for token in answer.tokens:
+        for token in answer.tokens[:_MAX_POSITIONS]:
             # llama-server lists none for a token from a draft model, and makes up its logprob.
             if token.likeliest or (not has_lists and token.logprob is not None):
                 case = f"{zlib.crc32(before.encode(errors='replace')):08x}"

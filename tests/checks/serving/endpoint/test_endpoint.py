@@ -1,5 +1,6 @@
 """`endpoint` against stand-ins for vLLM and SGLang."""
 
+import html
 import itertools
 import json
 import math
@@ -8,6 +9,7 @@ import subprocess
 import threading
 import time
 from dataclasses import replace
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
@@ -47,6 +49,10 @@ def replying(*reply, **headers):
 
 def streaming(*pieces):
     return lambda handler, _: handler.stream(pieces)
+
+
+def writing(data):
+    return lambda handler, _: handler.wfile.write(data)
 
 
 def delta(finish_reason=None, **fields):
@@ -125,6 +131,12 @@ FAULTS = {
     "stream ends": ({"faults": {COMPLETIONS: streaming(delta(content="a"))}}, "failed", "stopped"),
     "aborts": ({"faults": {COMPLETIONS: streaming(delta("abort"))}}, "failed", "`abort`"),
     "hangs up": ({"faults": {COMPLETIONS: lambda *_: True}}, "failed", "broke off"),
+    "cut off": (
+        {"faults": {COMPLETIONS: writing(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{")}},
+        "failed",
+        "broke off",
+    ),
+    "cannot load": ({"faults": {COMPLETIONS: erring(503, "error loading model")}}, "failed", "503"),
     "no upstream": ({"faults": {MODELS: replying(503, "no healthy upstream")}}, "failed", "503"),
     "no template": (
         {"faults": {CHAT: erring(400, "you must provide a chat template")}},
@@ -140,6 +152,19 @@ def test_a_fault_is_found_with_only_a_url(settings, code, said):
     observed = probe(**settings)
     assert (observed.status, observed.codes) == ("fail", [f"endpoint.{code}"])
     assert said in observed.findings[0].message
+
+
+@pytest.mark.parametrize("said", ["Loading model", "Model is not ready", "The server is starting"])
+def test_a_server_that_is_starting_is_not_judged(said):
+    observed = probe(faults={COMPLETIONS: erring(503, said)})
+    assert (observed.status, observed.codes) == ("error", ["endpoint.not_ready"])
+
+
+def test_a_server_that_ignores_max_tokens_gives_a_fingerprint_of_bounded_size():
+    def go_on(_, body):
+        body["max_tokens"] = 100
+
+    assert len(probe(faults={COMPLETIONS: go_on}).facts["logprobs"]["scores"]) == 3 * 16
 
 
 def test_a_base_model_needs_no_chat_route():
@@ -268,6 +293,15 @@ def test_a_key_that_the_server_repeats_is_in_no_output(monkeypatch, settings):
     assert KEY[:8] not in shown
 
 
+@pytest.mark.parametrize(
+    "encode",
+    [str, html.escape, lambda key: quote(key, safe=""), lambda key: json.dumps(key)[1:-1]],
+)
+def test_a_key_is_hidden_in_each_encoding(encode):
+    key = 'ab/cd+"&\\ef=='
+    assert Client("127.0.0.1", key, 1).shown(f"got {encode(key)}!") == "got [redacted]!"
+
+
 def test_neither_a_proxy_nor_a_redirect_gets_a_request(monkeypatch):
     monkeypatch.setenv("FLEETCHECK_API_KEY", KEY)
     with standing_in() as other:
@@ -295,6 +329,11 @@ def test_replies_are_bounded_in_size_and_time():
 @pytest.mark.parametrize("reply", ["<html>", "[" * 5000, '{"data": 1, "choices": 1}'], ids=len)
 def test_another_kind_of_server_is_an_error(route, reply):
     observed = probe(faults={route: replying(200, reply)})
+    assert (observed.status, observed.codes) == ("error", ["endpoint.bad_reply"])
+
+
+def test_a_port_of_another_protocol_is_the_specs_fault():
+    observed = probe(faults={MODELS: writing(b"-ERR unknown command\r\n")})
     assert (observed.status, observed.codes) == ("error", ["endpoint.bad_reply"])
 
 
@@ -363,6 +402,7 @@ def test_a_url_is_read_as_people_type_it(typed, meant):
     "options",
     [
         *({"url": url} for url in ("", "ftp://a", "a:port", "a b", "http://[", "a:99999")),
+        *({"url": url} for url in ("8000", "http:/127.0.0.1:8000", "https//127.0.0.1")),
         {"url": f"http://me:{KEY}@a"},
         {"url": f"http://a/?key={KEY}"},
         {"api_key_env": KEY},
