@@ -74,6 +74,7 @@ class GpuHealth(ReadingCheck):
         for gpu, health in read.items():
             links_up = [sum(h.nvlinks.values()) for g, h in read.items() if g.name == gpu.name]
             yield from rules.judge_nvlink(gpu, health, links_up)
+            yield from rules.judge_fabric(gpu, health, len(links_up), machine.uptime())
         yield from rules.judge_events(read)
         if read:
             yield Fact("ecc", [health.ecc for health in read.values()])
@@ -86,7 +87,6 @@ def _report(gpu: Gpu, health: Health) -> Iterator[Observation]:
     yield from _readings(gpu, health)
     yield from rules.judge_memory(gpu, health)
     yield from rules.judge_recovery(gpu, health)
-    yield from rules.judge_fabric(gpu, health, machine.uptime())
     yield from rules.judge_temperature(gpu, health)
     yield from rules.judge_replays(gpu, health, machine.uptime())
     yield from rules.judge_slowdown(gpu, _lasting_reasons(gpu, health))

@@ -77,6 +77,8 @@ class Health:
     nvlinks: dict[int, bool] = field(default_factory=dict)
     nvlink_errors: int | None = None
     fabric_pending: bool = False
+    # It has not begun to join, and has no NVLink up. That is normal for a GPU that stands alone.
+    fabric_unlinked: bool = False
     fabric_error: int = 0
     # NVML's health mask.
     fabric_health: int = 0
@@ -170,9 +172,9 @@ def _nvidia_fabric(card: Card, health: Health) -> None:
         card.get(call, ctypes.byref(fabric))
         # Older bindings read four bytes for the one-byte state.
         if state := fabric.state & 0xFF:
+            health.fabric_pending = state in (_FABRIC_NOT_STARTED, _FABRIC_IN_PROGRESS)
             linked = any(health.nvlinks.values())
-            waiting = state == _FABRIC_NOT_STARTED and linked
-            health.fabric_pending = waiting or state == _FABRIC_IN_PROGRESS
+            health.fabric_unlinked = state == _FABRIC_NOT_STARTED and not linked
             if state == _FABRIC_COMPLETED and fabric.status != NOT_SUPPORTED:
                 health.fabric_error = fabric.status
                 health.fabric_health = getattr(fabric, "healthMask", 0)

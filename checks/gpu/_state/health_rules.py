@@ -204,8 +204,7 @@ def judge_nvlink(gpu: Gpu, health: Health, same_model: Sequence[int]) -> Iterato
     """`same_model` has the number of links up on each GPU of this model, including this one."""
     up, most_up = sum(health.nvlinks.values()), max(same_model)
     down = ", ".join(str(link) for link, is_up in health.nvlinks.items() if not is_up)
-    # A PCIe card may have no bridge. A VM with only one GPU of a baseboard gets no links.
-    wired = len(same_model) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name))
+    wired = _is_wired(gpu, len(same_model))
     complete = up == most_up and (not down or (up == _BRIDGED_LINKS and _is_hopper_card(gpu)))
     # MIG turns NVLink off.
     if complete or gpu.mig or not (wired or (most_up and health.nvlinks)):
@@ -221,21 +220,29 @@ def judge_nvlink(gpu: Gpu, health: Health, same_model: Sequence[int]) -> Iterato
     )
 
 
+def _is_wired(gpu: Gpu, of_its_model: int) -> bool:
+    """A PCIe card may have no bridge. A VM with only one GPU of a baseboard gets no links."""
+    return of_its_model > 1 and bool(_ON_A_BASEBOARD.search(gpu.name))
+
+
 def _is_hopper_card(gpu: Gpu) -> bool:
     return gpu.arch == "sm_90" and not _ON_A_BASEBOARD.search(gpu.name)
 
 
-def judge_fabric(gpu: Gpu, health: Health, uptime: float) -> Iterator[Finding]:
+def judge_fabric(gpu: Gpu, health: Health, of_its_model: int, uptime: float) -> Iterator[Finding]:
+    # On some baseboards the links stay down until Fabric Manager trains them.
+    needs_fabric = not health.fabric_unlinked or (_is_wired(gpu, of_its_model) and not gpu.mig)
+    pending = health.fabric_pending and needs_fabric
     hint = "check that nvidia-fabricmanager runs, in the driver's version"
     if health.fabric_error:
         message = (
             f"should have joined the NVSwitch fabric, but got NVML error {health.fabric_error}"
         )
         yield _finding(gpu, "fabric", "fail", message, hint)
-    elif health.fabric_pending and uptime < BOOT_GRACE_SECONDS:
+    elif pending and uptime < BOOT_GRACE_SECONDS:
         message = "has not yet joined the NVSwitch fabric, but the node has only just booted"
         yield _finding(gpu, "fabric", "warn", message, f"wait a few minutes, then {hint}")
-    elif health.fabric_pending:
+    elif pending:
         message = "should have joined the NVSwitch fabric, but still waits, so CUDA cannot start"
         yield _finding(gpu, "fabric", "fail", message, hint)
     hint = "read the log of Fabric Manager, and check the NVSwitches and their cables"

@@ -147,6 +147,16 @@ def test_a_gpu_that_is_lost_while_it_is_read(nvml, look):
     assert seen.value("temperature", gpu="1") == 35
 
 
+@pytest.mark.parametrize(
+    ("name", "count", "status"),
+    [("NVIDIA B200", 2, "fail"), ("NVIDIA B200", 1, "pass"), ("NVIDIA H100 PCIe", 2, "pass")],
+)
+def test_a_baseboard_needs_its_fabric_even_with_every_link_down(nvml, look, name, count, status):
+    answers = {**links(0, 0), "Name": name, "Fabric": (1, 0)}
+    nvml.install(*(blackwell(index, **answers) for index in range(count)))
+    assert look().status == status
+
+
 def test_the_fabric_has_a_grace_from_boot(nvml, look, monkeypatch):
     nvml.install(blackwell(0, **links(1, 1), Fabric=(2, 0)))
     monkeypatch.setattr(machine, "uptime", lambda: 90)
