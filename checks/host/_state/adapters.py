@@ -41,6 +41,8 @@ class Port:
     state: int | None
     physical_state: int | None
     gigabits: float
+    # Such as `4X NDR`.
+    lanes: str
     # It has received data since boot.
     was_used: bool
     # The folders of its network interfaces.
@@ -113,6 +115,7 @@ def _port(device: Path, folder: Path) -> Port:
         state=None if state is None else int(state),
         physical_state=None if physical is None else int(physical),
         gigabits=_leading_number(folder / "rate") or 0.0,
+        lanes=read_text(folder / "rate").partition("(")[2].rstrip(")"),
         was_used=bool(read_int(folder / "counters/port_rcv_data")),
         interfaces=tuple(own or interfaces),
         virtual=os.path.lexists(pci / "physfn") or os.path.exists(device / "parent"),
@@ -128,6 +131,10 @@ def left_out(ports: Collection[Port], sysfs: Path) -> dict[Port, str]:
     for port in ethernet:
         if any(interface.name in routed for interface in port.interfaces):
             reasons[port] = "a management port: it has the default route"
+    managing = {port.card for port in ethernet if port in reasons}
+    for port in ethernet:
+        if port.card in managing and not (port.active or port.was_used):
+            reasons.setdefault(port, "an unused port of the management card")
     active = [port for port in ports if port.active and port not in reasons]
     best = {port.model: port.gigabits for port in sorted(active, key=lambda port: port.gigabits)}
     for port in ethernet:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fleetcheck.checks.host._state.recent_log import WINDOW, WINDOW_SECONDS
 from fleetcheck.checks.host.host.node import Node
@@ -23,7 +25,11 @@ _READ_ONLY_HINT = "drain the node, see the kernel log for the disk's error, then
 # Each pattern's group is the device. Columns: code, severity, what happened.
 _LOG_RULES: dict[str, tuple[str, Severity, str]] = {
     r"\((?:device )?([\w-]+)[^)]*\):.*(?:Remounting filesystem read-only|forced readonly"
-    r"|Shutting down filesystem)": ("read_only", "fail", "stopped filesystem"),
+    r"|Shutting down filesystem|has been shut down due)": (
+        "read_only",
+        "fail",
+        "stopped filesystem",
+    ),
     r"(nvme\d+): (?:Disabling device after reset|Removing after probe) failure": (
         "disk",
         "fail",
@@ -34,7 +40,15 @@ _LOG_RULES: dict[str, tuple[str, Severity, str]] = {
         "warn",
         "controller reset",
     ),
-    r"(?:I/O|critical medium) error(?:,| on) dev ([\w-]+)": ("disk", "warn", "I/O error"),
+    # Many healthy disks, and virtual ones most of all, refuse to discard or to write zeroes.
+    r"(?:I/O|critical (?:medium|target|nexus)|timeout|device offline) error(?:,| on) "
+    r"dev(?:ice)? ([\w-]+)(?!.*\((?:DISCARD|WRITE_ZEROES)\))": ("disk", "warn", "I/O error"),
+    r"(?:EXT\d-fs error|BTRFS (?:error|critical)(?=.*(?:errs: wr|corrupt))|XFS(?=.*(?:metadata I/O "
+    r"error|[Cc]orruption detected|CRC error))) \((?:device )?([\w-]+)": (
+        "disk",
+        "warn",
+        "filesystem error",
+    ),
     r"(nvme\w+): no available path": ("disk", "warn", "I/O error"),
     r"Disk failure on ([\w-]+)": ("disk", "warn", "RAID failure"),
 }
@@ -69,9 +83,22 @@ def _judge_mounts(node: Node) -> Iterator[Finding]:
             continue
         point, options = mount[4], set(filesystem[2].split(","))
         meant_writable = "rw" in mount[5].split(",") or (point in writable and not node.container)
-        if options & _STOPPED_OPTIONS or ("ro" in options and meant_writable):
+        # A runtime marks a volume `rw` by default, even on a disk that was attached read-only.
+        if node.container and read_int(node.sysfs / "dev/block" / mount[2] / "ro"):
+            meant_writable = False
+        shut_down = filesystem[0] == "xfs" and _gives_io_error(node.root / point.lstrip("/"))
+        if shut_down or options & _STOPPED_OPTIONS or ("ro" in options and meant_writable):
             message = f"{point} should be writable, but its filesystem has become read-only"
             yield _finding("read_only", "fail", filesystem[1].removeprefix("/dev/"), message)
+
+
+def _gives_io_error(point: Path) -> bool:
+    """An XFS that was shut down shows it in no other way, and stays so after the log has aged."""
+    try:
+        point.stat()
+    except OSError as error:
+        return error.errno == errno.EIO
+    return False
 
 
 def _judge_devices(node: Node) -> Iterator[Finding]:
@@ -79,7 +106,10 @@ def _judge_devices(node: Node) -> Iterator[Finding]:
         if read_text(controller / "state") == "dead":
             yield _finding("disk", "fail", controller.name, "should be live, but is dead")
     for array in children(node.sysfs / "block", r"md\d+"):
-        if missing := read_int(array / "md/degraded"):
+        # A RAID 0 has no count of missing disks.
+        if read_text(array / "md/array_state") == "broken":
+            yield _finding("disk", "fail", array.name, "the RAID should work, but has lost a disk")
+        elif missing := read_int(array / "md/degraded"):
             message = f"the RAID should be complete, but lacks {counted(missing, 'disk')}"
             yield _finding("disk", "warn", array.name, message)
     for filesystem in children(node.sysfs / "fs/ext4", ".+"):

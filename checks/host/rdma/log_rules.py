@@ -24,10 +24,12 @@ class _Rule(NamedTuple):
 
 _RULES = {
     # A link goes down once or twice while it is set up.
-    r"\bLink (down|DOWN)\b": _Rule("flap", "warn", "lost its link", CABLE_HINT, min_lines=3),
+    r"\bLink (is )?(down|Down|DOWN)\b": _Rule(
+        "flap", "warn", "lost its link", CABLE_HINT, min_lines=3
+    ),
     (
         r"health compromised|health recovery failed|Fatal error \d+ detected"
-        r"|timeout\. Will cause a leak"
+        r"|timeout\. Will cause a leak|unrecoverable hardware error"
     ): _Rule("adapter", "fail", "its firmware failed", "drain the node and power-cycle it"),
     r"High [Tt]emperature": _Rule("adapter", "warn", "overheated", "check the airflow"),
     r"TX timeout detected|transmit queue \d+ timed out": _Rule(

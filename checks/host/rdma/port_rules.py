@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,8 @@ from fleetcheck.checks.lib.text import counted
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Severity
 
 CABLE_HINT = "reseat or replace the cable, and check its port on the switch"
+# What an InfiniBand link falls back to. Only from XDR on is one lane a way to split a port.
+_FALLBACK = re.compile(r"1X (?!XDR).*|\d+X SDR|4X")
 
 
 def judge_ports(
@@ -56,6 +59,8 @@ def _judge_rate(port: Port, ports: Sequence[Port], min_rate: float) -> Iterator[
         severity, expected = "fail", f"expected at least {min_rate:g} Gb/s"
     elif port.gigabits < usual:
         severity, expected = "warn", f"other ports of this model run at {usual:g} Gb/s"
+    elif port.link_layer == "InfiniBand" and _FALLBACK.fullmatch(port.lanes):
+        severity, expected = "warn", f"because its link fell back to {port.lanes}"
     else:
         return
     yield Finding(

@@ -1,8 +1,10 @@
 """The trees and the log lines here are synthetic."""
 
+import errno
 import os
 import struct
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -121,6 +123,22 @@ def look(tree, monkeypatch):
         (log("I/O error, dev sda, sector 8 op 0x0:(READ)"), "warn", "disk", "sda"),
         (log("nvme nvme1: I/O 5 QID 2 timeout, reset controller"), "warn", "disk", "nvme1"),
         (log("nvme nvme1: Disabling device after reset failure: -19"), "fail", "disk", "nvme1"),
+        *(
+            (log(line), "warn", "disk", "sda")
+            for line in (
+                "critical target error, dev sda, sector 8 op 0x1:(WRITE)",
+                "device offline error, dev sda, sector 8 op 0x0:(READ)",
+                "Buffer I/O error on device sda, logical block 7",
+                "EXT4-fs error (device sda): ext4_lookup:1855: inode #2: deleted inode",
+                "XFS (sda): Metadata corruption detected at xfs_dinode_verify",
+                "BTRFS error (device sda): bdev /dev/sda errs: wr 0, rd 1, flush 0",
+            )
+        ),
+        (
+            log("XFS (dm-0): Filesystem has been shut down due to log error (0x2)."),
+            *("fail", "read_only", "dm-0"),
+        ),
+        ({"sys/block/md0/md/array_state": "broken"}, "fail", "disk", "md0"),
         ({"sys/class/nvme/nvme0/state": "dead"}, "fail", "disk", "nvme0"),
         ({"sys/block/md0/md/degraded": 1}, "warn", "disk", "md0"),
         ({"sys/fs/ext4/sda1/last_error_time": int(time.time())}, "warn", "disk", "sda1"),
@@ -156,12 +174,27 @@ def test_faults(look, files, status, code, subject):
         aer("fatal", 3) | aer("correctable", 90_000) | {"proc/vmstat": "oom_kill 40"},
         log("Memory cgroup out of memory: Killed process 9 (python)"),
         log("I/O error, dev loop3, sector 0", "Buffer I/O error on dev sr0, logical block 0"),
+        log("I/O error, dev vda, sector 8 op 0x9:(WRITE_ZEROES) flags 0x800"),
+        log("critical target error, dev sda, sector 8 op 0x3:(DISCARD) flags 0x0"),
+        log("XFS (sda): Ending clean mount", "BTRFS error (device sda): unrecognized mount option"),
+        CONTAINER | mount("rw", "ro") | {"sys/dev/block/8:1/ro": 1},
+        mount("rw", "rw", "xfs"),
         log("2020-01-01T00:00:00Z node kernel: I/O error, dev sda, sector 8"),
         {"sys/fs/ext4/sda1/last_error_time": 1_600_000_000, "sys/block/md0/md/degraded": 0},
     ],
 )
 def test_unusual_but_healthy(look, files):
     assert look(files).findings == []
+
+
+def test_an_xfs_that_was_shut_down_before_the_logs_window(look, tree, monkeypatch):
+    def stat(path, real=Path.stat, **options):
+        if path == tree.root / "data":
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    assert look(mount("rw", "rw", "xfs")).finding("host.read_only").severity == "fail"
 
 
 def test_one_gpu_has_no_peer(tree):

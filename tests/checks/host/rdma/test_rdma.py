@@ -119,6 +119,31 @@ def test_virtual_functions_and_the_default_route_are_left_out(tree, look):
     assert look().summary == "1 of 1 port active: 1 x 200 Gb/s Ethernet"
 
 
+@pytest.mark.parametrize(("spare", "status"), [(DOWN, "pass"), (DOWN | USED, "fail")])
+def test_the_management_card_may_be_of_the_same_model(tree, look, spare, status):
+    for number in range(6):
+        state = (spare if number == 1 else DOWN) if number % 2 else {}
+        address = f"0000:5{number // 2}:00.{number % 2}"
+        tree.adapter(number, address, interface=f"eth{number}", **ROCE, **state)
+    tree.write(tree.root, {"proc/net/route": "eth0 00000000 0100000A 0003 0 0 100 00000000 0 0 0"})
+    assert look().status == status
+
+
+@pytest.mark.parametrize(
+    ("files", "status"),
+    [
+        ({"rate": "100 Gb/sec (1X NDR)"}, "warn"),
+        ({"rate": "10 Gb/sec (4X SDR)"}, "warn"),
+        ({"rate": "200 Gb/sec (1X XDR)"}, "pass"),
+        (SLOW, "pass"),
+        (ROCE | {"rate": "25 Gb/sec (1X EDR)"}, "pass"),
+    ],
+)
+def test_a_link_that_fell_back_needs_no_other_port_to_compare_with(tree, look, files, status):
+    tree.adapter(0, **files)
+    assert look().status == status
+
+
 def test_without_an_adapter(tree, look):
     assert look().status == look(ports=8, when_absent="skip").status == "skip"
     assert look(ports=8).codes == look(when_absent="fail").codes == ["rdma.none"]
@@ -183,6 +208,8 @@ def test_a_single_run_sees_a_rise_while_it_waits(tree, look, tmp_path, monkeypat
     [
         (["mlx5_core 0000:50:00.0 ib0: Link down"] * 3, ["rdma.flap"]),
         (["mlx5_core 0000:50:00.0 ib0: Link down", "mlx5_0: Port: 1 Link DOWN"] * 2, []),
+        (["bnxt_en 0000:50:00.0 eth2: NIC Link is Down"] * 3, ["rdma.flap"]),
+        (["mlx5_core 0000:50:00.0: synd 0x8: unrecoverable hardware error"], ["rdma.adapter"]),
         (["mlx5_core 0000:99:00.0 eth5: Link down"] * 9, []),
         (["mlx5_core 0000:50:00.0: device's health compromised"], ["rdma.adapter"]),
         (["mlx5_core 0000:50:00.0 eth2: TX timeout detected"], ["rdma.adapter"]),
