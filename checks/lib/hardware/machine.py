@@ -15,7 +15,10 @@ BOOT_GRACE_SECONDS = 300
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
 # containerd and enroot leave no such file.
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
-_VIRTUAL_PRODUCTS = re.compile(r"QEMU|KVM|VMware|Xen|Virtual ?(Machine|Box)|OpenStack|Cloud Hyp")
+_VIRTUAL_PRODUCTS = re.compile(
+    r"QEMU|KVM|VMware|Xen|Virtual ?(Machine|Box)|OpenStack|Cloud Hyp|KubeVirt|Nutanix AHV"
+    r"|Google Compute Engine|Amazon EC2 (?!.*metal)"
+)
 
 
 def uptime() -> float:

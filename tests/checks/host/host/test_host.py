@@ -45,6 +45,10 @@ def process(name, state, pid=70):
     return {f"proc/{pid}/stat": f"{pid} ({name}) {state} 1 1"}
 
 
+def product(vendor, name):
+    return {"sys/class/dmi/id/sys_vendor": vendor, "sys/class/dmi/id/product_name": name}
+
+
 def log(*lines):
     return {"dev/kmsg": "\n".join(lines)}
 
@@ -77,6 +81,7 @@ def look(tree, monkeypatch):
     [
         (acs(0x1D), "warn", "acs", "PCI bridge 0000:00:01.0"),
         (TRANSLATED, "warn", "iommu", "GPU 0000:01:00.0"),
+        (product("Amazon EC2", "g4dn.metal") | TRANSLATED, "warn", "iommu", "GPU 0000:01:00.0"),
         (LIMITS, "warn", "memlock", "memlock"),
         (NO_PEERMEM, "warn", "peermem", "nvidia_peermem"),
         (NVSWITCH, "fail", "fabric_manager", "nvidia-fabricmanager"),
@@ -158,6 +163,8 @@ def test_faults(look, files, status, code, subject):
         {f"{GPU}/iommu_group/type": "identity"},
         VM | acs(0x1D) | TRANSLATED,
         {"sys/class/dmi/id/sys_vendor": "QEMU"} | acs(0x1D) | TRANSLATED,
+        product("Amazon EC2", "p5.48xlarge") | TRANSLATED,
+        product("Google", "Google Compute Engine") | TRANSLATED,
         {"proc/cpuinfo": "CPU implementer : 0x41"} | TRANSLATED,
         CONTAINER | LIMITS | NVSWITCH | mount("ro", "rw"),
         LIMITS | {"proc/self/status": "CapEff:\t0000000000004000"},
