@@ -127,7 +127,15 @@ def _readings(gpu: Gpu, health: Health) -> Iterator[Measurement]:
 
 
 def _missing_readings(gpu: Gpu, health: Health) -> Iterator[Observation]:
-    if health.uncorrected is None:
+    if health.counters_withheld:
+        yield Finding(
+            "gpu_health.unreadable",
+            severity="error",
+            subject=gpu.subject,
+            message="expected its error counters, but the driver says they are inaccessible",
+            hint="it is being reset, or its reset failed; see the kernel log, and run again",
+        )
+    elif health.uncorrected is None:
         yield NotChecked(gpu.subject, "memory errors: ECC is off or not supported")
     if not health.sensors:
         yield NotChecked(gpu.subject, "temperature: no sensor can be read")

@@ -64,6 +64,8 @@ class Health:
     events: dict[str, int] = field(default_factory=dict)
     # AMD: the blocks that had uncorrected errors.
     failed_blocks: list[str] = field(default_factory=list)
+    # AMD: the driver withholds its counters, as it does from a fatal error until a reset succeeds.
+    counters_withheld: bool = False
     lifetime_uncorrected: int | None = None
     sram_over_limit: bool = False
     remapped_rows: int | None = None
@@ -200,6 +202,7 @@ def _amd_ras(ras: Path, health: Health) -> None:
     blocks: dict[str, Counter[str]] = defaultdict(Counter)
     for file in children(ras, r"aca_.+|.+_err_count"):
         counts = {key: to_int(text) or 0 for key, text in read_pairs(file, ":").items()}
+        health.counters_withheld |= "ue" not in counts and "inaccessible" in read_text(file)
         if "ue" in counts:
             blocks[file.name.removeprefix("aca_").removesuffix("_err_count")] |= Counter(counts)
     if blocks:

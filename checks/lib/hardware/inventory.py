@@ -47,11 +47,14 @@ def read_inventory(sysfs: Path = SYSFS) -> Inventory:
     """Ask NVML, amdgpu and the PCI bus. A missing or broken driver is recorded, not raised."""
     inventory = Inventory()
     counted = _add_nvidia(inventory, sysfs)
-    inventory.gpus += amdgpu.read_gpus(sysfs, first_index=counted)
+    on_bus = gpus_on_bus(sysfs)
+    # amdgpu goes on listing a GPU that has dropped off the bus.
+    silent = {d.address for d in on_bus if d.vendor == "amd" and d.address and not d.answers()}
+    inventory.gpus += [gpu for gpu in amdgpu.read_gpus(sysfs, counted) if gpu.address not in silent]
     shown = {gpu.address for gpu in inventory.gpus}
     # Without an address, a GPU may be any of its vendor's on the bus.
     without_address = [gpu.vendor for gpu in inventory.gpus if not gpu.address]
-    for device in gpus_on_bus(sysfs):
+    for device in on_bus:
         if device.address in shown:
             continue
         if device.vendor in without_address:

@@ -163,6 +163,20 @@ def test_the_fabric_has_a_grace_from_boot(nvml, look, monkeypatch):
     assert look().status == "warn"
 
 
+def test_an_amd_gpu_that_is_still_listed_but_off_the_bus(tree, look):
+    tree.mi300(config=b"\xff" * 64)
+    tree.mi300("0000:26:00.0", config=b"\x02\x10\xa1\x74")
+    seen = look()
+    assert (seen.status, seen.codes) == ("fail", ["gpus.missing"])
+    assert "0000:05:00.0" in seen.findings[0].subject
+    assert seen.value("temperature", gpu="1") == 45
+
+
+def test_amd_counters_that_are_withheld_are_no_pass(tree, look):
+    tree.mi300(**{"ras/aca_umc": "Query currently inaccessible"})
+    assert (look().status, look().codes) == ("error", ["gpu_health.unreadable"])
+
+
 def bad_pages(count):
     return {"ras/gpu_vram_bad_pages": "\n".join(["0x00000001 : 0x00001000 : R"] * count)}
 
