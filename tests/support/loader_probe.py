@@ -134,7 +134,8 @@ def compare_with_loader(install, folder, architecture):
             if code != "checkpoint.missing_tensor"
         ]
         metadata = {"general.architecture": architecture, **model.keys}
-        for key in model.keys.keys() & needed_keys(Hyperparameters(metadata), model.tensors):
+        shapes = {name: tuple(shape[::-1]) for name, shape in model.tensors.items()}
+        for key in model.keys.keys() & needed_keys(Hyperparameters(metadata), shapes):
             lacking = replace(model, keys=without(model.keys, key))
             if not (loader.complaint(lacking) and key in failed(lacking)):
                 wrong.append(f"without {key}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 from fleetcheck.checks.lib.formats.gguf_hyperparameters import Hyperparameters
@@ -30,6 +30,7 @@ _SSM = "plamo2 mamba2 nemotron_h nemotron_h_moe granitehybrid falcon-h1 qwen3nex
 _SHARED = "deepseek deepseek2 deepseek2-ocr glm-dsa mistral4 glm4moe bailingmoe bailingmoe2 dots1"
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 _WITHOUT_EPSILON = ("rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7", "qwen2vl")
+_LOADS_WITHOUT_HEADS = ("qwen", "modern-bert", "deepseek2-ocr")
 # The keys that have no default, in these architectures.
 _KEYS = {
     _EPSILON: "falcon starcoder starcoder2 bert jina-bert-v2 jina-bert-v3 nomic-bert "
@@ -44,12 +45,19 @@ _KEYS = {
     "attention.sliding_window": "gemma3n gemma4 gemma-embedding cohere2 exaone-moe gpt-oss mimo2 "
     "step35",
     "rope.dimension_sections": "qwen2vl qwen3vl qwen3vlmoe qwen35 qwen35moe",
+    "attention.head_count": "minicpm3 deepseek2 glm-dsa mistral4 t5 t5encoder",
+    "feed_forward_length": "dbrx olmoe phimoe minimax-m2 t5 t5encoder",
     "logit_scale": "cohere2 granite granitemoe",
     "ssm.conv_kernel ssm.inner_size ssm.state_size ssm.time_step_rank": f"{_SSM} mamba jamba",
     "ssm.group_count": _SSM,
     "shortconv.l_cache": "lfm2 lfm2moe",
     "wkv.head_size": "rwkv6 rwkv6qwen2 rwkv7 arwkv7",
 }
+_ATTENTION = re.compile(r"blk\.([0-9]{1,6})\.attn_(q|qkv)\.weight")
+_DENSE = re.compile(r"blk\.[0-9]+\.ffn_up\.weight")
+
+# Outermost first.
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @cache
@@ -69,7 +77,7 @@ def has_table(model: Hyperparameters) -> bool:
     return model.architecture in tensor_tables() and not model.is_for_ollama
 
 
-def needed_keys(model: Hyperparameters, tensors: Collection[str]) -> Iterator[str]:
+def needed_keys(model: Hyperparameters, tensors: Shapes) -> Iterator[str]:
     """List the metadata that llama.cpp needs of a language model."""
     yield "general.architecture"
     if model.is_for_ollama or model.is_draft:
@@ -91,6 +99,26 @@ def needed_keys(model: Hyperparameters, tensors: Collection[str]) -> Iterator[st
         own += ["expert_count", "expert_used_count"]
     for key in ("block_count", "embedding_length", "context_length", *own):
         yield f"{model.architecture}.{key}"
+    yield from (f"{model.architecture}.{key}" for key in _keys_for_shapes(model, tensors))
+
+
+def _keys_for_shapes(model: Hyperparameters, tensors: Shapes) -> Iterator[str]:
+    """These keys have defaults, but with those llama.cpp would expect other shapes."""
+    if any(map(_DENSE.fullmatch, tensors)):
+        yield "feed_forward_length"
+    first = next(filter(None, map(_ATTENTION.fullmatch, tensors)), None)
+    if first is None or model.architecture in _LOADS_WITHOUT_HEADS:
+        return
+    yield "attention.head_count"
+    block = int(first[1])
+    queries, keys = (tensors.get(f"blk.{block}.attn_{part}.weight", ()) for part in "qk")
+    heads, size = model.kv_heads(block), model.head_size("key", block)
+    if len(keys) == len(queries) == 2 and heads and size and keys[0] != heads * size:
+        grouped = keys != queries and model.value("attention.head_count_kv") is None
+        if grouped:
+            yield "attention.head_count_kv"
+        elif queries[0] != queries[1] == model.number("embedding_length"):
+            yield "attention.key_length"
 
 
 def stem_of(name: str) -> str:

@@ -16,6 +16,7 @@ from fleetcheck.checks.lib.formats.gguf_values import LongValue
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
 from fleetcheck.checks.lib.text import counted, shortened
 from fleetcheck.checks.model.checkpoint.gguf_architectures import (
+    Shapes,
     has_table,
     is_used,
     needed_keys,
@@ -48,8 +49,6 @@ _IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.
 _CORE = re.compile(
     r"(attn_(q|k|v|qkv|output)|ffn_(up|gate|down)(_exps)?|ffn_(gate_inp|norm))\.weight"
 )
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def judge_gguf(weights: WeightSet) -> Iterator[Finding | NotChecked]:

@@ -193,3 +193,26 @@ def test_any_metadata_gets_a_verdict(data):
     weights = WeightSet(name="x", format="gguf", files=[file])
     assert {f.code for f in judge_gguf(weights) if isinstance(f, Finding)} <= set(CODES)
     assert from_gguf(weights).nbytes(100, 2) >= 0
+
+
+@pytest.mark.parametrize(
+    "key", ["attention.head_count", "attention.head_count_kv", "feed_forward_length"]
+)
+def test_a_key_is_needed_if_its_default_does_not_fit_the_tensors(tmp_path, key):
+    def describe(writer):
+        describe_llama(writer)
+        del writer.kv_data[0][f"internlm2.{key}"]
+
+    seen = check_files(tmp_path, gguf_files(llama(), describe, "internlm2"))
+    assert [(f.severity, f.subject) for f in seen.findings] == [("fail", f"internlm2.{key}")]
+
+
+def test_heads_of_an_unusual_size_need_their_key(tmp_path):
+    wide = llama() | {
+        f"blk.{n}.attn_{part}.weight": filled(rows, HIDDEN)
+        for n in range(LAYERS)
+        for part, rows in (("q", 2 * HIDDEN), ("k", HIDDEN))
+    }
+    seen = judge(tmp_path, wide, "internlm2")
+    assert [f.subject for f in seen.findings] == ["internlm2.attention.key_length"]
+    assert judge(tmp_path, wide, "internlm2", **{"attention.key_length": 128}).findings == []
