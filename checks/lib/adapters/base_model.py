@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fleetcheck.checks.lib.adapters.gguf_adapter import gguf_model_of
 from fleetcheck.checks.lib.formats.checkpoint import read_checkpoint
-from fleetcheck.checks.lib.formats.config import Part, Settings, read_settings
+from fleetcheck.checks.lib.formats.config import Part, Settings, nested_items, read_settings
 from fleetcheck.checks.lib.formats.locate import locate_folder
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.formats.weight_sets import WeightSet
@@ -121,7 +121,7 @@ def read_base(model: Path | str) -> BaseModel:
     other_modules = {t.name.removesuffix(".weight"): Widths(*t.shape) for t in matrices}
     widths = (value for key, value in sizes.items() if _EXPERT_WIDTH.fullmatch(key))
     return BaseModel(
-        modules=_modules([weights for weights in sets if _has_transformers_names(weights)]),
+        modules=_modules(list(filter(_has_transformers_names, sets)), _packed_bits(settings)),
         other_modules=other_modules or _modules([w for w in sets if w.name.startswith(_MISTRAL)]),
         experts=Dimensions(sizes).experts,
         expert_widths=frozenset(width for width in widths if type(width) is int),
@@ -131,12 +131,18 @@ def read_base(model: Path | str) -> BaseModel:
     )
 
 
-def _modules(sets: list[WeightSet]) -> dict[str, Widths]:
+def _packed_bits(settings: Settings) -> int | None:
+    """The bits of a packed value, if the config gives one number, and words hold whole values."""
+    found = [value for key, value in nested_items(settings) if key in ("bits", "num_bits")]
+    return next((bits for bits in (2, 4, 8) if found and found == [bits] * len(found)), None)
+
+
+def _modules(sets: list[WeightSet], bits: int | None = None) -> dict[str, Widths]:
     stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for tensor in (t for weights in sets if all(w.intact for w in sets) for t in weights.tensors):
         module, _, leaf = tensor.name.rpartition(".")
         stored[module][leaf] = tensor
-    return {module: _stored_widths(parts) for module, parts in stored.items()}
+    return {module: _stored_widths(parts, bits) for module, parts in stored.items()}
 
 
 def _has_transformers_names(weights: WeightSet) -> bool:
@@ -153,7 +159,7 @@ def _sizes(part: Part, settings: Settings, sets: list[WeightSet]) -> Settings:
     return {key.partition(".")[2]: value for key, value in gguf.metadata.items()} if gguf else {}
 
 
-def _stored_widths(parts: Mapping[str, Tensor]) -> Widths:
+def _stored_widths(parts: Mapping[str, Tensor], bits: int | None) -> Widths:
     weight = parts.get("weight") or parts.get("weight_packed") or parts.get("qweight")
     if weight is None or len(weight.shape) != 2:
         return Widths()
@@ -163,6 +169,8 @@ def _stored_widths(parts: Mapping[str, Tensor]) -> Widths:
         outputs = parts["scales"].shape[-1:] if "scales" in parts else ()
         order = parts.get("g_idx")
         inputs = order.elements if order else rows if outputs and outputs[0] > columns else None
+        if not inputs and bits and outputs == (columns,) and weight.dtype == "I32":
+            inputs = rows * 32 // bits
         return Widths(outputs[0] if outputs else None, inputs)
     if weight.dtype.startswith(("F", "BF")) and columns > 1:
         return Widths(rows, columns)
@@ -170,4 +178,11 @@ def _stored_widths(parts: Mapping[str, Tensor]) -> Widths:
         # bitsandbytes keeps 4-bit values in one column.
         return Widths(elements=2 * weight.nbytes) if rows > 1 else Widths()
     scales = [tensor for leaf, tensor in parts.items() if "scale" in leaf or leaf == "SCB"]
-    return Widths(rows if any(scale.shape[:1] == (rows,) for scale in scales) else None)
+    by_row = [scale for scale in scales if scale.shape[:1] == (rows,)]
+    if not by_row:
+        return Widths()
+    if bits and weight.dtype == "I32" and "weight_packed" in parts:
+        return Widths(rows, columns * 32 // bits)
+    # NVFP4 has two values in a byte, and a scale in FP8 for every 16.
+    is_nvfp4 = weight.dtype == "U8" and any(scale.dtype == "F8_E4M3" for scale in by_row)
+    return Widths(rows, 2 * columns if is_nvfp4 else None)

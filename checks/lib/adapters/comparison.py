@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
@@ -19,6 +20,7 @@ _TASK_HEADS = {"classifier", "pre_classifier", "score", "qa_outputs", "pooler"}
 _VOCABULARY_MODULES = ("embed_tokens", "lm_head", "wte", "word_embeddings")
 # A tied head is stored only as the embedding, and routers have many names.
 _OFTEN_NOT_STORED = (*_VOCABULARY_MODULES, "router", "gate")
+_ONE_EXPERT = re.compile(r".*\.experts\.([0-9]{1,6})\.((gate|up|down)_proj|w[123])")
 
 
 def base_faults(adapter: Adapter, base: BaseModel, name: str) -> Iterator[Finding | NotChecked]:
@@ -82,6 +84,8 @@ class _Comparison:
             self.problems["fail"][module] = f"is adapted, but {self._name} has only {layers}"
         elif not stored and self._is_absent(module):
             self.problems["fail"][module] = f"is adapted, but {self._name} has no such module"
+        elif not stored and (problem := self._expert_problem(module, outputs, inputs)):
+            self.problems["fail"][module] = problem
         else:
             known = [_completed(widths, configured) for widths in stored] or [configured]
             self._compare_widths(module, outputs, inputs, known)
@@ -92,10 +96,7 @@ class _Comparison:
         if base.lacks_layer_of(pair.module) or not (base.experts and base.expert_widths):
             self.add(pair.module, outputs, inputs)
             return
-        # The gate and the up projection may be fused. Latent experts are narrower than the model.
-        inner = {width * parts for width in base.expert_widths for parts in (1, 2)}
-        outer = {base.hidden, *base.expert_widths}
-        if not ({(outputs, inputs), (inputs, outputs)} & set(product(inner, outer))):
+        if not self._fits_expert(outputs, inputs):
             self.problems["fail"][pair.module] = (
                 f"is adapted as matrices of {outputs:,} x {inputs:,}, "
                 f"but the experts of {self._name} have other widths"
@@ -105,6 +106,26 @@ class _Comparison:
                 f"is adapted with {stacked:,} rows, but {self._name} has "
                 f"{counted(base.experts, 'expert')}, and the rank is {self._adapter.ranks[0]}"
             )
+
+    def _fits_expert(self, outputs: int, inputs: int) -> bool:
+        # The gate and the up projection may be fused. Latent experts are narrower than the model.
+        inner = {width * parts for width in self._base.expert_widths for parts in (1, 2)}
+        outer = {self._base.hidden, *self._base.expert_widths}
+        return not {(outputs, inputs), (inputs, outputs)}.isdisjoint(product(inner, outer))
+
+    def _expert_problem(self, module: str, outputs: int, inputs: int) -> str | None:
+        """For an adapter of single experts, on a base that does not store them so."""
+        base, match = self._base, _ONE_EXPERT.fullmatch(module)
+        if not (match and base.experts and base.hidden and base.expert_widths):
+            return None
+        if int(match[1]) >= base.experts:
+            return f"is adapted, but {self._name} has only {counted(base.experts, 'expert')}"
+        if self._fits_expert(outputs, inputs):
+            return None
+        return (
+            f"is adapted as a matrix of {outputs:,} x {inputs:,}, "
+            f"but the experts of {self._name} have other widths"
+        )
 
     def _matches(self, module: str) -> list[str]:
         """The base's modules at this place that have the most words in common with this one."""

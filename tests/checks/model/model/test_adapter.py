@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 
+from tests.support.checkpoints import quantized as q
 from tests.support.checkpoints.ggufs import Quant, gguf_files, gguf_tensors
 from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import (
@@ -252,3 +253,38 @@ def test_the_named_base_is_used_if_it_is_here_and_a_stated_one_must_be(tmp_path)
 def test_the_comparison_imports_no_torch():
     code = "import sys, fleetcheck.checks.lib.adapters.comparison; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "config"),
+    [
+        (q.packed_int4_layout, q.compressed_config("pack-quantized", num_bits=4)),
+        (q.nvfp4_layout, q.compressed_config("nvfp4-pack-quantized", num_bits=4)),
+        (q.modelopt_nvfp4_layout, q.modelopt_config("NVFP4")),
+        (
+            lambda outputs, inputs: (
+                q.awq_layout(outputs, inputs) | {"qweight": ((inputs // 8, outputs), torch.int32)}
+            ),
+            q.GPTQ_CONFIG,
+        ),
+    ],
+)
+def test_packing_does_not_hide_the_inputs_of_a_down_projection(tmp_path, layout, config):
+    base = model(q.stored_as(weights(), layout), quantization_config=config)
+    down = "model.layers.1.mlp.down_proj"
+    right = judge(tmp_path, adapter(lora(down, HIDDEN, FFN)), base)
+    assert (right.findings, right.not_checked) == ([], [])
+    wider = judge(tmp_path, adapter(lora(down, HIDDEN, 2 * FFN)), base)
+    assert wider.finding("model.wrong_base").subject == down
+
+
+@pytest.mark.parametrize(
+    ("expert", "outputs", "words"),
+    [(3, 24, ""), (3, 32, "have other widths"), (4, 24, "has only 4 experts")],
+)
+def test_single_experts_are_held_against_a_base_that_fuses_them(tmp_path, expert, outputs, words):
+    bank = "model.layers.0.mlp.experts"
+    fused = weights() | {f"{bank}.down_proj": torch.ones(4, HIDDEN, 24)}
+    base = model(fused, num_experts=4, moe_intermediate_size=24)
+    seen = judge(tmp_path, adapter(lora(f"{bank}.{expert}.up_proj", outputs)), base)
+    assert (seen.status, words in messages(seen)) == ("fail" if words else "pass", True)
