@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import (
     Part,
     Settings,
     architecture_of,
+    nested_items,
     refused_config,
     remote_classes,
 )
@@ -63,9 +64,21 @@ def build_skeleton(part: Part, settings: Settings, config: Any) -> Skeleton:
         config_errors = (ValueError, TypeError, KeyError, ZeroDivisionError, AssertionError)
         impossible = "negative dimension" in str(error) or "overflowed" in str(error)
         if certain and (impossible or isinstance(error, config_errors)):
-            raise FindingError(refused_config(part.prefix + "config.json", error)) from error
+            finding = refused_config(part.prefix + "config.json", error)
+            message = finding.message + _culprit(settings, error)
+            raise FindingError(replace(finding, message=message)) from error
         reason = f"{model_class.__name__} cannot be built without weights: {describe_error(error)}"
         raise CannotJudgeError(reason) from error
+
+
+def _culprit(settings: Settings, error: Exception) -> str:
+    """torch's message, and that of a failed look-up, do not say which setting is wrong."""
+    unknown = error.args[0] if isinstance(error, KeyError) and error.args else None
+    for key, value in nested_items(settings):
+        is_padding = key == "pad_token_id" and value is not None and "Padding_idx" in str(error)
+        if is_padding or (isinstance(value, str) and value == unknown):
+            return f" ({shortened(key, 40)} is {shortened(repr(value), 40)})"
+    return ""
 
 
 def _adopt_aliases(settings: Settings, config: Any) -> None:

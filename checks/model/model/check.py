@@ -23,6 +23,7 @@ from fleetcheck.checks.model.model.assets import judge_assets, writes_text
 from fleetcheck.checks.model.model.native.formats import NativeModel, find_native, judge_native
 from fleetcheck.checks.model.model.native.tokenizer import TEKKEN, mistral_tokenizer_faults
 from fleetcheck.checks.model.model.pipeline import judge_pipeline, sets_of
+from fleetcheck.checks.model.model.rope import rope_faults
 from fleetcheck.checks.model.model.settings import settings_faults, stored_head_faults
 from fleetcheck.checks.model.model.tokenizer import LoadedTokenizer, has_tokenizer, judge_tokenizer
 from fleetcheck.checks.model.model.transformers_model import ModelInfo, judge_model
@@ -192,8 +193,10 @@ class Model(Check):
             if form.model_type == "mistral":
                 yield from mistral_tokenizer_faults(model.part, rows)
             yield NotChecked("tokenizer", "this format's tokenizer is not loaded by transformers")
-        elif loaded := (yield from self._tokenizer(model.part, ModelInfo(embedding_rows=rows))):
-            yield Fact("vocabulary", loaded.tokens)
+        else:
+            info = ModelInfo(embedding_rows=rows)
+            if loaded := (yield from self._tokenizer(model.part, info, decodes=True)):
+                yield Fact("vocabulary", loaded.tokens)
         yield Summary(summary)
 
     def _transformers(
@@ -212,6 +215,7 @@ class Model(Check):
         if info.tensors:
             summary.append(f"{counted(info.tensors, 'tensor')} compared with the config")
         yield from settings_faults(part, settings, info.config)
+        yield from rope_faults(part, info.model)
         if decodes := writes_text(part, settings, info):
             yield from stored_head_faults(settings, info.config, sets)
         if loaded := (yield from self._tokenizer(part, info, decodes)):

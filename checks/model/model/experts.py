@@ -12,6 +12,7 @@ from fleetcheck.checks.model.model.loading import Shape, Shapes, key_finder
 from fleetcheck.checks.observations import Finding
 
 _EXPERT = re.compile(r"(.*\bexperts\.)([0-9]{1,6})\.(.+)")
+_MATRICES = {f"{name}_proj.weight" for name in ("gate", "up", "gate_up", "down")}
 
 
 def expert_prefix(name: str) -> str | None:
@@ -43,7 +44,7 @@ def unfuse_experts(model: Any, shapes: Shapes) -> None:
             continue
         path = (key_of(f"{prefix}down_proj") or "").rpartition(".")[0]
         fused = dict(model.get_submodule(path).named_parameters(recurse=False)) if path else {}
-        if not (fused.keys() >= {"gate_up_proj", "down_proj"} and "down_proj.weight" in parts):
+        if not (fused.keys() >= {"gate_up_proj", "down_proj"} and parts & _MATRICES):
             continue
         count, width, inner = fused["down_proj"].shape
         if fused["gate_up_proj"].shape[1:] != (2 * inner, width):

@@ -47,6 +47,8 @@ _PATCHING = {
     "merge_size": "spatial_merge_size",
 }
 _PLACEHOLDER_ID = re.compile(r"(image|video|audio)_token_(id|index)")
+# A size that processor and model both have: the processor's key and value, then the model's.
+_SharedSize = tuple[str, Any, str, Any]
 
 
 def needed_components(settings: Settings, info: ModelInfo) -> list[str]:
@@ -128,10 +130,19 @@ def _component_faults(part: Part, config: Any, name: str, severity: Severity) ->
         yield from _unknown_class(part.prefix + file, own, f"{component.keys[0]}_type", severity)
         # AutoProcessor then gives the tokenizer alone, but vLLM names the class itself.
         yield from _unknown_class(part.prefix + file, outer | own, "processor_class", "warn")
-    for key, value, config_key, expected in _shared_sizes(own, config):
+        yield from _size_faults(part.prefix + _COMBINED, _token_sizes(outer, config))
+    yield from _size_faults(part.prefix + file, _shared_sizes(own, config))
+    spread = own.get("image_std")
+    if own.get("do_normalize") is not False and 0 in (spread if type(spread) is list else [spread]):
+        message = f"image_std is {shortened(spread, 60)}, but each pixel is divided by it"
+        yield fault("bad_processor", part.prefix + file, message, _FETCH)
+
+
+def _size_faults(subject: str, sizes: Iterator[_SharedSize]) -> Iterator[Finding]:
+    for key, value, config_key, expected in sizes:
         if type(value) is int and type(expected) is int and value != expected:
             message = f"{key} is {value:,}, but {config_key} in config.json is {expected:,}"
-            yield fault("bad_processor", part.prefix + file, message, _FETCH)
+            yield fault("bad_processor", subject, message, _FETCH)
 
 
 def _unknown_class(subject: str, own: Settings, key: str, severity: Severity) -> Iterator[Finding]:
@@ -147,16 +158,35 @@ def _unknown_class(subject: str, own: Settings, key: str, severity: Severity) ->
         yield fault("bad_processor", subject, message, hint, severity)
 
 
-def _shared_sizes(own: Settings, config: Any) -> Iterator[tuple[str, Any, str, Any]]:
-    """Sizes that processor and model both have: the processor's key and value, then the model's."""
-    vision = getattr(config, "vision_config", None)
+def _token_sizes(outer: Settings, config: Any) -> Iterator[_SharedSize]:
+    """From these, some processors work out how many tokens stand for an image."""
+    if outer.get("processor_class") in ("LlavaProcessor", "LlavaNextProcessor", "PixtralProcessor"):
+        vision = getattr(config, "vision_config", None)
+        for key, section in (("patch_size", vision), ("spatial_merge_size", config)):
+            yield key, outer.get(key), key, getattr(section, key, None)
+
+
+def _height(size: Any) -> Any:
+    return size.get("height") if isinstance(size, dict) else size
+
+
+def _shared_sizes(own: Settings, config: Any) -> Iterator[_SharedSize]:
+    vision: Any = getattr(config, "vision_config", None)
     if hasattr(vision, "spatial_merge_size"):
         for key, config_key in _PATCHING.items():
             yield key, own.get(key), config_key, getattr(vision, config_key, None)
-    if getattr(vision, "model_type", "") == "clip_vision_model" and own.get("do_center_crop"):
-        crop = own.get("crop_size")
-        height = crop.get("height") if isinstance(crop, dict) else crop
-        yield "crop_size", height, "image_size", getattr(vision, "image_size", None)
+    side: Any = getattr(vision, "image_size", None)
+    tower, kind = getattr(vision, "model_type", ""), str(own.get("image_processor_type"))
+    if tower == "clip_vision_model" and own.get("do_center_crop", kind.startswith("CLIP")):
+        yield "crop_size", _height(own.get("crop_size")), "image_size", side
+    resizes = kind.startswith(("SiglipImage", "Gemma3Image")) and own.get("do_resize") is not False
+    if tower == "siglip_vision_model" and resizes:
+        height, patch = _height(own.get("size")), getattr(vision, "patch_size", 1)
+        # The tower drops the pixels after its last whole patch.
+        if all(type(n) is int and n > 0 for n in (height, side, patch)) and (
+            height // patch != side // patch
+        ):
+            yield "size", height, "image_size", side
     if own.get("feature_extractor_type") == "WhisperFeatureExtractor":
         bins = getattr(getattr(config, "audio_config", config), "num_mel_bins", None)
         yield "feature_size", own.get("feature_size"), "num_mel_bins", bins

@@ -13,6 +13,8 @@ from fleetcheck.checks.lib.text import shortened
 from fleetcheck.checks.observations import Finding
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EPSILON = re.compile(r"(rms_|layer_)?norm_eps(ilon)?")
+_RESTORE = "restore the model's own config"
 _RELATIONS = {
     "be at most": lambda value, other: value <= other,
     "divide": lambda value, other: other % value == 0,
@@ -20,7 +22,9 @@ _RELATIONS = {
 # With these wrong, a model is built and loaded, and fails on its first token.
 _RULES = (
     ("num_key_value_heads", "divide", ("num_attention_heads",)),
+    ("n_kv_heads", "divide", ("n_heads",)),
     ("num_experts_per_tok", "be at most", _EXPERTS),
+    ("experts_per_token", "be at most", _EXPERTS),
     ("n_group", "divide", _EXPERTS),
     ("topk_group", "be at most", ("n_group",)),
 )
@@ -33,7 +37,8 @@ _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|shared|\w*embeddings
 def settings_faults(part: Part, settings: Settings, config: Any) -> Iterator[Finding]:
     """`config` is what transformers made of `settings`."""
     for prefix, section, loaded in _sections("", settings, config):
-        yield from _broken_rules(part.prefix + "config.json", prefix, section)
+        yield from broken_rules(part.prefix + "config.json", prefix, section)
+        yield from _missing_window(part.prefix + "config.json", prefix, section, loaded)
         yield from _lost_rope(part.prefix + "config.json", prefix, section, loaded)
 
 
@@ -45,9 +50,20 @@ def _sections(prefix: str, section: Settings, loaded: Any) -> Iterator[tuple[str
             yield from _sections(f"{prefix}{key}.", value, inner)
 
 
-def _broken_rules(subject: str, prefix: str, section: Settings) -> Iterator[Finding]:
+def broken_rules(subject: str, prefix: str, section: Settings) -> Iterator[Finding]:
+    """`prefix` is the section's path in the file of settings."""
     # A dense model may keep the settings of experts, with a count of 0 or 1.
     counts = {key: value for key, value in section.items() if type(value) is int and value > 1}
+    if any(key in counts for key in _EXPERTS):
+        if section.get("n_group") == 1:
+            counts["n_group"] = 1
+        if section.get("num_experts_per_tok") == 0:
+            message = f"{prefix}num_experts_per_tok is 0, so no token reaches an expert"
+            yield fault("bad_setting", subject, message, _RESTORE)
+    for key, value in section.items():
+        if _EPSILON.fullmatch(key) and isinstance(value, (int, float)) and value < 0:
+            message = f"{prefix}{key} is {value}, and the root of a negative number is NaN"
+            yield fault("bad_setting", subject, message, _RESTORE)
     for key, relation, others in _RULES:
         other = next(filter(counts.__contains__, others), None)
         if key in counts and other and not _RELATIONS[relation](counts[key], counts[other]):
@@ -55,7 +71,16 @@ def _broken_rules(subject: str, prefix: str, section: Settings) -> Iterator[Find
                 f"{prefix}{key} is {counts[key]:,}, but it must {relation} "
                 f"{other}, which is {counts[other]:,}"
             )
-            yield fault("bad_setting", subject, message, "restore the model's own config")
+            yield fault("bad_setting", subject, message, _RESTORE)
+
+
+def _missing_window(subject: str, prefix: str, section: Settings, loaded: Any) -> Iterator[Finding]:
+    kinds = section.get("layer_types")
+    slides = isinstance(kinds, list) and "sliding_attention" in kinds
+    is_own = type(loaded).__module__.startswith("transformers.")
+    if slides and is_own and getattr(loaded, "sliding_window", 1) is None:
+        message = f"{prefix}layer_types has sliding_attention, but sliding_window is unset or off"
+        yield fault("bad_setting", subject, message, _RESTORE)
 
 
 def _values(rope: object, key: str) -> list[Any]:

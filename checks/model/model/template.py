@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fleetcheck.checks.lib.formats.config import Part
@@ -106,13 +106,14 @@ def _faults(
         yield found(f"does not compile: {describe_error(error)}")
         return
     # The other templates need tools or documents.
-    texts, errors = _try_conversations(template, tokenizer) if name == "default" else ([], [])
+    samples = list(_conversations()) if name == "default" else []
+    texts, errors = _try_conversations(template, tokenizer, samples)
     works = any(_QUESTION in text for text in texts)
     # `raise_exception` raises this class itself: the template refuses on purpose.
     crashes = [error for error in errors if type(error).__name__ != "TemplateError"]
     if unknown:
         problem = f"uses the {shortened(' and the '.join(unknown))}, which transformers lacks"
-        if crashes and not works:
+        if (crashes and not works) or _reaches_unknown_name(template, tokenizer, samples):
             yield found(problem)
         else:
             yield found(f"{problem}; a request that reaches that line fails", "warn")
@@ -140,9 +141,18 @@ def _unknown_names(template: Any) -> list[str]:
     return sorted([*(f"filter {n!r}" for n in filters), *(f"test {n!r}" for n in tests)])
 
 
-def _try_conversations(template: Any, tokenizer: Any) -> tuple[list[str], list[Exception]]:
+def _reaches_unknown_name(template: Any, tokenizer: Any, samples: list[Conversation]) -> bool:
+    """Whether an ordinary chat does: one of plain text, with a system message or a second turn."""
+    plain = (each for each in samples if isinstance(each[0]["content"], str))
+    _, errors = _try_conversations(template, tokenizer, plain)
+    return any(re.match(r"No (filter|test) named", str(error)) for error in errors)
+
+
+def _try_conversations(
+    template: Any, tokenizer: Any, conversations: Iterable[Conversation]
+) -> tuple[list[str], list[Exception]]:
     texts, errors = [], []
-    for conversation in _conversations():
+    for conversation in conversations:
         try:
             texts.append(_render(template, conversation, tokenizer, True))
         except Exception as error:

@@ -124,6 +124,10 @@ class TensorJudge:
         learned = (
             key.endswith(("running_mean", "running_var")) or _pattern(key) in self._loaded_like
         )
+        if key.endswith("e_score_correction_bias"):
+            # DeepSeek's own code and vLLM have this bias only with this method of routing.
+            text = self._skeleton.model.config.get_text_config()
+            learned = learned or getattr(text, "topk_method", None) == "noaux_tc"
         if key in self._buffers and not learned:
             message = "is absent, so this buffer keeps its initial value"
             return fault("missing_tensor", name, message, severity="warn")
@@ -226,6 +230,10 @@ class TensorJudge:
             yield fault(
                 "unused_tensor", f"{layer}*", message, severity="fail" if generates else "warn"
             )
+        for expert, keys in self._dropped_experts().items():
+            rest -= keys
+            message = "this expert is in the checkpoint, but the config has fewer experts"
+            yield fault("unused_tensor", expert, message)
         if self._certain:
             biases = [
                 k for k in rest if k.endswith("proj.bias") and f"{k[:-4]}weight" in self._keys
@@ -250,3 +258,13 @@ class TensorJudge:
             if len(keys) > 3
             and (all(_pattern(key) in known for key in keys) if built else self._certain)
         }
+
+    def _dropped_experts(self) -> dict[str, set[str]]:
+        """Where the class has a module for each expert. Fused experts get a wrong shape instead."""
+        experts = defaultdict(set)
+        for key in sorted(self._unclaimed):
+            if prefix := expert_prefix(key):
+                number, _, part = key.removeprefix(prefix).partition(".")
+                if f"{prefix}0.{part}" in self._keys:
+                    experts[prefix + number].add(key)
+        return experts

@@ -152,7 +152,8 @@ def _space_faults(
     ids = _encode(tokenizer, "hello world")
     text = tokenizer.decode(ids, skip_special_tokens=True)
     gap = _GAP.search(text)
-    if gap is None or gap[1].isspace():
+    # Without a decoder, a space is put between any two tokens, which hides the loss of its own.
+    if gap is None or (gap[1].isspace() and not (decodes and len(text.split()) > 2)):
         return
     unknown = getattr(tokenizer, "unk_token_id", None)
     if decodes or ids == _encode(tokenizer, "helloworld") or unknown in ids[1:-1]:

@@ -21,6 +21,7 @@ from fleetcheck.checks.model.model.quantization.contract import (
 )
 from fleetcheck.checks.model.model.quantization.layers import layers_of
 from fleetcheck.checks.model.model.quantization.schemes import mapping
+from fleetcheck.checks.model.model.settings import broken_rules
 from fleetcheck.checks.observations import Finding, NotChecked, Observation, Step
 
 _NUMBERED = re.compile(r".*?\.[0-9]+\.")
@@ -113,6 +114,8 @@ def judge_native(
     except CannotJudgeError as error:
         yield NotChecked(prefix + ALL_TENSORS, str(error))
         return None
+    yield from broken_rules(file, "", model.settings)
+    yield from broken_rules(file, "moe.", mapping(model.settings.get("moe")))
     if not weights.intact:
         yield NotChecked(prefix + ALL_TENSORS, f"{weights.name} is damaged")
         return None

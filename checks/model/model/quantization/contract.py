@@ -12,6 +12,7 @@ from fleetcheck.checks.lib.formats.config import Settings
 from fleetcheck.checks.lib.formats.model_faults import fault, grouped
 from fleetcheck.checks.lib.formats.tensors import Tensor
 from fleetcheck.checks.lib.text import describe_error, shortened
+from fleetcheck.checks.model.model.experts import expert_prefix
 from fleetcheck.checks.model.model.loading import Shape
 from fleetcheck.checks.model.model.quantization.companions import (
     REQUANTIZE,
@@ -191,6 +192,10 @@ class _Contract:
         spare = self._architecture.is_spare
         return {layer.role for layer in self._quantized if not spare(layer.plain_name)}
 
+    @cached_property
+    def _quantized_banks(self) -> set[str]:
+        return set(filter(None, map(expert_prefix, self._quantized_names)))
+
     def _hold_plain(self, layer: Layer) -> None:
         scheme, weight = self._scheme, layer.weight
         if weight is None or weight.dtype not in FLOATS or len(weight.shape) not in (2, 3):
@@ -219,10 +224,14 @@ class _Contract:
         """For a layer in floats that the config does not leave out."""
         scheme = self._scheme
         if layer.role in self._quantized_roles:
-            return "warn" if scheme.inferred else "fail"
-        if place is None or scheme.inferred:
+            # vLLM runs all experts of a layer as one.
+            mixed = expert_prefix(layer.name) in self._quantized_banks
+            return "warn" if scheme.inferred and not mixed else "fail"
+        if place is None:
             return None
         if _PROJECTION.fullmatch(layer.name):
+            if scheme.inferred:
+                return "warn"
             return scheme.all_experts_plain if layer.is_expert else "fail"
         if scheme.covers_all and place.is_linear:
             in_block = layer.role != layer.name and not _ROUTER.search(layer.name)

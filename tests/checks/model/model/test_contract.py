@@ -3,7 +3,11 @@
 import pytest
 
 from fleetcheck.checks.lib.formats.tensors import Tensor
-from fleetcheck.checks.model.model.quantization.contract import Architecture, without_quantization
+from fleetcheck.checks.model.model.quantization.contract import (
+    Architecture,
+    Place,
+    without_quantization,
+)
 from fleetcheck.checks.model.model.spare_layers import SpareLayers
 from tests.support.checkpoints import quantized as q
 
@@ -121,6 +125,18 @@ def test_where_vllm_goes_by_the_files_a_plain_layer_warns_unless_it_is_half_of_a
     assert faults(q.AWQ_CONFIG, {gate: AWQ, up: PLAIN}) == [("fail", f"{up}.weight")]
     listed = q.AWQ_CONFIG | {"modules_to_not_convert": ["up_proj"]}
     assert faults(listed, {gate: AWQ, up: PLAIN}) == [("warn", f"{up}.weight")]
+
+
+def test_one_expert_in_floats_fails_even_where_vllm_goes_by_the_files():
+    first, second = (f"model.layers.0.mlp.experts.{n}.down_proj" for n in range(2))
+    assert faults(q.GPTQ_CONFIG, {first: GPTQ, second: PLAIN}) == [("fail", f"{second}.weight")]
+
+
+def test_a_projection_in_floats_in_every_block_warns_where_vllm_goes_by_the_files():
+    output = "model.layers.0.self_attn.o_proj"
+    known = Architecture(place_of=lambda name: Place(name.removesuffix(".weight"), True))
+    found = faults(q.GPTQ_CONFIG, {FIRST: GPTQ, output: PLAIN, "lm_head": PLAIN}, known)
+    assert found == [("warn", f"{output}.weight")]
 
 
 def test_gptq_s_rules_for_single_layers_are_followed():

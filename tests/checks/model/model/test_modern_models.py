@@ -104,6 +104,21 @@ def test_experts_that_a_quantizer_split_are_judged_one_by_one(tmp_path, name):
     assert subjects(judge(tmp_path, name, weights | taller, **config)) == [target]
     in_floats = dropped(weights, target) | {target: plain[target]}
     assert subjects(judge(tmp_path, name, in_floats, **config)) == [target]
+    fifth = {k.replace("s.3.", "s.4."): t.clone() for k, t in weights.items() if "experts.3." in k}
+    more = judge(tmp_path, name, weights | fifth, **config)
+    assert (more.status, [subject[-9:] for subject in subjects(more)]) == (
+        "fail",
+        ["experts.4"] * 2,
+    )
+    no_down = judge(tmp_path, name, dropped(weights, r"layers\.1\..*experts\..*down"), **config)
+    assert (no_down.status, "experts.0.down_proj" in messages(no_down)) == ("fail", True)
+
+
+def test_a_router_s_bias_is_needed_where_the_config_routes_with_it(tmp_path):
+    name = "DeepseekV3ForCausalLM"
+    weights = dropped(weights_of(name), "e_score_correction_bias")
+    assert judge(tmp_path, name, weights, topk_method="noaux_tc").status == "fail"
+    assert judge(tmp_path, name, weights, topk_method="greedy").status == "warn"
 
 
 def test_a_vision_tower_in_floats_must_be_on_compressed_tensors_list(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import llama
-from tests.support.checkpoints.judging import check_model, messages
+from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.trees import to_json, without
 
 PARAMS = {
@@ -73,6 +73,7 @@ def test_mistral_s_format_passes_whole(tmp_path):
             {"vision_encoder": VISION | {"mm_projector_id": "patch_merge"}},
             "patch_merger.merging_layer.weight: is absent",
         ),
+        ({"moe": {"num_experts": 2, "num_experts_per_tok": 3}}, "moe.num_experts_per_tok is 3"),
         ({"dim": "wide"}, "params.json: dim must be a whole number"),
         ({"n_layers": 10**9}, "n_layers must be a whole number up to 4,096"),
         ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "but no tensor is quantized"),
@@ -90,6 +91,7 @@ def test_params_that_do_not_match_fail(tmp_path, changes, words):
         ({TEKKEN: b'{"config": {'}, "tekken.json: is not valid JSON"),
         (tekken(131_072), "has 131,072 tokens, but the embedding has 512 rows"),
         (llama.tokenizer_files() | {TEKKEN: b"{"}, "tekken.json: is not valid JSON"),
+        (edited(llama.tokenizer_files(), llama.TOKENIZER, decoder=None), "loses spaces"),
         ({"tokenizer.model.v3": b""}, "tokenizer.model.v3: is empty"),
         ({"tokenizer.model.v3": b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02"}, ""),
     ],

@@ -34,7 +34,18 @@ def judge(folder, files):
     return seen
 
 
+def llava(tower, **image):
+    vision = {"model_type": f"{tower}_vision_model", "image_size": 384, "patch_size": 14}
+    text = {"vocab_size": VOCAB, "num_hidden_layers": 1, "eos_token_id": 1}
+    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
+    config |= {"text_config": text, "vision_config": vision | {"num_hidden_layers": 1}}
+    kind = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor"}[tower]
+    image["image_processor_type"] = kind
+    return tokenizer_files() | {CONFIG: to_json(config), SEPARATE: to_json(image)}
+
+
 HEALTHY = {
+    "a size with as many patches": llava("siglip", size={"height": 378, "width": 378}),
     "its own file": WHOLE,
     "one file for all": BARE
     | {COMBINED: to_json({"image_processor": IMAGE, "video_processor": VIDEO})},
@@ -52,6 +63,11 @@ DAMAGED = {
         WHOLE, SEPARATE, image_processor_type="Qwen2_5_VLImageProcessor"
     ),
     "patch_size is 14, but patch_size in config.json is 16": edited(WHOLE, SEPARATE, patch_size=14),
+    "image_std is [0.5, 0, 0.5]": edited(WHOLE, SEPARATE, image_std=[0.5, 0, 0.5]),
+    "crop_size is 224, but image_size in config.json is 384": llava("clip", crop_size=224),
+    "size is 224, but image_size in config.json is 384": llava("siglip", size={"height": 224}),
+    f"{COMBINED}: patch_size is 16": llava("clip", crop_size=384)
+    | {COMBINED: to_json({"processor_class": "LlavaProcessor", "patch_size": 16})},
     f"{TOKENIZER}: makes the processor cut": edited(WHOLE, TOKENIZER, truncation=CUT),
     "tokenizer_config.json: makes the processor cut": edited(
         WHOLE, "tokenizer_config.json", max_length=32

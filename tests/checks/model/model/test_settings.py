@@ -1,9 +1,12 @@
 from functools import cache
 
 import pytest
+import torch
+import transformers
 from tokenizers import Tokenizer
 
 from fleetcheck.checks.lib.formats.config import Part
+from fleetcheck.checks.model.model.rope import rope_faults
 from fleetcheck.checks.model.model.settings import settings_faults
 from tests.support.checkpoints.judging import check_model, edited, messages
 from tests.support.checkpoints.llama import (
@@ -20,6 +23,12 @@ from tests.support.checkpoints.trees import to_json
 
 GENERATION = "generation_config.json"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LONG = {"factor": 4.0, "original_max_position_embeddings": 32, "short_factor": [1] * 32}
+SLIDING = {"layer_types": ["sliding_attention"] * 3}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": ROPE_BASE} | settings}
 
 
 @cache
@@ -34,6 +43,14 @@ def base():
         ({"rope_scaling": YARN | {"rope_theta": ROPE_BASE}}, "pass", ""),
         ({"rope_scaling": YARN, "rope_theta": ROPE_BASE}, "pass", ""),
         ({"rope_theta": 1e6}, "warn", "is both 500000.0, in rope_parameters, and 1000000.0"),
+        (rope("default", rope_theta=0), "fail", "rope_theta is 0, but it must be above 0"),
+        (rope("linear", factor=0), "fail", "factor is 0, but it must be above 0"),
+        (rope("longrope", **LONG, long_factor=[1] * 32), "pass", ""),
+        (rope("longrope", **LONG, long_factor=[1] * 20), "fail", "long_factor has 20 values"),
+        (rope("novel"), "fail", "rope_type is 'novel'"),
+        ({"pad_token_id": VOCAB}, "fail", "pad_token_id is 512"),
+        (SLIDING | {"sliding_window": 16}, "pass", ""),
+        (SLIDING | {"model_type": "qwen2", "architectures": None}, "fail", "sliding_window is"),
         ({"eos_token_id": VOCAB}, "fail", "config.json: eos_token_id is 512"),
         ({"tie_word_embeddings": True}, "warn", f"{HEAD}: is stored, but tie_word_embeddings"),
     ],
@@ -51,6 +68,9 @@ def test_settings_of_the_config(tmp_path, changes, status, words):
         ({"num_experts": 4, "num_experts_per_tok": 8}, "must be at most num_experts"),
         ({"n_routed_experts": 4, "n_group": 3}, "must divide n_routed_experts"),
         ({"n_group": 2, "topk_group": 4}, "must be at most n_group"),
+        ({"num_experts": 4, "n_group": 1, "topk_group": 4}, "must be at most n_group"),
+        ({"num_experts": 4, "num_experts_per_tok": 0}, "no token reaches an expert"),
+        ({"rms_norm_eps": -1e-5}, "rms_norm_eps is -1e-05"),
         ({"num_experts": 1, "num_experts_per_tok": 2, "n_group": None}, None),
     ],
 )
@@ -103,3 +123,18 @@ def test_the_token_that_ends_a_turn_must_stop_the_answer(tmp_path):
 def test_an_embedding_model_needs_no_stop_token(tmp_path):
     files = edited(base(), CONFIG, eos_token_id=VOCAB) | {"modules.json": b"[]"}
     assert check_model(tmp_path, files).findings == []
+
+
+@pytest.mark.parametrize(("family", "severity"), [("Qwen2VL", "fail"), ("Qwen3VL", "warn")])
+def test_the_sections_of_a_multimodal_rope_must_fill_a_head(tmp_path, family, severity):
+    def severities(sections):
+        settings = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+        settings |= {"num_hidden_layers": 1, "head_dim": 32}
+        settings |= rope("default", mrope_section=sections)
+        config = getattr(transformers, f"{family}TextConfig")(**settings)
+        with torch.device("meta"):
+            model = getattr(transformers, f"{family}TextModel")(config)
+        return [finding.severity for finding in rope_faults(Part(tmp_path), model)]
+
+    assert severities([4, 6, 6]) == []
+    assert severities([16, 24, 24]) == [severity]

@@ -24,6 +24,8 @@ def for_each_message(body):
         ("{{ m.content is sensible }}", "fail", "does not compile"),
         ("{% if m.role %}{{ m.content | fromjson }}{% endif %}", "fail", "the filter 'fromjson'"),
         ("{{ m.content }}{% if tools %}{{ tools | dump }}{% endif %}", "warn", "the filter 'dump'"),
+        ("{{ m.content | dump if m.role == 'assistant' else m.content }}", "fail", "'dump'"),
+        ("{{ m.content if m.content is string else m.content | dump }}", "warn", "'dump'"),
         ("{{ messages.append(m) }}", "fail", "fails on every sample conversation"),
         ("{{ m.content }}{{ today() }}", "fail", "'today' is undefined"),
         ("{{ m.source.language }}", "warn", "fails on every sample conversation"),

@@ -130,6 +130,7 @@ METASPACE = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "fi
         ({"pre_tokenizer": {"type": "Whitespace"}}, "'helloworld'"),
         ({"decoder": METASPACE}, "'hello\u0120world'"),
         ({"decoder": None}, "\u0120"),
+        ({"pre_tokenizer": {"type": "Whitespace"}, "decoder": None}, "'h"),
     ],
 )
 def test_a_tokenizer_that_loses_spaces_fails(tmp_path, changes, words):
