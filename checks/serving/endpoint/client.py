@@ -11,6 +11,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Mapping
@@ -196,6 +197,14 @@ class Client:
         for request in tries:
             request.cancel()
         return next((request for request in tries if request.ended), tries[0])
+
+    def needs_https(self) -> bool:
+        """Whether the port of an http:// URL speaks TLS. It asks without the key."""
+        if not self.url.startswith("http://") or not urlsplit(self.url).port:
+            return False
+        secure = Client(self.url.replace("http", "https", 1), "", self.wait)
+        request = secure.get("/health", self.wait / 3)
+        return request.connected or isinstance(request.error, ssl.SSLCertVerificationError)
 
     def redact(self, text: str) -> str:
         return self._key_pattern.sub("[redacted]", text) if self._key else text

@@ -15,6 +15,7 @@ from fleetcheck.checks.serving.endpoint.client import Client, Request
 from fleetcheck.checks.serving.endpoint.failures import (
     QueueFullError,
     RefusedError,
+    bad_reply,
     raise_for_failure,
     unreachable,
 )
@@ -43,6 +44,9 @@ def find_model(client: Client, wanted: str | None) -> ServedModel:
             if request.connected
             else unreachable(client, silence)
         )
+    # A TLS server hangs up on plain text, just as a broken one would.
+    if request.error and request.connected and not request.status and client.needs_https():
+        raise FindingError(bad_reply(client, "", "speaks TLS, so its URL must start with https://"))
     try:
         raise_for_failure(client, MODELS, request)
     except QueueFullError as error:

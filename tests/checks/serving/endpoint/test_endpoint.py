@@ -131,6 +131,7 @@ FAULTS = {
     "stream ends": ({"faults": {COMPLETIONS: streaming(delta(content="a"))}}, "failed", "stopped"),
     "aborts": ({"faults": {COMPLETIONS: streaming(delta("abort"))}}, "failed", "`abort`"),
     "hangs up": ({"faults": {COMPLETIONS: lambda *_: True}}, "failed", "broke off"),
+    "hangs up at once": ({"faults": {MODELS: lambda *_: True}}, "failed", "broke off"),
     "cut off": (
         {"faults": {COMPLETIONS: writing(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{")}},
         "failed",
@@ -355,6 +356,8 @@ def test_https_needs_a_certificate_that_the_node_trusts(tmp_path, monkeypatch):
         untrusted = observe(Endpoint(url=server.url))
         assert (untrusted.status, server.requests) == ("error", [])
         assert "SSL_CERT_FILE" in untrusted.findings[0].hint
+        plain = observe(Endpoint(url=server.url.removeprefix("https://")))
+        assert "must start with https://" in plain.finding("endpoint.bad_reply").message
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         trusted = observe(Endpoint(url=server.url))
     assert (trusted.status, "logprobs" in trusted.facts) == ("pass", True)
