@@ -86,6 +86,8 @@ class Cluster:
         self._own_env["HF_HOME"] = os.environ.get(
             "HF_HOME", str(Path.home() / ".cache/huggingface")
         )
+        # As the manual advises. Otherwise a session over ray:// sometimes stalls for 30 s.
+        self._own_env["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         # Jobs start `python`, as a shell in this environment would.
         self._own_env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.env = {n: v for n, v in self._own_env.items() if n.startswith("RAY_")}
