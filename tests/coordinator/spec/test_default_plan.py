@@ -10,7 +10,8 @@ def planned(spec, level, only):
     try:
         (group,) = make_plan(spec, make_filters(level, only, None)).groups
     except UsageError as error:
-        return str(error)
+        # Only a plan that knows what was asked for can add a hint.
+        return str(error).partition(";")[0] if "the plan has no" in str(error) else str(error)
     return [entry.name for entry in group.entries]
 
 

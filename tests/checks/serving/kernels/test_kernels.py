@@ -11,6 +11,7 @@ from fleetcheck.checks.lib.hardware.gpu import Gpu
 from fleetcheck.checks.serving.kernels import backends, eager, tuning
 from fleetcheck.checks.serving.kernels import check as kernels
 from fleetcheck.checks.serving.kernels.check import Kernels
+from tests.support.cli import run_local
 from tests.support.needs import lacking, program
 from tests.support.observing import observe
 
@@ -61,20 +62,23 @@ exec g++ -include "$0.h" "$@"
 
 
 @pytest.mark.slow
-def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path, monkeypatch):
-    from torch._inductor import config
-
+def test_torch_compile_builds_runs_and_verifies_all_five(tmp_path):
+    """In a process of its own, because torch.compile remembers what earlier tests did."""
     program("g++")
     (compiler := tmp_path / "g++").write_text(SHARING_HEADERS)
     compiler.chmod(0o755)
     # Trying each instruction set, and compiling the vector headers, would take most of the time.
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    quick = {"cpp.vec_isa_ok": True, "cpp.threads": 1, "compile_threads": 1}
-    with config.patch(quick | {"cpp.cxx": (str(compiler),)}):
-        seen = observe(Kernels(device="cpu", **SMALL))
+    env = {
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "ATEN_CPU_CAPABILITY": "default",
+        "OMP_NUM_THREADS": "1",
+        "CXX": str(compiler),
+    }
+    result = run_local(tmp_path, {"check": "kernels", "device": "cpu", **SMALL}, env=env).result()
     compiler.with_suffix(".h.gch").unlink(missing_ok=True)
-    assert (seen.status, seen.facts["backends"]) == ("pass", ["compile"]), seen.findings
-    assert {(m.name, m.labels["kernel"]) for m in seen.measurements} == {
+    assert (result["status"], result["facts"]["backends"]) == ("pass", ["compile"]), result
+    assert {(m["name"], m["labels"]["kernel"]) for m in result["measurements"]} == {
         (name, kernel) for name in ("compile_time", "run_time", "error") for kernel in eager.LAYERS
     }
 
