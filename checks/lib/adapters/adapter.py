@@ -22,6 +22,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _DEFAULT_RANK = 8
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(?P<module>.*)\.lora_(?P<half>(embedding_)?[AB])(?P<end>(\.\w+)?\.weight|)")
+_MAGNITUDE = ".lora_magnitude_vector"
 # Training adds these to names, and save_pretrained takes them out again.
 _LEFT_BY_TRAINING = re.compile(r"\b(_orig_mod|_\w+_wrapped_module)\.")
 _SAVE_AGAIN = "save the adapter again with save_pretrained, and copy both of its files"
@@ -131,6 +132,7 @@ def adapter_faults(adapter: Adapter) -> Iterator[Finding]:
     if named := next((m.string for m in matrices if m["end"] not in (".weight", "")), None):
         message = "has the adapter's own name in it: PEFT accepts that, and vLLM refuses it"
         yield adapter.fault("servers_differ", named, message, _SAVE_AGAIN, "warn")
+    yield from _dora_faults(adapter)
     wrong_ranks = {m.string: problem for m in matrices if (problem := _rank_problem(adapter, m))}
     for name, message in grouped(wrong_ranks):
         yield adapter.fault("wrong_shape", name, message, _SAVE_AGAIN)
@@ -138,6 +140,21 @@ def adapter_faults(adapter: Adapter) -> Iterator[Finding]:
     untargeted = {p.module: ignored for p in adapter.pairs if not _is_target(adapter, p.module)}
     for name, message in grouped(untargeted):
         yield adapter.fault("servers_differ", name, message, _SAVE_AGAIN, "warn")
+
+
+def _dora_faults(adapter: Adapter) -> Iterator[Finding]:
+    """PEFT loads an adapter with or without these vectors, and then computes something else."""
+    stored = {name.partition(_MAGNITUDE)[0]: name for name in adapter.shapes if _MAGNITUDE in name}
+    if adapter.settings.get("use_dora"):
+        found = {module.removeprefix(_PREFIX) for module in stored}
+        lacking = (pair.module for pair in adapter.pairs if pair.module not in found)
+        code, names = "missing_tensor", [module + _MAGNITUDE for module in lacking]
+        problem = f"is missing, but {ADAPTER_CONFIG} has use_dora"
+    else:
+        code, names = "unused_tensor", list(stored.values())
+        problem = f"belongs to DoRA, but {ADAPTER_CONFIG} does not have use_dora"
+    for name, message in grouped(dict.fromkeys(names, problem)):
+        yield adapter.fault(code, name, message, _SAVE_AGAIN)
 
 
 def _partner(match: re.Match[str]) -> str:

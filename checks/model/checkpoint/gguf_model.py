@@ -40,10 +40,11 @@ CODES = {
         "A GGUF tensor's shape disagrees with the hyperparameters.", "replace_file"
     ),
     "checkpoint.vocabulary": CodeInfo(
-        "A GGUF's token list and its embedding differ in length.", "replace_file"
+        "A GGUF's token list does not fit its embedding or its special tokens.", "replace_file"
     ),
 }
 EMBEDDING = "token_embd.weight"
+_SPECIAL_TOKENS = [f"tokenizer.ggml.{role}_token_id" for role in ("bos", "eos", "eot")]
 _CONVERT = "the conversion went wrong: convert the model again, or use another publisher's file"
 _IN_BLOCK = re.compile(r"((?:[\w.]*?(?:blk|blocks|layers))\.)([0-9]{1,6})\.(.+\.(?:weight|bias))")
 _CORE = re.compile(
@@ -123,6 +124,10 @@ def _vocabulary(
         values = metadata.get(key)
         if isinstance(values, (list, LongValue)) and len(values) < len(tokens):
             yield _fault("vocabulary", key, f"has {counted(len(values), 'value')}, but {listed}")
+    for key in _SPECIAL_TOKENS:
+        if type(number := metadata.get(key)) is int and number >= len(tokens):
+            message = f"is {number:,}, but {listed}; llama.cpp takes a default in its place"
+            yield _fault("vocabulary", key, message, "warn")
 
 
 def _missing_keys(model: Hyperparameters, shapes: Shapes, name: str) -> Iterator[Finding]:

@@ -27,6 +27,8 @@ _TOKEN_IDS: dict[str, Severity] = {
     "eos_token_id": "warn",
     "bos_token_id": "warn",
     "pad_token_id": "warn",
+    # transformers refuses to generate, but vLLM does not read this.
+    "bad_words_ids": "warn",
     "decoder_start_token_id": "fail",
     "forced_bos_token_id": "fail",
     "forced_eos_token_id": "fail",
@@ -58,12 +60,18 @@ def generation_faults(part: Part, info: ModelInfo, tokenizer: Any) -> Iterator[F
         yield fault("servers_differ", subject, message, "set do_sample to false", "warn")
     wrong_ids = list(_id_faults(subject, loaded, info))
     yield from wrong_ids
+    stops = _listed(loaded.eos_token_id)
+    if stops and all(stop in _listed(loaded.suppress_tokens) for stop in stops):
+        message = "suppress_tokens has every stop token: vLLM stops, and transformers goes on"
+        yield fault("servers_differ", subject, message, "take them out of that list", "warn")
     if tokenizer is not None and not wrong_ids:
-        yield from _stop_faults(subject, _listed(loaded.eos_token_id), tokenizer)
+        yield from _stop_faults(subject, stops, tokenizer)
 
 
 def _listed(ids: object) -> list[Any]:
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if isinstance(ids, list):
+        return [number for item in ids for number in (item if isinstance(item, list) else [item])]
+    return [] if ids is None else [ids]
 
 
 def _id_faults(subject: str, loaded: Any, info: ModelInfo) -> Iterator[Finding]:

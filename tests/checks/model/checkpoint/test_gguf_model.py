@@ -67,6 +67,15 @@ def test_a_needed_tensor_is_named(tmp_path, gone):
     assert set(seen.codes) == {"checkpoint.missing_tensor"}
 
 
+@pytest.mark.parametrize(("stop", "status"), [(VOCAB - 1, "pass"), (VOCAB, "warn")])
+def test_the_stop_token_must_be_in_the_vocabulary(tmp_path, stop, status):
+    def describe(writer):
+        describe_llama(writer)
+        writer.add_eot_token_id(stop)
+
+    assert check_files(tmp_path, gguf_files(llama(), describe)).status == status
+
+
 def test_a_tied_head_and_absent_prediction_blocks_pass(tmp_path):
     tied = without(llama(), "output.weight")
     assert not judge(tmp_path, tied, block_count=LAYERS + 1, nextn_predict_layers=1).findings

@@ -34,6 +34,10 @@ def lora(module, outputs=FFN, inputs=HIDDEN, rank=4):
     }
 
 
+def dora(module):
+    return lora(module) | {f"base_model.model.{module}.lora_magnitude_vector": torch.ones(FFN)}
+
+
 def embedding_lora(rows):
     return {
         "base_model.model.model.embed_tokens.lora_embedding_A": torch.ones(4, rows),
@@ -91,6 +95,8 @@ def test_an_adapter_alone_needs_both_halves_at_its_rank(tmp_path):
         (lora(UP, inputs=0), {}, "split over GPUs"),
         (lora(f"_orig_mod.{UP}"), {}, "still has '_orig_mod.'"),
         ({"score.weight": torch.ones(2, 2)}, {}, "holds no LoRA matrix"),
+        (lora(UP), {"use_dora": True}, "lora_magnitude_vector: is missing"),
+        (dora(UP), {}, "does not have use_dora"),
         (lora(UP), {"r": "4"}, "gives the rank '4'"),
         (lora(UP), {"rank_pattern": [4]}, "must map modules to ranks"),
         (lora(UP), {"target_modules": "(up"}, "is not a regular expression"),
@@ -109,6 +115,7 @@ def renamed(prefix):
 
 HEALTHY = {
     "ranks by pattern": lambda: (adapter(lora(UP, rank=8), rank_pattern={r"1\..*": 8}), None),
+    "DoRA": lambda: (adapter(dora(UP), use_dora=True), None),
     "an embedding": lambda: (adapter(embedding_lora(VOCAB)), None),
     "a tied head": lambda: (adapter(lora("lm_head", VOCAB)), model(without(weights(), HEAD))),
     "a head for a task": lambda: (adapter(lora(UP) | {"score.weight": torch.ones(2, 9)}), None),

@@ -195,6 +195,8 @@ def adapter(tmp_path):
         folder = write_tree(tmp_path / "adapter", {"adapter_config.json": to_json(config)})
         name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
         shapes = {name.format("A"): (r, width), name.format("B"): (width, r)}
+        if more.get("use_dora"):
+            shapes[name.format("magnitude_vector")] = (width,)
         write_sparse(folder / "adapter_model.safetensors", shapes)
         return folder
 
