@@ -285,3 +285,8 @@ def test_this_machine_can_be_read():
 @given(st.binary(max_size=64))
 def test_a_damaged_list_of_capabilities_ends(tail):
     assert not pcie.acs_redirects(bytes(0x100) + tail.replace(b"\x0d", b"\x10"))
+
+
+def test_a_mistyped_sysfs_is_an_error(tmp_path):
+    seen = observe(HostCheck(sysfs=tmp_path / "sis"))
+    assert (seen.status, seen.codes) == ("error", ["host.no_sysfs"])
